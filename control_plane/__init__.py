@@ -1,0 +1,1 @@
+"""Headway: the batching configuration that carries the most traffic within an SLA."""

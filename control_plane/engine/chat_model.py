@@ -1,0 +1,87 @@
+"""`chat` as Triton sees it: a decoupled model whose requests are handed to a stepping thread."""
+
+import threading
+from typing import Any
+
+import triton_python_backend_utils as pb_utils
+
+from control_plane.engine.backend import LoadedModel, input_array, utf8_text
+from control_plane.engine.chat_metrics import ChatMetrics
+from control_plane.engine.chat_reply import ChatReply, flag
+from control_plane.engine.decoder import Decoder
+from control_plane.engine.sampling import parse_sampling, read_sampling_json
+from control_plane.errors import BadInput
+
+
+class ChatModel:
+    def initialize(self, arguments: dict[str, str]) -> None:
+        model = LoadedModel.from_arguments(arguments)
+        self._decoder = decoder = Decoder(model.folder, model.parameters, model.instances)
+        kv_tokens = decoder.scheduler.limits.kv_tokens
+        if kv_tokens < decoder.wanted_kv_tokens:
+            pb_utils.Logger.log_warn(
+                f"{model.name}: the KV cache holds {kv_tokens} tokens, not {decoder.wanted_kv_tokens}, "
+                "to leave 20% of the available memory free"
+            )
+        self._metrics = ChatMetrics(model, decoder)
+        self._wake = threading.Event()
+        self._closing = False
+        self._thread = threading.Thread(target=self._step_until_closed, name="steps", daemon=True)
+        self._thread.start()
+
+    def execute(self, requests: list[Any]) -> None:
+        for request in requests:
+            reply = ChatReply(request)
+            try:
+                self._submit(request, reply)
+            except Exception as error:
+                reply.fail(error)
+        self._wake.set()
+
+    def finalize(self) -> None:
+        """Answers that have begun are finished first."""
+        self._closing = True
+        self._wake.set()
+        self._thread.join()
+        self._metrics.close()
+
+    def _submit(self, request: Any, reply: ChatReply) -> None:
+        echo = not flag(request, "exclude_input_in_output", default=reply.stream)
+        if echo and reply.stream:
+            raise BadInput("a stream cannot repeat the prompt: leave exclude_input_in_output out, or set it")
+        sampling = parse_sampling(_sampling_parameters(request))
+        text, ids = input_array(request, "text_input"), input_array(request, "input_ids")
+        if (text is None) == (ids is None):
+            raise BadInput("give the prompt as either text_input or input_ids")
+        prompt_text = "" if text is None else utf8_text(text.flat[0], "text_input")
+        prompt = self._decoder.tokenize(prompt_text) if ids is None else ids.ravel().tolist()
+        self._decoder.check_prompt(prompt)
+        reply.begin(len(prompt), (prompt_text or self._decoder.detokenize(prompt)) if echo else "")
+        self._decoder.submit(prompt, sampling, reply)
+
+    def _step_until_closed(self) -> None:
+        while not (self._closing and self._decoder.idle):
+            try:
+                self._decoder.step()
+                self._metrics.publish()
+            except Exception as error:
+                # Whatever went wrong, no caller may be left waiting.
+                pb_utils.Logger.log_error(f"a step failed: {error!r}")
+                self._decoder.abort(error)
+            if self._decoder.idle and not self._closing:
+                self._wake.wait()
+                self._wake.clear()
+
+
+def _sampling_parameters(request: Any) -> dict[str, Any]:
+    """From their tensor, or else from the request's parameters, which `generate` fills."""
+    tensor = input_array(request, "sampling_parameters")
+    if tensor is not None:
+        return read_sampling_json(tensor.flat[0])
+    parameters = read_sampling_json(request.parameters())
+    # Triton's own `generate` examples put `stream` among the parameters.
+    return {
+        key: value
+        for key, value in parameters.items()
+        if key != "stream" and not key.startswith(("triton_", "headway_", "binary_data"))
+    }

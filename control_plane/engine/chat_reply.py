@@ -1,0 +1,76 @@
+"""Sends one request's answer, in the tensors of Triton's vLLM backend."""
+
+import contextlib
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as pb_utils
+
+from control_plane.engine.backend import error_response, input_array
+from control_plane.engine.generation import Output, StepRecord
+
+
+def flag(request: Any, name: str, default: bool = False) -> bool:
+    value = input_array(request, name)
+    return default if value is None else bool(value.flat[0])
+
+
+class ChatReply:
+    def __init__(self, request: Any) -> None:
+        self.stream = flag(request, "stream")
+        self.steps: list[StepRecord] | None = [] if flag(request, "return_steps") else None
+        self._sender = request.get_response_sender()
+        self._extras = [
+            name
+            for name in ("finish_reason", "num_input_tokens", "num_output_tokens", "output_ids")
+            if flag(request, f"return_{name}")
+        ]
+        self._prompt_tokens = 0
+        self._unsent_text: list[str] = []
+        self._unsent_tokens: list[int] = []
+
+    def begin(self, prompt_tokens: int, echo: str) -> None:
+        self._prompt_tokens = prompt_tokens
+        self._unsent_text.append(echo)
+
+    def is_cancelled(self) -> bool:
+        return bool(self._sender.is_cancelled())
+
+    def output(self, output: Output) -> None:
+        self._unsent_text.append(output.text)
+        self._unsent_tokens.append(output.token)
+        if not (self.stream or output.finish_reason):
+            return
+        tensors = [pb_utils.Tensor("text_output", np.array(["".join(self._unsent_text).encode()], object))]
+        tensors += (pb_utils.Tensor(name, self._extra(name, output)) for name in self._extras)
+        self._unsent_text, self._unsent_tokens = [], []
+        if not output.finish_reason:
+            self._sender.send(pb_utils.InferenceResponse(tensors))
+            return
+        if self.steps:
+            tensors.append(pb_utils.Tensor("steps", np.array(self.steps, np.float64)))
+        self._send_last(pb_utils.InferenceResponse(tensors))
+
+    def fail(self, error: Exception) -> None:
+        self._end_with(error_response(error))
+
+    def cancelled(self) -> None:
+        error = pb_utils.TritonError("the request was cancelled", pb_utils.TritonError.CANCELLED)
+        self._end_with(pb_utils.InferenceResponse(error=error))
+
+    def _extra(self, name: str, output: Output) -> Any:
+        if name == "finish_reason":
+            # vLLM's backend also sends "None" until the end.
+            return np.array([str(output.finish_reason).encode()], object)
+        if name == "output_ids":
+            return np.array(self._unsent_tokens, np.int32)
+        count = self._prompt_tokens if name == "num_input_tokens" else len(self._unsent_tokens)
+        return np.array([count], np.uint32)
+
+    def _end_with(self, response: Any) -> None:
+        # If even this cannot be sent there is nobody left to tell, and the other requests must go on.
+        with contextlib.suppress(pb_utils.TritonModelException):
+            self._send_last(response)
+
+    def _send_last(self, response: Any) -> None:
+        self._sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)

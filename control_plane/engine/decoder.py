@@ -1,0 +1,170 @@
+"""Continuous batching: schedule a step, run it, hand out its tokens."""
+
+import itertools
+import time
+from collections import deque
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from control_plane.engine.generation import Generation, Listener
+from control_plane.engine.manifest import ONNX_FILE, TOKENIZER_FILE, Manifest
+from control_plane.engine.runner import DecoderRunner, Feed
+from control_plane.engine.sampling import Sampling
+from control_plane.engine.session import open_session
+from control_plane.engine.settings import DecoderSettings, thread_count
+from control_plane.errors import BadInput, HeadwayError, Overloaded
+from control_plane.machine import available_memory_bytes
+from control_plane.scheduling.policies import POLICIES
+from control_plane.scheduling.scheduler import StepScheduler
+from control_plane.scheduling.steps import Request, Step, StepLimits
+
+# Asking Triton about a cancellation is a call to another process, so a long queue is asked in turns.
+_WAITING_CHECKS_A_STEP = 32
+
+
+class Decoder:
+    """`submit` may be called from another thread than `step`."""
+
+    def __init__(self, folder: Path, parameters: dict[str, str], instances: int = 1) -> None:
+        manifest = Manifest.read(folder)
+        if manifest.decoder is None:
+            raise HeadwayError(f"{folder} holds an encoder, not a language model: export one there")
+        self._shape = shape = manifest.decoder
+        self.settings = settings = DecoderSettings.read(parameters)
+        self._tokenizer = Tokenizer.from_file(str(folder / TOKENIZER_FILE))
+        session = open_session(folder / ONNX_FILE, thread_count(parameters))
+
+        context_tokens = min(settings.max_context_tokens, manifest.max_tokens)
+        self.wanted_kv_tokens = settings.wanted_kv_tokens(shape, context_tokens)
+        # Read with the weights loaded, so that they are not counted as free.
+        affordable = settings.affordable_kv_tokens(shape, available_memory_bytes() // instances)
+        if affordable < 2:
+            raise HeadwayError("no memory is left for the KV cache: free some, or lower max_running_requests")
+        kv_tokens = min(self.wanted_kv_tokens, affordable)
+        self.context_tokens = min(context_tokens, kv_tokens)
+        self._context_name = "the KV cache (kv_cache_size)" if kv_tokens < context_tokens else "the context"
+        self.max_prompt_bytes = self.context_tokens * max(len(t.encode()) for t in self._tokenizer.get_vocab())
+
+        limits = StepLimits(
+            settings.max_running_requests, settings.step_token_budget, kv_tokens, shape.chunk_lanes
+        )
+        self.scheduler = StepScheduler(limits, POLICIES[settings.policy])
+        self.steps_run = self.tokens_run = 0
+        self._runner = DecoderRunner(session, shape, limits.max_running, self.context_tokens)
+        self._arrivals: deque[Generation] = deque()
+        self._generations: dict[Request, Generation] = {}
+        self._waiting_checked = 0
+
+    @property
+    def idle(self) -> bool:
+        return self.scheduler.idle and not self._arrivals
+
+    def tokenize(self, text: str) -> list[int]:
+        if len(text) > self.max_prompt_bytes:
+            raise BadInput(f"the prompt is far too long: {self._limit()}; shorten it")
+        # The batch call, unlike the single one, lets the stepping thread run meanwhile.
+        return list(self._tokenizer.encode_batch_fast([text])[0].ids) if text else []
+
+    def detokenize(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
+
+    def check_prompt(self, prompt: list[int]) -> None:
+        if not prompt:
+            raise BadInput("the prompt is empty: it needs at least 1 token")
+        if len(prompt) >= self.context_tokens:
+            raise BadInput(f"the prompt has {len(prompt)} tokens, but {self._limit()}; shorten it")
+        if min(prompt) < 0 or max(prompt) >= self._shape.vocabulary:
+            raise BadInput(f"input_ids must be from 0 to {self._shape.vocabulary - 1}")
+
+    def submit(self, prompt: list[int], sampling: Sampling, listener: Listener) -> None:
+        """Takes a prompt that passed `check_prompt`."""
+        room = self.context_tokens - len(prompt)
+        max_tokens = sampling.max_tokens or room
+        if max_tokens > room:
+            raise BadInput(
+                f"the prompt has {len(prompt)} tokens and max_tokens is {max_tokens}, but {self._limit()}; "
+                f"shorten the prompt, or set max_tokens to at most {room}"
+            )
+        if len(self.scheduler.waiting) + len(self._arrivals) >= self.settings.max_waiting_requests:
+            raise Overloaded(
+                f"the queue is full at {self.settings.max_waiting_requests} requests (max_waiting_requests)"
+            )
+        self._arrivals.append(
+            Generation(prompt, max_tokens, sampling, listener, self.detokenize, self._shape.eos_token_ids)
+        )
+
+    def step(self) -> None:
+        started_at = time.perf_counter()
+        self._take_arrivals()
+        self._drop_cancelled()
+        step = self.scheduler.plan()
+        if not step:
+            return
+        shape = step.shape()
+        members = [self._generations[r] for r in (*step.decodes, *(r for r, _ in step.chunks))]
+        try:
+            self._run(step)
+        except Exception as error:
+            self._fail([member for member in members if member.request in self._generations], error)
+            return
+        self.steps_run += 1
+        self.tokens_run += shape[0] + shape[1]
+        record = (self.steps_run, time.perf_counter() - started_at, *shape)
+        for member in members:
+            if member.listener.steps is not None:
+                member.listener.steps.append(record)
+
+    def abort(self, error: Exception) -> None:
+        self._take_arrivals()
+        self._fail(list(self._generations.values()), error)
+
+    def _limit(self) -> str:
+        return f"{self._context_name} holds {self.context_tokens} tokens of prompt and answer together"
+
+    def _take_arrivals(self) -> None:
+        while self._arrivals:
+            generation = self._arrivals[0]
+            self._generations[generation.request] = generation
+            self.scheduler.add(generation.request)
+            self._arrivals.popleft()
+
+    def _drop_cancelled(self) -> None:
+        waiting = self.scheduler.waiting
+        first = self._waiting_checked if self._waiting_checked < len(waiting) else 0
+        self._waiting_checked = first + _WAITING_CHECKS_A_STEP
+        for request in [*self.scheduler.running, *itertools.islice(waiting, first, self._waiting_checked)]:
+            listener = self._generations[request].listener
+            if listener.is_cancelled():
+                self._remove(request)
+                listener.cancelled()
+
+    def _run(self, step: Step) -> None:
+        logits = self._runner.run(
+            [self._feed(request, 1) for request in step.decodes],
+            [self._feed(request, tokens) for request, tokens in step.chunks],
+        )
+        for request, row in zip(self.scheduler.complete(step), logits, strict=True):
+            generation = self._generations[request]
+            try:
+                output = generation.advance(row)
+                generation.listener.output(output)
+            except Exception as error:
+                self._fail([generation], error)
+                continue
+            if output.finish_reason:
+                self._remove(request)
+
+    def _feed(self, request: Request, count: int) -> Feed:
+        tokens = self._generations[request].tokens[request.computed : request.computed + count]
+        return Feed(request, tokens, request.computed, count == request.uncomputed)
+
+    def _fail(self, generations: list[Generation], error: Exception) -> None:
+        for generation in generations:
+            self._remove(generation.request)
+            generation.listener.fail(error)
+
+    def _remove(self, request: Request) -> None:
+        del self._generations[request]
+        self.scheduler.remove(request)
+        self._runner.release(request)

@@ -1,0 +1,65 @@
+"""One request's progress through the decoder."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from control_plane.engine.sampling import Sampler, Sampling
+from control_plane.engine.text_stream import TextStream
+from control_plane.scheduling.steps import Request
+
+FinishReason = Literal["stop", "length"]
+# A step's number and seconds, then its StepShape.
+StepRecord = tuple[float, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    token: int
+    text: str
+    finish_reason: FinishReason | None
+
+
+class Listener(Protocol):
+    """Where a request's answer goes. It hears one ending: a finish reason, a failure or a cancellation."""
+
+    steps: list[StepRecord] | None  # filled in, unless None
+
+    def is_cancelled(self) -> bool: ...
+
+    def output(self, output: Output) -> None: ...
+
+    def fail(self, error: Exception) -> None: ...
+
+    def cancelled(self) -> None: ...
+
+
+class Generation:
+    def __init__(
+        self,
+        prompt: list[int],
+        max_tokens: int,
+        sampling: Sampling,
+        listener: Listener,
+        decode: Callable[[list[int]], str],
+        eos_token_ids: Collection[int],
+    ) -> None:
+        self.request = Request(len(prompt), max_tokens)
+        self.tokens = list(prompt)
+        self.listener = listener
+        self._sampler = Sampler(sampling)
+        self._text = TextStream(decode, prompt, sampling.stop)
+        self._eos_token_ids = () if sampling.ignore_eos else eos_token_ids
+
+    def advance(self, logits: NDArray[np.float32]) -> Output:
+        token = self._sampler.choose(logits)
+        self.tokens.append(token)
+        at_eos = token in self._eos_token_ids
+        text = "" if at_eos else self._text.push(token)
+        if not (at_eos or self._text.stopped or len(self.tokens) == self.request.kv_tokens):
+            return Output(token, text, None)
+        text += self._text.finish()
+        return Output(token, text, "stop" if at_eos or self._text.stopped else "length")

@@ -1,0 +1,123 @@
+"""Sampling parameters, and the choice of a token. Names and defaults are vLLM's."""
+
+import json
+import math
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from control_plane.errors import BadInput, brief, suggest
+
+MAX_JSON_BYTES = 65_536
+MAX_STOP_STRINGS = 16
+MAX_STOP_CHARACTERS = 256
+DEFAULT_MAX_TOKENS = 16
+# Below this, dividing by the temperature overflows, and the choice is greedy anyway.
+_GREEDY_BELOW = 1e-5
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int | None = DEFAULT_MAX_TOKENS  # None: as many as the context holds
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    seed: int | None = None
+    stop: tuple[str, ...] = ()
+    ignore_eos: bool = False
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature < _GREEDY_BELOW or self.top_k == 1
+
+
+SAMPLING_KEYS = frozenset(field.name for field in fields(Sampling))
+
+
+def read_sampling_json(raw: bytes | str) -> dict[str, Any]:
+    if len(raw) > MAX_JSON_BYTES:
+        raise BadInput(f"sampling_parameters is longer than the limit of {MAX_JSON_BYTES} bytes")
+    try:
+        written = json.loads(raw or "{}")
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"sampling_parameters is not valid JSON: {error}") from None
+    if not isinstance(written, dict):
+        raise BadInput('sampling_parameters must be a JSON object, such as {"max_tokens": 32}')
+    return written
+
+
+def parse_sampling(written: dict[str, Any]) -> Sampling:
+    given = {}
+    for key, value in written.items():
+        if key not in SAMPLING_KEYS:
+            raise BadInput(f"unknown sampling parameter {brief(key)}: {suggest(key, SAMPLING_KEYS)}")
+        if value is not None or key == "max_tokens":
+            given[key] = value if value is None else _checked(key, value)
+    return Sampling(**given)
+
+
+def _checked(key: str, value: Any) -> Any:
+    if key == "stop":
+        return _stop_strings(value)
+    if key == "ignore_eos":
+        if isinstance(value, bool):
+            return value
+        raise BadInput(f"ignore_eos must be true or false, not {brief(value)}")
+    kind, low, high, rule = {
+        "max_tokens": (int, 1, 2**31, "a whole number of at least 1"),
+        "temperature": (float, 0, 100, "a number from 0 to 100"),
+        "top_p": (float, math.ulp(0), 1, "a number above 0 and at most 1"),
+        "top_k": (int, -1, 2**31, "a whole number of at least 1, or 0 or -1 for no limit"),
+        "seed": (int, -(2**63), 2**64 - 1, "a whole number of at most 64 bits"),
+    }[key]
+    number = value
+    if isinstance(value, str):
+        # Triton's request parameters hold no fractions in older clients, which send them as text.
+        try:
+            number = kind(value)
+        except ValueError:
+            number = None
+    if type(number) not in (int, float) or not low <= number <= high or (kind is int and number % 1):
+        raise BadInput(f"{key} must be {rule}, not {brief(value)}")
+    return kind(number)
+
+
+def _stop_strings(value: Any) -> tuple[str, ...]:
+    strings = [value] if isinstance(value, str) else value
+    if (
+        not isinstance(strings, list)
+        or len(strings) > MAX_STOP_STRINGS
+        or not all(isinstance(text, str) and 0 < len(text) <= MAX_STOP_CHARACTERS for text in strings)
+    ):
+        raise BadInput(
+            f"stop must be a string or a list of at most {MAX_STOP_STRINGS}, "
+            f"each of 1 to {MAX_STOP_CHARACTERS} characters"
+        )
+    return tuple(strings)
+
+
+class Sampler:
+    """Has a random generator of its own, so that a seed gives the same text in any batch."""
+
+    def __init__(self, sampling: Sampling) -> None:
+        self._sampling = sampling
+        seed = None if sampling.seed is None else sampling.seed % 2**64
+        self._random = None if sampling.greedy else np.random.default_rng(seed)
+
+    def choose(self, logits: NDArray[np.float32]) -> int:
+        if self._random is None:
+            return int(logits.argmax())
+        top_k, top_p = self._sampling.top_k, self._sampling.top_p
+        weights = np.exp((logits - logits.max()) / np.float32(self._sampling.temperature))
+        if 0 < top_k < len(weights):
+            weights[weights < np.partition(weights, -top_k)[-top_k]] = 0
+        if top_p < 1:
+            total = weights.sum(dtype=np.float64)
+            # Tokens under this floor together weigh less than what top_p cuts, so need no sorting.
+            likely = np.sort(weights[weights >= (1 - top_p) * total / len(weights)])[::-1]
+            last = np.searchsorted(likely.cumsum(dtype=np.float64), top_p * total)
+            weights[weights < likely[min(int(last), len(likely) - 1)]] = 0
+        cumulative = weights.cumsum(dtype=np.float64)
+        return int(np.searchsorted(cumulative, self._random.random() * cumulative[-1], side="right"))

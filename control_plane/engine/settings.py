@@ -1,0 +1,74 @@
+"""The `parameters` of a model's config, as the engine reads them."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from control_plane.engine.kv_pool import KvPool
+from control_plane.engine.manifest import DecoderShape
+from control_plane.errors import BadInput, brief, suggest
+from control_plane.scheduling.policies import POLICIES
+from control_plane.spec.units import parse_size_bytes
+
+MEMORY_HEADROOM = 0.2
+
+
+def parameters_of(config: dict[str, Any]) -> dict[str, str]:
+    return {key: value["string_value"] for key, value in config.get("parameters", {}).items()}
+
+
+def whole_number(parameters: dict[str, str], key: str, default: int, low: int, high: int) -> int:
+    written = parameters.get(key, str(default)).strip()
+    if not written.isdecimal() or not low <= int(written) <= high:
+        raise BadInput(f"the parameter {key} must be a whole number from {low} to {high}, not {brief(written)}")
+    return int(written)
+
+
+def thread_count(parameters: dict[str, str]) -> int:
+    """Under the name that Triton's own ONNX Runtime backend gives it. 0 means every core."""
+    return whole_number(parameters, "intra_op_thread_count", 0, 0, 1024)
+
+
+@dataclass(frozen=True)
+class DecoderSettings:
+    policy: str
+    max_running_requests: int
+    step_token_budget: int
+    max_context_tokens: int
+    max_waiting_requests: int
+    kv_cache_size: str
+
+    @classmethod
+    def read(cls, parameters: dict[str, str]) -> "DecoderSettings":
+        policy = parameters.get("policy", "sarathi")
+        if policy not in POLICIES:
+            raise BadInput(f"unknown policy {brief(policy)}: {suggest(policy, POLICIES)}")
+        return cls(
+            policy,
+            whole_number(parameters, "max_running_requests", 32, 1, 1024),
+            whole_number(parameters, "step_token_budget", 256, 1, 16384),
+            whole_number(parameters, "max_context_tokens", 4096, 2, 1 << 20),
+            whole_number(parameters, "max_waiting_requests", 4096, 1, 1 << 20),
+            parameters.get("kv_cache_size", "auto").strip().lower(),
+        )
+
+    def wanted_kv_tokens(self, shape: DecoderShape, context_tokens: int) -> int:
+        if self.kv_cache_size == "auto":
+            return self.max_running_requests * context_tokens
+        if match := re.fullmatch(r"(\d+)\s*tokens", self.kv_cache_size):
+            tokens = int(match[1])
+        else:
+            try:
+                tokens = parse_size_bytes(self.kv_cache_size) // shape.kv_bytes_per_token
+            except ValueError as error:
+                raise BadInput(f"kv_cache_size: {error}, or as '4096 tokens' or 'auto'") from None
+        if tokens < 2:
+            raise BadInput(
+                f"kv_cache_size {brief(self.kv_cache_size)} holds no request, since a token takes "
+                f"{shape.kv_bytes_per_token} bytes: write it like 512MB, '4096 tokens' or 'auto'"
+            )
+        return tokens
+
+    def affordable_kv_tokens(self, shape: DecoderShape, available_bytes: int) -> int:
+        rounding_bytes = self.max_running_requests * KvPool.rounding_bytes_per_slot(shape)
+        return max(0, int(available_bytes * (1 - MEMORY_HEADROOM) - rounding_bytes) // shape.kv_bytes_per_token)

@@ -1,0 +1,1 @@
+"""From a checkpoint to a checked ONNX model in a repository."""

@@ -1,0 +1,92 @@
+"""Exports a Llama-architecture checkpoint, and checks the graph against `transformers`."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from numpy.typing import NDArray
+
+from control_plane.engine.manifest import ONNX_FILE, DecoderShape, Manifest
+from control_plane.engine.runner import DecoderRunner, Feed
+from control_plane.engine.session import open_session
+from control_plane.errors import BadInput, HeadwayError
+from control_plane.export.checkpoint import fingerprint, load_weights, save_tokenizer
+from control_plane.export.llama_graph import LlamaGraph
+
+# With two, the end of one prompt and the start of the next share a step. Each costs time when idle.
+CHUNK_LANES = 2
+MAX_CONTEXT_TOKENS = 32_768
+# Of the largest logit. Rounding in fp32 stays near 1e-6 of it; a wrong graph is near 1.
+LOGIT_TOLERANCE = 1e-3
+_CHECK_TOKENS = 48
+
+
+def refuse_unsupported(config: Any) -> None:
+    if config.model_type != "llama":
+        raise BadInput(f"the architecture '{config.model_type}' is not supported: use a Llama checkpoint")
+    if config.hidden_act != "silu":
+        raise BadInput(f"the activation '{config.hidden_act}' is not supported: only silu is")
+    if config.head_dim % 16:
+        raise BadInput(f"heads of size {config.head_dim} are not supported: ONNX Runtime needs a multiple of 16")
+    if config.rope_parameters.get("rope_type") == "longrope":
+        raise BadInput("'longrope' position scaling is not supported, because it changes with the length")
+    if getattr(config, "quantization_config", None):
+        raise BadInput("quantized checkpoints are not supported: export the original weights")
+
+
+def export_decoder(checkpoint: str, source: Path, folder: Path) -> str:
+    """Writes the model into `folder`, and says how well it matched."""
+    tokenizer = save_tokenizer(source, folder)
+    model = load_weights(transformers.AutoModelForCausalLM, source)
+    config = model.config
+    eos = model.generation_config.eos_token_id
+    eos_ids = {*(eos if isinstance(eos, list) else [eos]), tokenizer.eos_token_id} - {None}
+    shape = DecoderShape(
+        config.num_hidden_layers,
+        config.num_key_value_heads,
+        config.head_dim,
+        config.vocab_size,
+        CHUNK_LANES,
+        sorted(eos_ids),
+    )
+    max_tokens = min(config.max_position_embeddings, MAX_CONTEXT_TOKENS)
+    LlamaGraph(model, shape, max_tokens, folder / ONNX_FILE).write()
+
+    sequences = np.random.default_rng(0).integers(config.vocab_size, size=(3, min(_CHECK_TOKENS, max_tokens)))
+    with torch.no_grad():
+        expected = model(torch.from_numpy(sequences)).logits.numpy()
+    del model
+    error = _largest_error(folder, shape, sequences.tolist(), expected)
+    if not error <= LOGIT_TOLERANCE * np.abs(expected).max():
+        raise HeadwayError(f"the exported decoder differs from transformers by {error:.2g} in a logit")
+    Manifest("decoder", checkpoint, "fp32", max_tokens, fingerprint(folder), shape).write(folder)
+    return f"logits within {error:.1e} of transformers"
+
+
+def _largest_error(
+    folder: Path, shape: DecoderShape, sequences: list[list[int]], expected: NDArray[np.float32]
+) -> float:
+    """Runs every kind of step: chunks alone, chunks beside a decode, and decodes around an idle slot."""
+    length = len(sequences[0])
+    third = length // 3
+    runner = DecoderRunner(open_session(folder / ONNX_FILE), shape, len(sequences), length)
+    steps: list[tuple[list[int], list[tuple[int, int]]]] = [
+        ([], [(0, third), (1, third)]),
+        ([0], [(1, third), (2, 2 * third)]),
+        *[([0, 2], [])] * (third // 2),
+        *[([0, 1, 2], [])] * (third // 2),
+    ]
+    positions = [0] * len(sequences)
+    errors = []
+
+    def feed(row: int, count: int) -> Feed:
+        positions[row] += count
+        return Feed(row, sequences[row][positions[row] - count : positions[row]], positions[row] - count, True)
+
+    for decodes, chunks in steps:
+        logits = runner.run([feed(row, 1) for row in decodes], [feed(*chunk) for chunk in chunks])
+        rows = decodes + [row for row, _ in chunks]
+        errors.append(np.abs(logits - expected[rows, [positions[row] - 1 for row in rows]]).max())
+    return float(np.max(errors))

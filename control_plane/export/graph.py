@@ -1,0 +1,64 @@
+"""Builds an ONNX graph whose weights stream to a file beside it, so that no size limit applies."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import TensorProto, helper, numpy_helper
+
+MICROSOFT = "com.microsoft"
+# ONNX Runtime maps weights from the file only at offsets that are whole pages.
+_ALIGNMENT_BYTES = 65536
+
+
+class GraphWriter:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._weights_path = path.with_name(path.name + ".data")
+        self._weights_path.write_bytes(b"")
+        self._graph = onnx.GraphProto(name=path.stem)
+
+    def input(self, name: str, element_type: int, shape: Sequence[int | str]) -> str:
+        self._graph.input.append(helper.make_tensor_value_info(name, element_type, shape))
+        return name
+
+    def output(self, name: str, shape: Sequence[int | str]) -> str:
+        self._graph.output.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, shape))
+        return name
+
+    def integers(self, values: Sequence[int]) -> str:
+        name = f"constant.{len(self._graph.initializer)}"
+        self._graph.initializer.append(numpy_helper.from_array(np.array(values, np.int64), name))
+        return name
+
+    def weight(self, values: NDArray[np.float32]) -> str:
+        tensor = self._graph.initializer.add(
+            name=f"weight.{len(self._graph.initializer)}",
+            data_type=TensorProto.FLOAT,
+            dims=values.shape,
+            data_location=TensorProto.EXTERNAL,
+        )
+        with self._weights_path.open("ab") as file:
+            file.write(bytes(-file.tell() % _ALIGNMENT_BYTES))
+            place = {"location": self._weights_path.name, "offset": file.tell(), "length": values.nbytes}
+            file.write(np.ascontiguousarray(values).data)
+        for key, value in place.items():
+            tensor.external_data.add(key=key, value=str(value))
+        return str(tensor.name)
+
+    def fresh_name(self, role: str) -> str:
+        return f"{role}.{len(self._graph.node)}"
+
+    def node(self, op: str, inputs: Sequence[str], outputs: Sequence[str] = (), **attributes: Any) -> str:
+        """Adds a node and returns its first output."""
+        outputs = outputs or [self.fresh_name(op)]
+        self._graph.node.append(helper.make_node(op, inputs, outputs, self.fresh_name(op), **attributes))
+        return outputs[0]
+
+    def save(self) -> None:
+        opsets = [helper.make_opsetid("", 21), helper.make_opsetid(MICROSOFT, 1)]
+        model = helper.make_model(self._graph, opset_imports=opsets, ir_version=10, producer_name="headway")
+        self._path.write_bytes(model.SerializeToString())

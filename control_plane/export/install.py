@@ -1,0 +1,92 @@
+"""Runs an export and moves its result into a repository, whole or not at all."""
+
+import fcntl
+import json
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from control_plane.engine.manifest import Manifest
+from control_plane.errors import BadInput, HeadwayError
+from control_plane.files import replace_directory
+from control_plane.triton.configs import Engine, engine_of, parameter
+from control_plane.triton.repository import Repository
+
+Progress = Callable[[str], None]
+
+
+def export_missing(repository: Repository, models: Iterable[str], progress: Progress) -> None:
+    """Exports each of Headway's own models that has no weights yet, from the checkpoint its config names."""
+    for model in models:
+        if not repository.needs_export(model):
+            continue
+        with _draft_folder(repository) as draft:
+            # Another process may have done it while this one waited its turn.
+            if repository.needs_export(model):
+                _export(repository, model, parameter(repository.config(model), "checkpoint"), draft, progress)
+
+
+def export_model(repository: Repository, model: str, checkpoint: str, progress: Progress) -> None:
+    """Creates `model`, or replaces its weights."""
+    if Path(checkpoint).expanduser().is_dir():
+        checkpoint = str(Path(checkpoint).expanduser().resolve())
+    with _draft_folder(repository) as draft:
+        _export(repository, model, checkpoint, draft, progress)
+
+
+def _export(repository: Repository, model: str, checkpoint: str, draft: Path, progress: Progress) -> None:
+    exists = model in repository.models()
+    engine = engine_of(repository.config(model)) if exists else None
+    if exists and engine is None:
+        raise BadInput(f"'{model}' is not a model that Headway exports, so it is left alone: use another --name")
+    progress(f"{model}: exporting {checkpoint}")
+    wanted_kind = [] if engine is None else ["decoder" if engine is Engine.DECODER else "encoder"]
+    check = _run_worker(checkpoint, str(draft), *wanted_kind)
+    if not exists:
+        is_decoder = Manifest.read(draft).kind == "decoder"
+        repository.add_model(model, Engine.DECODER if is_decoder else Engine.EMBEDDER, checkpoint)
+    target = repository.weights_folder(model)
+    for code in target.glob("*.py"):
+        shutil.copy(code, draft)
+    replace_directory(draft, target)
+    progress(f"{model}: exported, {check}")
+
+
+def _run_worker(checkpoint: str, *arguments: str) -> str:
+    result = subprocess.run(
+        [sys.executable, "-P", "-m", "control_plane.export.worker", checkpoint, *arguments],
+        env={**os.environ, "HF_HUB_DISABLE_PROGRESS_BARS": "1"},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    if result.returncode:
+        last_words = result.stderr.strip().rpartition("\n")[2]
+        cause = "it was killed, most likely for lack of memory" if result.returncode == -9 else last_words
+        raise HeadwayError(f"cannot export {checkpoint}: {cause}")
+    outcome = json.loads(result.stdout.splitlines()[-1])
+    if "error" in outcome:
+        raise (BadInput if outcome["bad_input"] else HeadwayError)(f"cannot export {checkpoint}: {outcome['error']}")
+    return str(outcome["check"])
+
+
+@contextmanager
+def _draft_folder(repository: Repository) -> Iterator[Path]:
+    """An empty folder on the repository's file system, for one export at a time."""
+    draft = repository.root / ".export"
+    lock = os.open(repository.root, os.O_RDONLY)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        shutil.rmtree(draft, ignore_errors=True)  # left by an export that was killed
+        draft.mkdir()
+        try:
+            yield draft
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+    finally:
+        os.close(lock)

@@ -1,0 +1,121 @@
+"""Writes a Llama-architecture model as the packed step graph that `engine/runner.py` drives."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from onnx import TensorProto
+
+from control_plane.engine.manifest import DecoderShape
+from control_plane.engine.runner import cache_names
+from control_plane.export.graph import MICROSOFT, GraphWriter
+
+
+class LlamaGraph:
+    def __init__(self, model: Any, shape: DecoderShape, max_tokens: int, path: Path) -> None:
+        self._model = model
+        self._shape = shape
+        self._graph = graph = GraphWriter(path)
+        self._heads: int = model.config.num_attention_heads
+        self._lanes = range(shape.chunk_lanes + 1)
+        # The checkpoint's own module makes the tables, so every static RoPE scaling carries over.
+        cos, sin = model.model.rotary_emb(torch.zeros(1), torch.arange(max_tokens)[None])
+        self._rotary = [self._weight(table[0, :, : shape.head_size // 2]) for table in (cos, sin)]
+        self._flat_shape = graph.integers([-1, self._heads * shape.head_size])
+
+    def write(self) -> None:
+        graph, body = self._graph, self._model.model
+        self._declare_inputs()
+        residual = graph.node("Gather", [self._weight(body.embed_tokens.weight), "input_ids"])
+        first_norm = body.layers[0].input_layernorm
+        normed = graph.node(
+            "SimplifiedLayerNormalization",
+            [residual, self._weight(first_norm.weight)],
+            epsilon=first_norm.variance_epsilon,
+        )
+        next_norms = [layer.input_layernorm for layer in body.layers[1:]] + [body.norm]
+        for index, (layer, next_norm) in enumerate(zip(body.layers, next_norms, strict=True)):
+            rows = "attention_rows"
+            if next_norm is body.norm:
+                # Once the last keys and values are cached, only rows that yield a token matter.
+                rows = graph.node("Gather", [rows, "logit_rows"])
+                residual = graph.node("Gather", [residual, "logit_rows"])
+            attended = graph.node("Gather", [self._attention(index, layer.self_attn, normed), rows])
+            projected = self._linear(attended, layer.self_attn.o_proj)
+            normed, residual = self._add_and_norm(projected, residual, layer.post_attention_layernorm)
+            normed, residual = self._add_and_norm(self._mlp(layer.mlp, normed), residual, next_norm)
+        logits = graph.output("logits", ["logit_rows", self._shape.vocabulary])
+        graph.node("MatMul", [normed, self._weight(self._model.lm_head.weight.T)], [logits])
+        graph.save()
+
+    def _declare_inputs(self) -> None:
+        graph, shape = self._graph, self._shape
+        graph.input("input_ids", TensorProto.INT64, ["tokens"])
+        graph.input("attention_rows", TensorProto.INT64, ["tokens"])
+        graph.input("logit_rows", TensorProto.INT64, ["logit_rows"])
+        for lane in self._lanes:
+            slots = f"slots_{lane}"
+            graph.input(f"rows.{lane}", TensorProto.INT64, [slots, f"tokens_{lane}"])
+            graph.input(f"last_positions.{lane}", TensorProto.INT32, [slots])
+            graph.input(f"counts.{lane}", TensorProto.INT32, [slots])
+            graph.input(f"longest.{lane}", TensorProto.INT32, [1])
+            cache_shape: list[int | str] = [slots, shape.kv_heads, "slot_tokens", shape.head_size]
+            for name in cache_names(lane, shape.layers):
+                graph.input(f"past.{name}", TensorProto.FLOAT, cache_shape)
+                graph.output(f"present.{name}", cache_shape)
+
+    def _attention(self, index: int, attention: Any, normed: str) -> str:
+        graph = self._graph
+        packed = self._linear(normed, attention.q_proj, attention.k_proj, attention.v_proj)
+        outputs = []
+        for lane in self._lanes:
+            caches = cache_names(lane, self._shape.layers)[2 * index : 2 * index + 2]
+            inputs = [
+                graph.node("Gather", [packed, f"rows.{lane}"]),
+                *["", ""],  # keys and values are packed with the queries
+                *(f"past.{name}" for name in caches),
+                f"last_positions.{lane}",
+                f"longest.{lane}",
+                *self._rotary,
+                *[""] * 7,  # optional inputs, up to query_seqlens
+                f"counts.{lane}",
+            ]
+            attended = graph.node(
+                "GroupQueryAttention",
+                inputs,
+                [graph.fresh_name("attended"), *(f"present.{name}" for name in caches)],
+                domain=MICROSOFT,
+                num_heads=self._heads,
+                kv_num_heads=self._shape.kv_heads,
+                do_rotary=1,
+            )
+            outputs.append(graph.node("Reshape", [attended, self._flat_shape]))
+        return graph.node("Concat", outputs, axis=0)
+
+    def _mlp(self, mlp: Any, normed: str) -> str:
+        # QuickGelu with an alpha of 1 is SiLU.
+        gate = self._graph.node("QuickGelu", [self._linear(normed, mlp.gate_proj)], domain=MICROSOFT, alpha=1.0)
+        return self._linear(self._graph.node("Mul", [gate, self._linear(normed, mlp.up_proj)]), mlp.down_proj)
+
+    def _add_and_norm(self, update: str, residual: str, norm: Any) -> tuple[str, str]:
+        graph = self._graph
+        total = graph.fresh_name("residual")
+        normed = graph.node(
+            "SkipSimplifiedLayerNormalization",
+            [update, residual, self._weight(norm.weight)],
+            [graph.fresh_name("normed"), "", "", total],
+            domain=MICROSOFT,
+            epsilon=norm.variance_epsilon,
+        )
+        return normed, total
+
+    def _linear(self, source: str, *layers: Any) -> str:
+        """Several layers over one input become one product."""
+        weight = self._weight(torch.cat([layer.weight for layer in layers]).T)
+        product = self._graph.node("MatMul", [source, weight])
+        if layers[0].bias is None:
+            return product
+        return self._graph.node("Add", [product, self._weight(torch.cat([layer.bias for layer in layers]))])
+
+    def _weight(self, tensor: Any) -> str:
+        return self._graph.weight(tensor.detach().float().contiguous().numpy())

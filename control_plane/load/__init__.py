@@ -1,0 +1,1 @@
+"""Open-loop load: arrivals, requests, the driver and its statistics."""

@@ -1,0 +1,72 @@
+"""What this process may really use, with cgroup limits applied."""
+
+import ctypes
+import math
+import os
+import platform
+import re
+import signal
+from collections.abc import Iterator
+from pathlib import Path
+
+_PR_SET_PDEATHSIG = 1
+# Limit, usage and reclaimable cache, as cgroup v2 and v1 name them.
+_MEMORY_FILES = (
+    ("memory.max", "memory.current", "inactive_file"),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+)
+
+
+def available_memory_bytes(root: Path = Path("/")) -> int:
+    available = _field(_read(root / "proc/meminfo"), "MemAvailable") * 1024
+    for group in _cgroups(root, "memory"):
+        for limit_file, usage_file, cache_field in _MEMORY_FILES:
+            limit, usage = _read(group / limit_file), _read(group / usage_file)
+            if limit.isdigit() and usage.isdigit():
+                reclaimable = _field(_read(group / "memory.stat"), cache_field)
+                available = min(available, int(limit) - int(usage) + reclaimable)
+    return max(available, 0)
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    cores = len(os.sched_getaffinity(0))
+    for group in _cgroups(root, "cpu"):
+        quota, _, period = _read(group / "cpu.max").partition(" ")
+        if not quota:
+            quota, period = _read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us")
+        if quota.isdigit() and period.isdigit():
+            cores = min(cores, math.ceil(int(quota) / int(period)))
+    return max(cores, 1)
+
+
+def describe_hardware() -> str:
+    name = re.search(r"^model name\s*:\s*(.+)$", _read(Path("/proc/cpuinfo")), re.MULTILINE)
+    return f"{name[1] if name else platform.machine()}, {usable_cores()} cores"
+
+
+def die_with_parent() -> None:
+    """Has the kernel kill this process when the thread that started it ends."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's group and its ancestors: a limit on any of them applies."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+        group = Path(path.lstrip("/"))
+        yield from (mount / ancestor for ancestor in (group, *group.parents))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
+
+
+def _field(text: str, name: str) -> int:
+    match = re.search(rf"^{name}:?\s+(\d+)", text, re.MULTILINE)
+    return int(match[1]) if match else 0

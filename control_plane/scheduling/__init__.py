@@ -1,0 +1,1 @@
+"""Pure decisions, shared by the live system and the simulator: no socket, tensor or clock."""

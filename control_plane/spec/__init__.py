@@ -1,0 +1,1 @@
+"""What users write: SLAs, workloads and their units."""

@@ -1,0 +1,1 @@
+"""Starting Triton, talking to it, and its model repository."""

@@ -1,0 +1,74 @@
+"""Reads and writes Triton's model configs."""
+
+import enum
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import json_format, text_format
+from tritonclient.grpc import model_config_pb2
+
+from control_plane.errors import BadInput
+
+# The generated class carries no type information.
+ModelConfig = Any
+
+
+class Engine(enum.Enum):
+    """Which of Headway's engines runs a model, as its `engine` parameter says."""
+
+    DECODER = "decoder"
+    EMBEDDER = "embedder"
+
+
+def parse_config(text: str, source: object) -> ModelConfig:
+    try:
+        return text_format.Parse(text, model_config_pb2.ModelConfig())
+    except text_format.ParseError as error:
+        raise BadInput(f"{source}: not a valid model config: {str(error)[:300]}") from None
+
+
+def read_config(path: Path) -> ModelConfig:
+    return parse_config(path.read_text(encoding="utf-8-sig", errors="replace"), path)
+
+
+def config_text(config: ModelConfig) -> str:
+    return text_format.MessageToString(config, as_utf8=True, use_short_repeated_primitives=True)
+
+
+def config_json(config: ModelConfig) -> str:
+    return json_format.MessageToJson(config, preserving_proto_field_name=True)
+
+
+def copy_of(config: ModelConfig) -> ModelConfig:
+    copy = model_config_pb2.ModelConfig()
+    copy.CopyFrom(config)
+    return copy
+
+
+def parameters(config: ModelConfig) -> dict[str, str]:
+    return {key: value.string_value for key, value in config.parameters.items()}
+
+
+def parameter(config: ModelConfig, key: str) -> str:
+    # Indexing a protobuf map would add the key.
+    return str(config.parameters[key].string_value) if key in config.parameters else ""
+
+
+def set_parameters(config: ModelConfig, **values: object) -> None:
+    for key, value in values.items():
+        config.parameters[key].string_value = str(value)
+
+
+def engine_of(config: ModelConfig) -> Engine | None:
+    return next((engine for engine in Engine if engine.value == parameter(config, "engine")), None)
+
+
+def instance_count(config: ModelConfig) -> int:
+    return sum(group.count or 1 for group in config.instance_group) or 1
+
+
+def set_instance_count(config: ModelConfig, count: int) -> None:
+    if not config.instance_group:
+        config.instance_group.add(kind=model_config_pb2.ModelInstanceGroup.KIND_CPU)
+    del config.instance_group[1:]
+    config.instance_group[0].count = count

@@ -1,0 +1,122 @@
+"""Checks that this machine can run the embedded Triton, and names the cause when it cannot."""
+
+import importlib.metadata
+import importlib.util
+import platform
+import socket
+import sys
+import sysconfig
+from dataclasses import dataclass
+from pathlib import Path
+
+from control_plane.errors import HeadwayError
+
+MIN_GLIBC = (2, 35)
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    found: str
+    fix: str | None = None  # None when the check passed
+
+
+@dataclass(frozen=True)
+class Host:
+    system: str
+    processor: str
+    libc: tuple[str, str]
+    python: str
+    libpython: Path | None
+    numpy: str
+    triton_files: Path | None
+
+    @classmethod
+    def inspect(cls) -> "Host":
+        library = Path(sysconfig.get_config_var("LIBDIR") or "") / f"libpython{_python_version()}.so.1.0"
+        # A relocated interpreter remembers the folder that it was built in.
+        places = (library, Path(sys.base_prefix) / "lib" / library.name)
+        wheel = importlib.util.find_spec("pytriton")
+        return cls(
+            platform.system(),
+            platform.machine(),
+            platform.libc_ver(),
+            _python_version(),
+            next((place for place in places if place.exists()), None),
+            importlib.metadata.version("numpy"),
+            Path(wheel.origin).parent / "tritonserver" if wheel and wheel.origin else None,
+        )
+
+    def checks(self) -> list[Check]:
+        elsewhere = "run Headway in a Linux container or VM, such as Ubuntu 22.04 or Debian 12"
+        libc, libc_version = self.libc
+        new_glibc = libc == "glibc" and tuple(map(int, libc_version.split(".")[:2])) >= MIN_GLIBC
+        rules = [
+            (
+                "system",
+                f"{self.system} on {self.processor}",
+                self.system == "Linux" and self.processor in ("x86_64", "aarch64"),
+                f"the embedded Triton runs only on Linux, on x86-64 or aarch64; {elsewhere}",
+            ),
+            (
+                "C library",
+                f"{libc} {libc_version}".strip() or "not glibc",
+                new_glibc,
+                f"the embedded Triton needs glibc 2.35 or later; {elsewhere}",
+            ),
+            ("Python", self.python, self.python in ("3.11", "3.12"), "use Python 3.11 or 3.12"),
+            (
+                "shared libpython",
+                str(self.libpython or "not found"),
+                self.libpython is not None,
+                f"Triton's Python backend needs it: install libpython{self.python}, "
+                "or use a Python built with --enable-shared",
+            ),
+            (
+                "NumPy",
+                self.numpy,
+                self.numpy.startswith("1."),
+                "under NumPy 2 the embedded Triton returns empty tensors: pip install 'numpy<2'",
+            ),
+            (
+                "embedded Triton",
+                str(self.triton_files or "not installed"),
+                self.triton_files is not None,
+                "pip install nvidia-pytriton==0.7.0",
+            ),
+        ]
+        return [Check(name, found, None if passed else fix) for name, found, passed, fix in rules]
+
+
+def _python_version() -> str:
+    return f"{sys.version_info.major}.{sys.version_info.minor}"
+
+
+def check_port(host: str, port: int, flag: str) -> Check:
+    try:
+        _listen(host, port).close()
+    except socket.gaierror:
+        return Check(f"address {host}", "unknown", "give --host an address of this machine")
+    except OSError as error:
+        found = "in use" if "in use" in str(error) else str(error.strerror).partition(" (")[0].lower()
+        return Check(f"port {port} on {host}", found, f"stop what uses it, or choose another with {flag}")
+    return Check(f"port {port} on {host}", "free")
+
+
+def free_ports(count: int) -> list[int]:
+    sockets = [_listen("127.0.0.1", 0) for _ in range(count)]
+    ports = [each.getsockname()[1] for each in sockets]
+    for each in sockets:
+        each.close()
+    return ports
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    return socket.create_server(address, family=family)
+
+
+def require(checks: list[Check]) -> None:
+    for check in checks:
+        if check.fix:
+            raise HeadwayError(f"{check.name} is {check.found}: {check.fix}")

@@ -1,0 +1,70 @@
+"""Chooses a `tritonserver`, and prepares what it needs to run Headway's models."""
+
+import os
+import shutil
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from control_plane.errors import BadInput
+from control_plane.triton.host import Host, require
+
+_NGC_BINARY = "/opt/tritonserver/bin/tritonserver"
+_ONNX_BACKEND = """\
+from control_plane.engine.onnx_backend import OnnxModel
+
+
+class TritonPythonModel(OnnxModel):
+    pass
+"""
+
+
+@dataclass(frozen=True)
+class Launch:
+    command: list[str]
+    environment: dict[str, str]
+
+
+def own_binary(requested: Path | None) -> Path | None:
+    """The server that was asked for, or the machine's own. None means the embedded one."""
+    if requested is None:
+        found = shutil.which("tritonserver") or shutil.which(_NGC_BINARY)
+    elif not (found := shutil.which(requested.absolute()) or shutil.which(requested)):
+        raise BadInput(f"--triton-binary {requested} is not a program; check the path")
+    # The wheel's binary cannot start without the preparation below, however it was named.
+    if not found or Path(found).resolve().match("pytriton/tritonserver/bin/tritonserver"):
+        return None
+    return Path(found)
+
+
+def prepare(requested: Path | None, scratch: Path) -> Launch:
+    environment = {**os.environ, "TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1"}
+
+    def prepend(variable: str, *folders: Path) -> None:
+        environment[variable] = os.pathsep.join(filter(None, [*map(str, folders), environment.get(variable)]))
+
+    if binary := own_binary(requested):
+        # Only Headway's package is lent: its neighbours may not suit that server's Python.
+        (scratch / "control_plane").symlink_to(Path(__file__).resolve().parent.parent)
+        prepend("PYTHONPATH", scratch)
+        return Launch([str(binary)], environment)
+
+    host = Host.inspect()
+    require(host.checks())
+    assert host.triton_files and host.libpython
+    backends = scratch / "backends"
+    # Triton refuses symbolic links here.
+    shutil.copytree(host.triton_files / "backends/python", backends / "python")
+    stub = host.triton_files / "python_backend_stubs" / host.python / "triton_python_backend_stub"
+    shutil.copy(stub, backends / "python")
+    (backends / "onnxruntime").mkdir()
+    (backends / "onnxruntime/model.py").write_text(_ONNX_BACKEND)
+    # The stub's interpreter finds this environment through the first python3 on the PATH.
+    prepend("PATH", Path(sys.executable).parent)
+    prepend("LD_LIBRARY_PATH", host.libpython.parent, host.triton_files.parent.parent / "nvidia_pytriton.libs")
+    command = [
+        str(host.triton_files / "bin/tritonserver"),
+        f"--backend-directory={backends}",
+        f"--cache-directory={host.triton_files / 'caches'}",
+    ]
+    return Launch(command, environment)

@@ -1,0 +1,177 @@
+"""A Triton server that Headway starts, loads models into, and always stops."""
+
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import tritonclient.grpc
+from tritonclient.utils import InferenceServerException
+
+from control_plane.errors import HeadwayError
+from control_plane.triton import keeper
+from control_plane.triton.configs import ModelConfig, config_json
+from control_plane.triton.host import free_ports
+from control_plane.triton.launch import prepare
+
+START_TIMEOUT_S = 120
+LOAD_TIMEOUT_S = 300
+# Some proxy settings would send even loopback calls away.
+CHANNEL_OPTIONS = [
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.max_send_message_length", -1),
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.min_reconnect_backoff_ms", 1000),
+    ("grpc.max_reconnect_backoff_ms", 500),
+]
+
+
+@dataclass(frozen=True)
+class Ports:
+    host: str
+    http: int
+    grpc: int
+    metrics: int | None
+
+    @classmethod
+    def free(cls) -> "Ports":
+        return cls("127.0.0.1", *free_ports(3))
+
+    def address(self, port: int) -> str:
+        """Where a client on this machine reaches a port."""
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+class TritonServer:
+    def __init__(
+        self,
+        repository: Path,
+        *,
+        binary: Path | None = None,
+        config_name: str | None = None,
+        ports: Ports | None = None,
+    ) -> None:
+        self.ports = ports or Ports.free()
+        self.grpc_address = self.ports.address(self.ports.grpc)
+        self.http_address = self.ports.address(self.ports.http)
+        self.metrics_url = f"http://{self.ports.address(self.ports.metrics or 0)}/metrics"
+        self._repository = repository
+        self._binary = binary
+        self._config_name = config_name
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            scratch = Path(tempfile.mkdtemp(prefix="headway-triton-"))
+            stack.callback(keeper.clean_up, scratch)
+            launch = prepare(self._binary, scratch)
+            # Unnamed, so that it can be read after the keeper has cleaned up, and is never left behind.
+            self._log = stack.enter_context(tempfile.TemporaryFile("a+b"))
+            self._keeper = subprocess.Popen(
+                [sys.executable, "-P", "-m", keeper.__name__, scratch, *launch.command, *self._flags(scratch)],
+                env=launch.environment,
+                stdin=subprocess.PIPE,
+                stdout=self._log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,  # Ctrl-C reaches Headway alone, which stops Triton in order
+            )
+            stack.callback(self._keeper.communicate)
+            self.client = stack.enter_context(
+                tritonclient.grpc.InferenceServerClient(self.grpc_address, channel_args=CHANNEL_OPTIONS)
+            )
+            self._wait_until_live()
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    @property
+    def running(self) -> bool:
+        return self._keeper.poll() is None
+
+    @property
+    def version(self) -> str:
+        return str(self.client.get_server_metadata().version)
+
+    def load(self, model: str, config: ModelConfig | None = None) -> None:
+        try:
+            self.client.load_model(model, config=config and config_json(config), client_timeout=LOAD_TIMEOUT_S)
+        except InferenceServerException as error:
+            if "DEADLINE" in str(error.status()):
+                raise HeadwayError(f"the model '{model}' did not load within {LOAD_TIMEOUT_S}s") from None
+            self.require_running(wait_s=1 if "UNAVAILABLE" in str(error.status()) else 0)
+            raise HeadwayError(f"the model '{model}' failed to load: {_model_error(error.message())}") from None
+
+    def unload(self, model: str) -> None:
+        """Returns once its memory is free."""
+        self.client.unload_model(model)
+        deadline = time.monotonic() + LOAD_TIMEOUT_S
+        while time.monotonic() < deadline:
+            index = self.client.get_model_repository_index().models
+            if not any(each.name == model and each.state in ("READY", "UNLOADING") for each in index):
+                return
+            time.sleep(0.05)
+        raise HeadwayError(f"the model '{model}' did not unload within {LOAD_TIMEOUT_S}s")
+
+    def require_running(self, wait_s: float = 0) -> None:
+        try:
+            status = self._keeper.wait(wait_s)
+        except subprocess.TimeoutExpired:
+            return
+        if status == 128 + 9:
+            raise HeadwayError("Triton was killed, perhaps for lack of memory")
+        raise HeadwayError(f"Triton stopped with status {status}: {_cause(self.log())}")
+
+    def log(self) -> str:
+        self._log.seek(0)
+        return self._log.read().decode(errors="replace")
+
+    def _flags(self, scratch: Path) -> list[str]:
+        ports = self.ports
+        flags = [
+            f"--model-repository={self._repository}",
+            "--model-control-mode=explicit",
+            f"--backend-config=python,shm-region-prefix-name={scratch.name}",
+            "--exit-timeout-secs=2",
+            "--log-info=false",
+            f"--http-address={ports.host}",
+            f"--http-port={ports.http}",
+            f"--grpc-address={f'[{ports.host}]' if ':' in ports.host else ports.host}",
+            f"--grpc-port={ports.grpc}",
+            f"--metrics-address={ports.host}",
+            f"--metrics-port={ports.metrics or free_ports(1)[0]}",
+        ]
+        if self._config_name:
+            flags.append(f"--model-config-name={self._config_name}")
+        return flags
+
+    def _wait_until_live(self) -> None:
+        deadline = time.monotonic() + START_TIMEOUT_S
+        while time.monotonic() < deadline:
+            self.require_running(wait_s=0.05)
+            try:
+                if self.client.is_server_live(client_timeout=1):
+                    return
+            except InferenceServerException:
+                continue
+        raise HeadwayError(f"Triton did not answer within {START_TIMEOUT_S}s: {_cause(self.log())}")
+
+
+def _model_error(message: str) -> str:
+    """A model's own error, without Triton's preamble or the stack that follows it."""
+    cause = re.sub(r"^.*? state: (Internal: )?", "", message.partition("\n\nAt:")[0], count=1)
+    return " ".join(cause.split()).rstrip(";")[:600]
+
+
+def _cause(log: str) -> str:
+    # Without a GPU, Triton always complains of these.
+    lines = [line for line in log.splitlines() if line.strip() and not re.search("CUDA|NVML|pinned|DCGM", line)]
+    errors = [line for line in lines if re.match(r"E\d{4} |error", line)]
+    return re.sub(r"^\w\d{4} [^\]]*\] ", "", (errors or lines or ["it printed nothing"])[-1])[:400]

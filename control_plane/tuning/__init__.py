@@ -1,0 +1,1 @@
+"""Profile, fit, simulate, search and verify."""

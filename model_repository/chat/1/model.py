@@ -1,0 +1,5 @@
+from control_plane.engine.chat_model import ChatModel
+
+
+class TritonPythonModel(ChatModel):
+    pass

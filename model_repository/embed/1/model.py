@@ -1,0 +1,5 @@
+from control_plane.engine.embed_model import EmbedModel
+
+
+class TritonPythonModel(EmbedModel):
+    pass
