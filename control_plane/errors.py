@@ -12,6 +12,10 @@ class BadInput(HeadwayError):
     exit_status = 2
 
 
+class Infeasible(HeadwayError):
+    exit_status = 3
+
+
 class Overloaded(HeadwayError):
     """The same request may succeed later."""
 

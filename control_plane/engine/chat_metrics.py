@@ -1,4 +1,4 @@
-"""The decoder's state on Triton's metrics page. Triton's own statistics cannot see inside a decoupled model."""
+"""The decoder's state on Triton's metrics page, whose own statistics cannot see into a decoupled model."""
 
 import time
 from collections.abc import Callable
@@ -27,7 +27,9 @@ class ChatMetrics:
         kinds = pb_utils.MetricFamily
         # A family must outlive its metrics.
         self._families = {
-            name: kinds(f"headway_llm_{name}", text, kinds.COUNTER if name.endswith("_total") else kinds.GAUGE)
+            name: kinds(
+                f"headway_llm_{name}", text, kinds.COUNTER if name.endswith("_total") else kinds.GAUGE
+            )
             for name, (text, _) in _READINGS.items()
         }
         labels = {"model": model.name, "model_instance": model.instance}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from control_plane.engine.generation import Generation, Listener
+from control_plane.engine.generation import Generation, Listener, StepRecord
 from control_plane.engine.manifest import ONNX_FILE, TOKENIZER_FILE, Manifest
 from control_plane.engine.runner import DecoderRunner, Feed
 from control_plane.engine.sampling import Sampling
@@ -44,7 +44,9 @@ class Decoder:
         kv_tokens = min(self.wanted_kv_tokens, affordable)
         self.context_tokens = min(context_tokens, kv_tokens)
         self._context_name = "the KV cache (kv_cache_size)" if kv_tokens < context_tokens else "the context"
-        self.max_prompt_bytes = self.context_tokens * max(len(t.encode()) for t in self._tokenizer.get_vocab())
+        self.max_prompt_bytes = self.context_tokens * max(
+            len(t.encode()) for t in self._tokenizer.get_vocab()
+        )
 
         limits = StepLimits(
             settings.max_running_requests, settings.step_token_budget, kv_tokens, shape.chunk_lanes
@@ -103,17 +105,18 @@ class Decoder:
             return
         shape = step.shape()
         members = [self._generations[r] for r in (*step.decodes, *(r for r, _ in step.chunks))]
+        record: StepRecord = [self.steps_run, 0.0, *shape]
+        for member in members:
+            if member.listener.steps is not None:
+                member.listener.steps.append(record)
         try:
-            self._run(step)
+            self._run(step, record, started_at)
         except Exception as error:
             self._fail([member for member in members if member.request in self._generations], error)
             return
         self.steps_run += 1
         self.tokens_run += shape[0] + shape[1]
-        record = (self.steps_run, time.perf_counter() - started_at, *shape)
-        for member in members:
-            if member.listener.steps is not None:
-                member.listener.steps.append(record)
+        record[1] = time.perf_counter() - started_at
 
     def abort(self, error: Exception) -> None:
         self._take_arrivals()
@@ -139,13 +142,15 @@ class Decoder:
                 self._remove(request)
                 listener.cancelled()
 
-    def _run(self, step: Step) -> None:
+    def _run(self, step: Step, record: StepRecord, started_at: float) -> None:
         logits = self._runner.run(
             [self._feed(request, 1) for request in step.decodes],
             [self._feed(request, tokens) for request, tokens in step.chunks],
         )
         for request, row in zip(self.scheduler.complete(step), logits, strict=True):
             generation = self._generations[request]
+            # A request that ends here reports this step as far as it has got.
+            record[1] = time.perf_counter() - started_at
             try:
                 output = generation.advance(row)
                 generation.listener.output(output)

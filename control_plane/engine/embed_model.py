@@ -61,7 +61,9 @@ class EmbedModel:
                 )
             tokens = self._tokenizer.encode(utf8_text(raw, name)).ids
             if not 0 < len(tokens) <= self._max_tokens:
-                raise BadInput(f"{name} has {len(tokens)} tokens, but the limit is {self._max_tokens}: split it")
+                raise BadInput(
+                    f"{name} has {len(tokens)} tokens, but the limit is {self._max_tokens}: split it"
+                )
             rows.append(tokens)
         return rows
 

@@ -13,7 +13,7 @@ from control_plane.scheduling.steps import Request
 
 FinishReason = Literal["stop", "length"]
 # A step's number and seconds, then its StepShape.
-StepRecord = tuple[float, ...]
+StepRecord = list[float]
 
 
 @dataclass(frozen=True, slots=True)

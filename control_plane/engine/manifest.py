@@ -45,7 +45,9 @@ class Manifest:
         try:
             fields = json.loads(path.read_text())
             if fields.pop("format") > FORMAT:
-                raise HeadwayError(f"{path} was written by a newer Headway: upgrade, or export the model again")
+                raise HeadwayError(
+                    f"{path} was written by a newer Headway: upgrade, or export the model again"
+                )
             decoder = fields.pop("decoder")
             return cls(**fields, decoder=decoder and DecoderShape(**decoder))
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:

@@ -20,14 +20,21 @@ class OnnxModel:
         model = LoadedModel.from_arguments(arguments)
         path = model.folder / (model.config.get("default_model_filename") or ONNX_FILE)
         # Triton also takes a folder of that name, which holds the graph and its weights.
-        self._session = open_session(path / ONNX_FILE if path.is_dir() else path, thread_count(model.parameters))
+        self._session = open_session(
+            path / ONNX_FILE if path.is_dir() else path, thread_count(model.parameters)
+        )
         self._outputs = [output["name"] for output in model.config["output"]]
         self._batched = model.config["max_batch_size"] > 0
-        for role, declared in (("input", self._session.get_inputs()), ("output", self._session.get_outputs())):
+        for role, declared in (
+            ("input", self._session.get_inputs()),
+            ("output", self._session.get_outputs()),
+        ):
             names = [tensor.name for tensor in declared]
             for tensor in model.config[role]:
                 if tensor["name"] not in names:
-                    raise BadInput(f"the config names the {role} '{tensor['name']}', but the model has {names}")
+                    raise BadInput(
+                        f"the config names the {role} '{tensor['name']}', but the model has {names}"
+                    )
 
     def execute(self, requests: list[Any]) -> list[Any]:
         feeds = [{tensor.name(): _to_onnx(tensor.as_numpy()) for tensor in r.inputs()} for r in requests]

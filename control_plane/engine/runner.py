@@ -49,7 +49,7 @@ class DecoderRunner:
         """A row of logits for each feed that wants one, in order, valid until the next run."""
         tokens = [feed.tokens[0] for feed in decodes]
         logit_rows = list(range(len(decodes)))
-        inputs: dict[str, NDArray[np.integer]] = {}
+        inputs: dict[str, NDArray[np.int32 | np.int64]] = {}
 
         slots = [self._slot(feed.owner) for feed in decodes]
         first = min(slots, default=0)
@@ -107,7 +107,7 @@ class DecoderRunner:
         rows: NDArray[np.int64],
         last_positions: NDArray[np.int32],
         counts: NDArray[np.int32],
-    ) -> dict[str, NDArray[np.integer]]:
+    ) -> dict[str, NDArray[np.int32 | np.int64]]:
         """Points a lane at a span of slots (first, count), and returns its other inputs."""
         if self._bound_spans.get(lane) != span:
             shape = (span[1], *self._pool.slot_shape)

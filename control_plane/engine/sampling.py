@@ -49,7 +49,7 @@ def read_sampling_json(raw: bytes | str) -> dict[str, Any]:
 
 
 def parse_sampling(written: dict[str, Any]) -> Sampling:
-    given = {}
+    given: dict[str, Any] = {}
     for key, value in written.items():
         if key not in SAMPLING_KEYS:
             raise BadInput(f"unknown sampling parameter {brief(key)}: {suggest(key, SAMPLING_KEYS)}")

@@ -20,7 +20,9 @@ def parameters_of(config: dict[str, Any]) -> dict[str, str]:
 def whole_number(parameters: dict[str, str], key: str, default: int, low: int, high: int) -> int:
     written = parameters.get(key, str(default)).strip()
     if not written.isdecimal() or not low <= int(written) <= high:
-        raise BadInput(f"the parameter {key} must be a whole number from {low} to {high}, not {brief(written)}")
+        raise BadInput(
+            f"the parameter {key} must be a whole number from {low} to {high}, not {brief(written)}"
+        )
     return int(written)
 
 
@@ -71,4 +73,6 @@ class DecoderSettings:
 
     def affordable_kv_tokens(self, shape: DecoderShape, available_bytes: int) -> int:
         rounding_bytes = self.max_running_requests * KvPool.rounding_bytes_per_slot(shape)
-        return max(0, int(available_bytes * (1 - MEMORY_HEADROOM) - rounding_bytes) // shape.kv_bytes_per_token)
+        return max(
+            0, int(available_bytes * (1 - MEMORY_HEADROOM) - rounding_bytes) // shape.kv_bytes_per_token
+        )

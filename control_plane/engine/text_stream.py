@@ -7,7 +7,9 @@ _LONGEST_CHARACTER_TOKENS = 4
 
 
 class TextStream:
-    def __init__(self, decode: Callable[[list[int]], str], prompt: Sequence[int], stop: Sequence[str]) -> None:
+    def __init__(
+        self, decode: Callable[[list[int]], str], prompt: Sequence[int], stop: Sequence[str]
+    ) -> None:
         self.stopped = False
         self._decode = decode
         self._stop = stop

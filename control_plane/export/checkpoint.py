@@ -25,13 +25,17 @@ def fetch(checkpoint: str, *, weights: bool) -> Path:
         if weights and not any(folder.glob("*.safetensors")):
             folder = _download(checkpoint, ["pytorch_model*.bin"])
     if not (folder / "config.json").is_file():
-        raise BadInput(f"{checkpoint} has no config.json: give a folder made by save_pretrained, or a hub name")
+        raise BadInput(
+            f"{checkpoint} has no config.json: give a folder made by save_pretrained, or a hub name"
+        )
     return folder
 
 
 def _download(name: str, patterns: list[str]) -> Path:
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=_OTHER_FORMATS))
+        return Path(
+            huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=_OTHER_FORMATS)
+        )
     except Exception as error:
         status = getattr(getattr(error, "response", None), "status_code", None)
         if status in (401, 403, 404) or isinstance(error, huggingface_hub.errors.HFValidationError):

@@ -29,7 +29,9 @@ def refuse_unsupported(config: Any) -> None:
     if config.hidden_act != "silu":
         raise BadInput(f"the activation '{config.hidden_act}' is not supported: only silu is")
     if config.head_dim % 16:
-        raise BadInput(f"heads of size {config.head_dim} are not supported: ONNX Runtime needs a multiple of 16")
+        raise BadInput(
+            f"heads of size {config.head_dim} are not supported: ONNX Runtime needs a multiple of 16"
+        )
     if config.rope_parameters.get("rope_type") == "longrope":
         raise BadInput("'longrope' position scaling is not supported, because it changes with the length")
     if getattr(config, "quantization_config", None):
@@ -83,7 +85,9 @@ def _largest_error(
 
     def feed(row: int, count: int) -> Feed:
         positions[row] += count
-        return Feed(row, sequences[row][positions[row] - count : positions[row]], positions[row] - count, True)
+        return Feed(
+            row, sequences[row][positions[row] - count : positions[row]], positions[row] - count, True
+        )
 
     for decodes, chunks in steps:
         logits = runner.run([feed(row, 1) for row in decodes], [feed(*chunk) for chunk in chunks])

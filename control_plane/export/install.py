@@ -42,7 +42,9 @@ def _export(repository: Repository, model: str, checkpoint: str, draft: Path, pr
     exists = model in repository.models()
     engine = engine_of(repository.config(model)) if exists else None
     if exists and engine is None:
-        raise BadInput(f"'{model}' is not a model that Headway exports, so it is left alone: use another --name")
+        raise BadInput(
+            f"'{model}' is not a model that Headway exports, so it is left alone: use another --name"
+        )
     progress(f"{model}: exporting {checkpoint}")
     wanted_kind = [] if engine is None else ["decoder" if engine is Engine.DECODER else "encoder"]
     check = _run_worker(checkpoint, str(draft), *wanted_kind)
@@ -71,7 +73,9 @@ def _run_worker(checkpoint: str, *arguments: str) -> str:
         raise HeadwayError(f"cannot export {checkpoint}: {cause}")
     outcome = json.loads(result.stdout.splitlines()[-1])
     if "error" in outcome:
-        raise (BadInput if outcome["bad_input"] else HeadwayError)(f"cannot export {checkpoint}: {outcome['error']}")
+        raise (BadInput if outcome["bad_input"] else HeadwayError)(
+            f"cannot export {checkpoint}: {outcome['error']}"
+        )
     return str(outcome["check"])
 
 

@@ -94,7 +94,9 @@ class LlamaGraph:
 
     def _mlp(self, mlp: Any, normed: str) -> str:
         # QuickGelu with an alpha of 1 is SiLU.
-        gate = self._graph.node("QuickGelu", [self._linear(normed, mlp.gate_proj)], domain=MICROSOFT, alpha=1.0)
+        gate = self._graph.node(
+            "QuickGelu", [self._linear(normed, mlp.gate_proj)], domain=MICROSOFT, alpha=1.0
+        )
         return self._linear(self._graph.node("Mul", [gate, self._linear(normed, mlp.up_proj)]), mlp.down_proj)
 
     def _add_and_norm(self, update: str, residual: str, norm: Any) -> tuple[str, str]:

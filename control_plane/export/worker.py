@@ -19,15 +19,21 @@ def export(checkpoint: str, folder: Path, wanted_kind: str | None) -> str:
     from control_plane.export.decoder import export_decoder, refuse_unsupported
     from control_plane.export.encoder import export_encoder
 
-    config = transformers.AutoConfig.from_pretrained(fetch(checkpoint, weights=False), trust_remote_code=False)
+    config = transformers.AutoConfig.from_pretrained(
+        fetch(checkpoint, weights=False), trust_remote_code=False
+    )
     is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not config.is_encoder_decoder
     if not is_encoder:
         refuse_unsupported(config)
-    elif heads := [name for name in config.architectures or [] if name.endswith(("Classification", "Answering"))]:
+    elif heads := [
+        name for name in config.architectures or [] if name.endswith(("Classification", "Answering"))
+    ]:
         raise BadInput(f"{heads[0]} is not supported: use an embedding model or a Llama checkpoint")
     kind = "encoder" if is_encoder else "decoder"
     if wanted_kind not in (None, kind):
-        raise BadInput(f"it is a text {kind}, but the model it would replace is a text {wanted_kind}: use another --name")
+        raise BadInput(
+            f"it is a text {kind}, but the model it would replace is a text {wanted_kind}: use another --name"
+        )
     source = fetch(checkpoint, weights=True)
     return (export_encoder if is_encoder else export_decoder)(checkpoint, source, folder)
 

@@ -8,7 +8,9 @@ from control_plane.scheduling.steps import Request, StepLimits
 Policy = Callable[[list[Request], Iterator[Request], StepLimits], tuple[Iterable[Request], int]]
 
 
-def sarathi(running: list[Request], waiting: Iterator[Request], limits: StepLimits) -> tuple[Iterable[Request], int]:
+def sarathi(
+    running: list[Request], waiting: Iterator[Request], limits: StepLimits
+) -> tuple[Iterable[Request], int]:
     """A fixed token budget: all decodes, then begun prompts, then new ones in order of arrival."""
     decoding: list[Request] = []
     begun: list[Request] = []

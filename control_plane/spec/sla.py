@@ -98,7 +98,8 @@ class Sla(_Terms):
 
     @model_validator(mode="after")
     def _has_a_target(self) -> Self:
-        if not any(terms.ttft or terms.tpot or terms.latency for terms in (self, *self.per_model.values())):
+        every: list[_Terms] = [self, *self.per_model.values()]
+        if not any(terms.ttft or terms.tpot or terms.latency for terms in every):
             raise ValueError("sets no target: add ttft, tpot or latency, such as 'latency: 500ms'")
         return self
 
@@ -128,7 +129,9 @@ def load_sla(name_or_file: str | Path) -> Sla:
         return PRESETS[written.lower()]
     path = Path(written).expanduser()
     if not written or not (path.suffix or len(path.parts) > 1 or path.is_file()):
-        raise BadInput(f"the SLA {brief(written)} is neither a preset nor a file: {suggest(written, PRESETS)}")
+        raise BadInput(
+            f"the SLA {brief(written)} is neither a preset nor a file: {suggest(written, PRESETS)}"
+        )
     # A file's own name may hold anything, such as "chat (copy)".
     default_name = re.sub(r"[^\w.+ -]+", "_", path.stem)[:100].strip(" ._+-") or "sla"
     return Sla.from_mapping({"name": default_name, **read_mapping(path)}, path)

@@ -46,9 +46,11 @@ TokenLengths = Annotated[Lengths, BeforeValidator(_lengths)]
 
 
 class Workload(Settings):
+    """The defaults are short chat turns, which a two-core CPU can answer within the `chat` preset."""
+
     arrivals: Annotated[Arrivals, BeforeValidator(_lower_case)] = "poisson"
-    prompt_tokens: TokenLengths = Lengths(median=48, p95=128)
-    output_tokens: TokenLengths = Lengths(median=32, p95=96)
+    prompt_tokens: TokenLengths = Lengths(median=32, p95=64)
+    output_tokens: TokenLengths = Lengths(median=24, p95=64)
     shapes: dict[str, tuple[Count, ...]] = Field(default_factory=dict)
 
 

@@ -19,6 +19,10 @@ class Check:
     name: str
     found: str
     fix: str | None = None  # None when the check passed
+    fatal: bool = True
+
+    def __str__(self) -> str:
+        return f"{self.name} is {self.found}: {self.fix}"
 
 
 @dataclass(frozen=True)
@@ -119,4 +123,4 @@ def _listen(host: str, port: int) -> socket.socket:
 def require(checks: list[Check]) -> None:
     for check in checks:
         if check.fix:
-            raise HeadwayError(f"{check.name} is {check.found}: {check.fix}")
+            raise HeadwayError(str(check))

@@ -37,6 +37,12 @@ def own_binary(requested: Path | None) -> Path | None:
     return Path(found)
 
 
+def require_startable(requested: Path | None) -> None:
+    """For use before a long export, which would be wasted on a machine that cannot start Triton."""
+    if own_binary(requested) is None:
+        require(Host.inspect().checks())
+
+
 def prepare(requested: Path | None, scratch: Path) -> Launch:
     environment = {**os.environ, "TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1"}
 
@@ -61,7 +67,9 @@ def prepare(requested: Path | None, scratch: Path) -> Launch:
     (backends / "onnxruntime/model.py").write_text(_ONNX_BACKEND)
     # The stub's interpreter finds this environment through the first python3 on the PATH.
     prepend("PATH", Path(sys.executable).parent)
-    prepend("LD_LIBRARY_PATH", host.libpython.parent, host.triton_files.parent.parent / "nvidia_pytriton.libs")
+    prepend(
+        "LD_LIBRARY_PATH", host.libpython.parent, host.triton_files.parent.parent / "nvidia_pytriton.libs"
+    )
     command = [
         str(host.triton_files / "bin/tritonserver"),
         f"--backend-directory={backends}",

@@ -73,6 +73,9 @@ class Repository:
     def tuned_path(self, model: str, config_name: str) -> Path:
         return self.root / model / "configs" / f"{config_name}.pbtxt"
 
+    def report_path(self, model: str, config_name: str) -> Path:
+        return self.root / model / "reports" / f"{config_name}.html"
+
     def with_dependencies(self, models: Iterable[str]) -> list[str]:
         """The models, each after the one it calls."""
         ordered: list[str] = []
@@ -86,7 +89,9 @@ class Repository:
 
     def owner(self, model: str) -> str:
         """The model whose export makes this one: an encoder's text model, or else itself."""
-        return next((name for name in self.models() if parameter(self.config(name), "encoder") == model), model)
+        return next(
+            (name for name in self.models() if parameter(self.config(name), "encoder") == model), model
+        )
 
     def weights_folder(self, model: str) -> Path:
         return self.root / self.with_dependencies([model])[0] / "1"
@@ -110,7 +115,10 @@ class Repository:
             encoder_text = (bundled_root() / parameter(pattern, "encoder") / CONFIG_FILE).read_text()
             if encoder not in self.models():
                 write_atomically(self.root / encoder / CONFIG_FILE, encoder_text)
-            elif self.config(encoder) != parse_config(encoder_text, template) or (self.root / encoder / "1").exists():
+            elif (
+                self.config(encoder) != parse_config(encoder_text, template)
+                or (self.root / encoder / "1").exists()
+            ):
                 raise BadInput(f"'{model}' needs the name '{encoder}', which is taken: use another --name")
         # Replaced as text, which keeps the comments. A JSON string is a valid protobuf one.
         for key, value in values.items():

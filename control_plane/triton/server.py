@@ -52,7 +52,7 @@ class Ports:
 class TritonServer:
     def __init__(
         self,
-        repository: Path,
+        repository: Path | None,
         *,
         binary: Path | None = None,
         config_name: str | None = None,
@@ -74,7 +74,15 @@ class TritonServer:
             # Unnamed, so that it can be read after the keeper has cleaned up, and is never left behind.
             self._log = stack.enter_context(tempfile.TemporaryFile("a+b"))
             self._keeper = subprocess.Popen(
-                [sys.executable, "-P", "-m", keeper.__name__, scratch, *launch.command, *self._flags(scratch)],
+                [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    keeper.__name__,
+                    scratch,
+                    *launch.command,
+                    *self._flags(scratch),
+                ],
                 env=launch.environment,
                 stdin=subprocess.PIPE,
                 stdout=self._log,
@@ -102,12 +110,16 @@ class TritonServer:
 
     def load(self, model: str, config: ModelConfig | None = None) -> None:
         try:
-            self.client.load_model(model, config=config and config_json(config), client_timeout=LOAD_TIMEOUT_S)
+            self.client.load_model(
+                model, config=config and config_json(config), client_timeout=LOAD_TIMEOUT_S
+            )
         except InferenceServerException as error:
             if "DEADLINE" in str(error.status()):
                 raise HeadwayError(f"the model '{model}' did not load within {LOAD_TIMEOUT_S}s") from None
             self.require_running(wait_s=1 if "UNAVAILABLE" in str(error.status()) else 0)
-            raise HeadwayError(f"the model '{model}' failed to load: {_model_error(error.message())}") from None
+            raise HeadwayError(
+                f"the model '{model}' failed to load: {_model_error(error.message())}"
+            ) from None
 
     def unload(self, model: str) -> None:
         """Returns once its memory is free."""
@@ -135,8 +147,9 @@ class TritonServer:
 
     def _flags(self, scratch: Path) -> list[str]:
         ports = self.ports
+        (scratch / "no-models").mkdir()
         flags = [
-            f"--model-repository={self._repository}",
+            f"--model-repository={self._repository or scratch / 'no-models'}",
             "--model-control-mode=explicit",
             f"--backend-config=python,shm-region-prefix-name={scratch.name}",
             "--exit-timeout-secs=2",
@@ -172,6 +185,8 @@ def _model_error(message: str) -> str:
 
 def _cause(log: str) -> str:
     # Without a GPU, Triton always complains of these.
-    lines = [line for line in log.splitlines() if line.strip() and not re.search("CUDA|NVML|pinned|DCGM", line)]
+    lines = [
+        line for line in log.splitlines() if line.strip() and not re.search("CUDA|NVML|pinned|DCGM", line)
+    ]
     errors = [line for line in lines if re.match(r"E\d{4} |error", line)]
     return re.sub(r"^\w\d{4} [^\]]*\] ", "", (errors or lines or ["it printed nothing"])[-1])[:400]

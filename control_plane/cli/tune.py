@@ -1,0 +1,77 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from control_plane.cli.common import (
+    ConfigNameOption,
+    JsonOption,
+    ModelsOption,
+    RepositoryOption,
+    TritonBinaryOption,
+    parse_option,
+    print_json,
+    progress,
+)
+from control_plane.errors import BadInput, Infeasible
+from control_plane.spec.names import checked_name
+from control_plane.spec.sla import load_sla
+from control_plane.spec.units import parse_duration_s
+from control_plane.spec.workload import Workload, load_workload
+
+LEAST_BUDGET_S = 10
+
+
+def tune(
+    sla: Annotated[
+        list[str], typer.Option(metavar="NAME|FILE", help="chat, documents, analytics, or an SLA file.")
+    ],
+    workload: Annotated[Path | None, typer.Option(metavar="FILE", help="The traffic to tune for.")] = None,
+    budget: Annotated[str, typer.Option(metavar="TIME", help="The most time to spend on each model.")] = "6m",
+    models: ModelsOption = None,
+    repository: RepositoryOption = None,
+    config_name: ConfigNameOption = None,
+    triton_binary: TritonBinaryOption = None,
+    seed: Annotated[int | None, typer.Option(min=0, help="Makes arrivals and inputs repeatable.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Find the settings that carry the most traffic within an SLA, and prove them live."""
+    # Imported here, so that other commands and bad options need not wait for SciPy and gRPC.
+    from control_plane.export.install import export_missing
+    from control_plane.report import tune_summary
+    from control_plane.triton.launch import require_startable
+    from control_plane.triton.repository import Repository
+    from control_plane.triton.server import TritonServer
+    from control_plane.tuning import tuner
+
+    if len(sla) > 1:
+        raise BadInput("--sla: tune takes one SLA; run it once for each")
+    agreement = load_sla(sla[0])
+    traffic = load_workload(workload) if workload else Workload()
+    budget_s = parse_option("--budget", parse_duration_s, budget)
+    if budget_s < LEAST_BUDGET_S:
+        raise BadInput(
+            f"--budget: {budget} is too short to load and measure a model: give {LEAST_BUDGET_S}s or more"
+        )
+    name = agreement.name if config_name is None else parse_option("--config-name", checked_name, config_name)
+    opened = Repository.open(repository)
+    jobs = tuner.plan_jobs(opened, agreement, traffic, models or [], name)
+    require_startable(triton_binary)
+    export_missing(opened, [job.model for job in jobs], progress)
+
+    documents, impossible = [], []
+    progress("starting Triton")
+    with TritonServer(opened.root, binary=triton_binary) as server:
+        for job in jobs:
+            result = tuner.tune(job, agreement.name, server, budget_s, seed, progress)
+            report = opened.report_path(job.model, name)
+            tune_summary.write_report(result, report)
+            documents.append(tune_summary.as_json(result, report))
+            Console(stderr=as_json, soft_wrap=True).print(tune_summary.summary(result))
+            if not result.feasible:
+                impossible.append(tune_summary.infeasible_message(result))
+    if as_json:
+        print_json(sla=agreement.name, models=documents)
+    if impossible:
+        raise Infeasible("\n".join(impossible))

@@ -1,0 +1,93 @@
+"""Judges a run against its targets. Live and simulated runs are judged by the same code."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import betaincinv
+
+from control_plane.load.driver import Run
+from control_plane.spec.sla import Targets
+
+CONFIDENCE = 0.95
+# Waits that grow by this share of the time that passes mean that work arrives faster than it leaves.
+BACKLOG_SLOPE = 0.02
+# Growth under this share of the target is noise, however short the run.
+BACKLOG_FLOOR = 0.1
+_DRIVER_BUSY_SHARE = 0.9
+_DRIVER_LATE_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class Timings:
+    """For each request, in order of arrival. A request that failed or did not finish has infinite times."""
+
+    at_s: NDArray[np.float64]
+    first_output_s: NDArray[np.float64]
+    tpot_s: NDArray[np.float64]
+
+    @classmethod
+    def of(cls, run: Run) -> "Timings":
+        rows = np.array([(o.scheduled_at, o.first_output_s, o.tpot_s) for o in run.outcomes]).reshape(-1, 3)
+        return cls(*rows.T)
+
+    def by_target(self, name: str) -> NDArray[np.float64]:
+        return self.tpot_s if name == "tpot" else self.first_output_s
+
+    def strain(self, targets: Targets) -> NDArray[np.float64]:
+        """Each request's worst time as a share of its target: above 1 is a miss."""
+        worst = np.where(np.isfinite(self.first_output_s), 0.0, np.inf)
+        for name, limit_s in targets.limits_s.items():
+            worst = np.maximum(worst, self.by_target(name) / limit_s)
+        return worst
+
+    def misses(self, targets: Targets) -> int:
+        return int((self.strain(targets) > 1).sum())
+
+    def backlog_grows(self, targets: Targets) -> bool:
+        third = len(self.at_s) // 3
+        if third == 0:
+            return False
+        early_s, late_s = (
+            quantile(self.first_output_s[:third], 0.5),
+            quantile(self.first_output_s[-third:], 0.5),
+        )
+        elapsed_s = self.at_s[-third:].mean() - self.at_s[:third].mean()
+        # A best-effort target is loose, and says nothing of what growth is harmless.
+        target_s = (targets.ttft_s or targets.latency_s) if targets.attainment else None
+        floor_s = BACKLOG_FLOOR * target_s if target_s else early_s
+        return math.isinf(late_s) or bool(late_s - early_s > max(BACKLOG_SLOPE * elapsed_s, floor_s))
+
+    def passes(self, targets: Targets) -> bool:
+        if targets.attainment is None and not np.isfinite(self.first_output_s).all():
+            return False
+        return self.misses(targets) <= targets.allowed_misses(len(self.at_s)) and not self.backlog_grows(
+            targets
+        )
+
+
+def quantile(values: NDArray[np.float64], share: float) -> float:
+    """The least value that this share of the values does not exceed."""
+    rank = max(math.ceil(round(share * len(values), 6)) - 1, 0)
+    return float(np.partition(values, rank)[rank])
+
+
+def attainment_interval(met: int, requests: int) -> tuple[float, float]:
+    """Clopper and Pearson's exact interval. Misses come in bursts, so the true one is somewhat wider."""
+    tail = (1 - CONFIDENCE) / 2
+    low = betaincinv(met, requests - met + 1, tail) if met else 0.0
+    high = betaincinv(met + 1, requests - met, 1 - tail) if met < requests else 1.0
+    return float(low), float(high)
+
+
+def driver_trouble(run: Run, targets: Targets) -> str | None:
+    """Says so if the run measured the load driver more than the server."""
+    if run.driver_cpu_s > _DRIVER_BUSY_SHARE * run.seconds:
+        return f"the load driver was the bottleneck: it used {run.driver_cpu_s / run.seconds:.0%} of a core"
+    lags_s = np.array([o.sent_at - o.scheduled_at for o in run.outcomes if o.sent_at is not None])
+    if len(lags_s) and (lag_s := quantile(lags_s, 0.99)) > _DRIVER_LATE_SHARE * (
+        targets.ttft_s or targets.latency_s or 1.0
+    ):
+        return f"the load driver was the bottleneck: it sent 1% of requests {lag_s * 1e3:.0f}ms late or more"
+    return None

@@ -1,0 +1,54 @@
+"""Tries everything that a start needs, from the operating system up to each model."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from control_plane.errors import HeadwayError
+from control_plane.machine import available_memory_bytes, describe_hardware
+from control_plane.triton.host import Check, Host, check_port
+from control_plane.triton.launch import own_binary
+from control_plane.triton.repository import DEFAULT_ROOT, Repository
+
+
+def diagnose(root: Path | None, models: Sequence[str], binary: Path | None) -> Iterator[Check]:
+    own = own_binary(binary)
+    host_checks = [Check("tritonserver", str(own))] if own else Host.inspect().checks()
+    yield from host_checks
+    if any(check.fix for check in host_checks):
+        return
+    yield Check("machine", f"{describe_hardware()}, {available_memory_bytes() / 1e9:.1f} GB available")
+    for port, flag in ((8000, "--http-port"), (8001, "--grpc-port"), (8002, "--metrics-port")):
+        # Only `serve` needs these, and it may well be what is using them.
+        yield replace(check_port("127.0.0.1", port, flag), fatal=False)
+    yield from _start_and_load(
+        Repository.open(root) if root or DEFAULT_ROOT.is_dir() else None, models, binary
+    )
+
+
+def _start_and_load(
+    repository: Repository | None, models: Sequence[str], binary: Path | None
+) -> Iterator[Check]:
+    # Imported only on a host that passed: under NumPy 2, say, it may not import at all.
+    from control_plane.triton.server import TritonServer
+
+    if repository:
+        repository.require(models)
+    try:
+        with TritonServer(repository.root if repository else None, binary=binary) as server:
+            yield Check("Triton", f"{server.version}, started and answered")
+            if repository is None:
+                return
+            for model in models or repository.models():
+                name = f"model {model}"
+                try:
+                    if repository.needs_export(repository.owner(model)):
+                        yield Check(name, "not exported yet; it will be on first use")
+                        continue
+                    server.load(model)
+                    server.unload(model)
+                    yield Check(name, "loads")
+                except HeadwayError as error:
+                    yield Check(name, "broken", str(error))
+    except HeadwayError as error:
+        yield Check("Triton", "not starting", str(error))

@@ -1,0 +1,45 @@
+"""What a tuned config records of how it was measured, and whether that still holds."""
+
+import hashlib
+
+from control_plane.errors import HeadwayError
+from control_plane.machine import describe_hardware
+from control_plane.triton.configs import ModelConfig, engine_of, parameter
+from control_plane.triton.repository import Repository
+
+FORMAT = 1
+_MEANINGS = {
+    "tuned_hardware": "the hardware",
+    "tuned_triton_version": "Triton's version",
+    "tuned_weights": "the weights' fingerprint",
+    "tuned_base_config": "the fingerprint of config.pbtxt",
+}
+
+
+def provenance(repository: Repository, model: str, triton_version: str) -> dict[str, str]:
+    base = repository.config(model)
+    facts = {
+        "tuned_format": str(FORMAT),
+        "tuned_hardware": describe_hardware(),
+        "tuned_triton_version": triton_version,
+        "tuned_base_config": hashlib.sha256(base.SerializeToString(deterministic=True)).hexdigest()[:16],
+    }
+    if engine_of(base):
+        facts["tuned_weights"] = repository.manifest(model).fingerprint
+    return facts
+
+
+def changes_since_tuning(
+    repository: Repository, model: str, tuned: ModelConfig, triton_version: str
+) -> list[str]:
+    written = parameter(tuned, "tuned_format")
+    if written.isdecimal() and int(written) > FORMAT:
+        raise HeadwayError(
+            f"the tuned config of '{model}' was written by a newer Headway: upgrade, or tune again"
+        )
+    now = provenance(repository, model, triton_version)
+    return [
+        f"{meaning} was '{then}' and is '{now[key]}'"
+        for key, meaning in _MEANINGS.items()
+        if key in now and (then := parameter(tuned, key)) and then != now[key]
+    ]

@@ -1,0 +1,129 @@
+"""A model under tuning: its settings, how to put them live, and how to predict them."""
+
+import math
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, replace
+from typing import Generic, TypeVar
+
+import numpy as np
+import uvloop
+
+from control_plane.engine.manifest import TOKENIZER_FILE
+from control_plane.errors import HeadwayError
+from control_plane.load.calls import Call
+from control_plane.load.driver import Run, closed_loop
+from control_plane.load.schedule import LengthLimits, Schedule, draw_schedule
+from control_plane.load.statistics import Timings
+from control_plane.load.texts import TextMaker
+from control_plane.spec.sla import Targets
+from control_plane.spec.workload import Workload
+from control_plane.triton.configs import ModelConfig
+from control_plane.triton.repository import Repository
+from control_plane.triton.server import TritonServer
+from control_plane.tuning.budget import Budget
+
+Settings = TypeVar("Settings", bound=Hashable)
+
+
+@dataclass(frozen=True)
+class Job:
+    repository: Repository
+    model: str
+    targets: Targets
+    workload: Workload
+    config_name: str
+
+
+class Subject(ABC, Generic[Settings]):
+    limits: LengthLimits
+    # Long enough for a backlog to show, and for a slow spell of the machine to be met.
+    trial_s: float
+
+    def __init__(self, job: Job, server: TritonServer, random: np.random.Generator) -> None:
+        self.job = job
+        self.server = server
+        self.random = random
+        self.texts = TextMaker(job.repository.weights_folder(job.model) / TOKENIZER_FILE)
+        self._loaded: dict[str, ModelConfig] = {}
+        self._load_s = 0.0
+
+    @abstractmethod
+    def profile(self, budget: Budget) -> None:
+        """Measures the live model, and fits its cost model."""
+
+    @abstractmethod
+    def candidates(self) -> list[Settings]:
+        """The existing settings come first, and win ties."""
+
+    @abstractmethod
+    def unbatched(self) -> list[Settings]: ...
+
+    @abstractmethod
+    def family(self, settings: Settings) -> Hashable:
+        """Settings of one family behave much alike, so the search keeps only its best few."""
+
+    @abstractmethod
+    def shares_costs(self, one: Settings, other: Settings) -> bool:
+        """Whether one cost model predicts both, so that a failure of one speaks against the other."""
+
+    @abstractmethod
+    def configs(self, settings: Settings) -> dict[str, ModelConfig]:
+        """By model, each after the one it calls."""
+
+    @abstractmethod
+    def describe(self, settings: Settings) -> dict[str, object]: ...
+
+    @abstractmethod
+    def simulate(self, settings: Settings, schedule: Schedule) -> Timings: ...
+
+    @abstractmethod
+    def calls(self, schedule: Schedule) -> list[Call]: ...
+
+    @abstractmethod
+    def learn(self, settings: Settings, schedule: Schedule, run: Run) -> None:
+        """Corrects the cost model by a live run."""
+
+    def draw(self, count: int, rate_rps: float = 1.0) -> Schedule:
+        return draw_schedule(self.job.workload, self.limits, count, rate_rps, self.random)
+
+    def activation_s(self, settings: Settings) -> float:
+        """About how long `activate` would take."""
+        return 0.0 if self.configs(settings) == self._loaded else 1.25 * self._load_s
+
+    def activate(self, settings: Settings) -> None:
+        if self.configs(settings) == self._loaded:
+            return
+        started_at = time.monotonic()
+        for model, config in self.configs(settings).items():
+            if self._loaded.get(model) != config:
+                # Triton would load the new copy beside the old one, and double the memory.
+                if self._loaded.pop(model, None):
+                    self.server.unload(model)
+                self.server.load(model, config)
+                self._loaded[model] = config
+        self._load_s = max(self._load_s, time.monotonic() - started_at)
+
+    def unload(self) -> None:
+        for model in self._loaded:
+            self.server.unload(model)
+        self._loaded = {}
+
+    def warm_up(self, budget: Budget) -> None:
+        """A model's first runs are slow, while its memory is faulted in."""
+        schedule = self.draw(4)
+        schedule = replace(schedule, output_tokens=schedule.output_tokens.clip(max=2))
+        self.probe(self.calls(schedule), len(schedule), budget)
+
+    def probe(self, calls: Iterable[Call], callers: int, budget: Budget, send_s: float = math.inf) -> Run:
+        """A closed-loop run, in which nothing excuses an error."""
+        run = uvloop.run(
+            closed_loop(self.server.grpc_address, calls, callers, send_s=send_s, limit_s=budget.left_s)
+        )
+        if error := next((outcome.error for outcome in run.outcomes if outcome.error), None):
+            self.server.require_running(wait_s=0.5)
+            raise HeadwayError(f"'{self.job.model}' failed a request of the workload: {error[:400]}")
+        if run.cut_short:
+            raise budget.exhausted(self.job.model, "was measured")
+        return run
