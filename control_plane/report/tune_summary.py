@@ -53,7 +53,9 @@ def summary(result: TuneResult) -> Group:
         "latency": ", ".join(
             f"{name.replace('_', ' ')} {format_duration(ms / 1e3)}" for name, ms in proof.latencies_ms.items()
         ),
-        "without batching": (_rate(result.unbatched_rps) if result.unbatched_rps else "misses at any rate")
+        "without batching": (
+            _rate(result.unbatched_rps) if result.unbatched_rps else "misses even under a very light load"
+        )
         + " (simulated only)",
         "config": str(result.config),
         "took": format_duration(result.seconds),

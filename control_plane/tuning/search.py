@@ -12,7 +12,7 @@ from control_plane.tuning.subject import Settings, Subject
 
 MIN_SIMULATIONS = 1000
 # Below this share of a model's capacity, requests rarely meet: a lower rate would not help.
-IDLE_SHARE = 0.02
+IDLE_SHARE = 0.005
 # However loose the targets, nothing stays stable at the very edge of capacity.
 STABLE_SHARE = 0.97
 # Goodputs this close are a tie, which the earlier candidate wins.

@@ -17,7 +17,7 @@ from control_plane.tuning.subject import Settings, Subject
 from control_plane.tuning.trial import Trial, run_trial
 
 # A rate right at the predicted edge would miss half the time.
-MARGIN = 0.92
+MARGIN = 0.95
 # A gain smaller than this is within the noise, and not worth another trial.
 WORTHWHILE_GAIN = 1.07
 BACK_OFF = 0.88

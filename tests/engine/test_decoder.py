@@ -1,0 +1,130 @@
+"""The engine in this process, where a test can take one step at a time."""
+
+import ctypes
+
+import psutil
+import pytest
+
+from control_plane.engine import decoder as decoder_module
+from control_plane.engine.decoder import Decoder
+from control_plane.engine.kv_pool import KvPool
+from control_plane.engine.manifest import DecoderShape
+from control_plane.engine.sampling import Sampling
+from control_plane.errors import BadInput, Overloaded
+
+KV_BYTES_A_TOKEN = 2 * 2 * 2 * 16 * 4
+
+
+class Recorder:
+    steps = None
+
+    def __init__(self):
+        self.outputs, self.endings, self.gone = [], [], False
+
+    def is_cancelled(self):
+        return self.gone
+
+    def output(self, output):
+        self.outputs.append(output.token)
+        if output.finish_reason:
+            self.endings.append(output.finish_reason)
+
+    def fail(self, error):
+        self.endings.append(error)
+
+    def cancelled(self):
+        self.endings.append("cancelled")
+
+
+@pytest.fixture
+def open_decoder(tiny_repository):
+    return lambda **parameters: Decoder(
+        tiny_repository.weights_folder("chat"), {key: str(value) for key, value in parameters.items()}
+    )
+
+
+def submit(decoder, prompt, count):
+    recorder = Recorder()
+    decoder.submit(prompt, Sampling(count, temperature=0, ignore_eos=True), recorder)
+    return recorder
+
+
+def test_a_cancelled_request_gives_up_its_slot_in_the_next_step(open_decoder, reference):
+    decoder = open_decoder(max_running_requests=1)
+    first, abandoned, second = (
+        submit(decoder, [5, 6], 99),
+        submit(decoder, [9], 99),
+        submit(decoder, [7, 8], 2),
+    )
+    decoder.step()
+    first.gone = abandoned.gone = True
+    decoder.step()
+    assert (first.endings, abandoned.endings, len(second.outputs)) == (["cancelled"], ["cancelled"], 1)
+    decoder.step()
+    assert second.outputs == reference.greedy([7, 8], 2)
+    assert decoder.idle and decoder.scheduler.ledger.used_tokens == 0
+
+
+def test_requests_wait_for_a_small_cache_and_none_fails(open_decoder, reference):
+    decoder = open_decoder(kv_cache_size=f"{50 * KV_BYTES_A_TOKEN}B")
+    prompts = [list(range(start, start + 12)) for start in range(10, 20)]
+    recorders = [submit(decoder, prompt, 8) for prompt in prompts]
+    most_running = 0
+    while not decoder.idle:
+        decoder.step()
+        most_running = max(most_running, len(decoder.scheduler.running))
+    assert most_running == 2
+    assert [each.outputs for each in recorders] == [reference.greedy(prompt, 8) for prompt in prompts]
+    with pytest.raises(BadInput, match=r"kv_cache_size\) holds 50 tokens"):
+        submit(decoder, prompts[0], 39)
+
+
+def test_a_request_may_fill_the_whole_context(open_decoder, reference):
+    decoder = open_decoder(max_context_tokens=64)
+    recorder = submit(decoder, list(range(2, 62)), None)
+    while not decoder.idle:
+        decoder.step()
+    assert (recorder.outputs, recorder.endings) == (reference.greedy(list(range(2, 62)), 4), ["length"])
+
+
+@pytest.mark.parametrize("size", ["auto", "100GB"])
+def test_the_cache_leaves_a_fifth_of_the_available_memory(open_decoder, monkeypatch, size):
+    monkeypatch.setattr(decoder_module, "available_memory_bytes", lambda: 10_000_000)
+    kv_tokens = open_decoder(kv_cache_size=size).scheduler.limits.kv_tokens
+    assert 6_000_000 < kv_tokens * KV_BYTES_A_TOKEN <= 8_000_000
+
+
+def test_the_default_cache_is_what_the_running_cap_needs(open_decoder):
+    assert open_decoder(max_running_requests=3, max_context_tokens=100).scheduler.limits.kv_tokens == 300
+
+
+def test_the_queue_is_bounded(open_decoder):
+    decoder = open_decoder(max_waiting_requests=1)
+    submit(decoder, [5], 1)
+    with pytest.raises(Overloaded, match="max_waiting_requests"):
+        submit(decoder, [5], 1)
+
+
+def test_one_listeners_failure_spares_its_batch_mate(open_decoder):
+    decoder = open_decoder()
+    broken, sound = submit(decoder, [5], 3), submit(decoder, [6], 3)
+    broken.outputs = None
+    while not decoder.idle:
+        decoder.step()
+    assert [type(ending) for ending in broken.endings] == [AttributeError]
+    assert sound.endings == ["length"]
+
+
+def test_pool_memory_is_committed_as_touched_and_returned():
+    def resident_mb():
+        return psutil.Process().memory_info().rss / 1e6
+
+    before = resident_mb()
+    pool = KvPool(DecoderShape(4, 8, 128, 10, 1, []), slots=64, context_tokens=4096)  # 8.6 GB in all
+    slot = pool.take()
+    assert resident_mb() - before < 20
+    for address in pool.addresses(slot):
+        ctypes.memset(address, 1, 8 * 4096 * 128 * 4)
+    assert resident_mb() - before > 120
+    pool.give_back(slot)
+    assert resident_mb() - before < 20

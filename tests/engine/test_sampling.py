@@ -1,0 +1,55 @@
+import numpy as np
+import pytest
+
+from control_plane.engine.sampling import Sampler, Sampling, parse_sampling
+from control_plane.errors import BadInput
+
+LOGITS = np.log(np.array([0.1, 0.5, 0.15, 0.25], np.float32))
+
+
+@pytest.mark.parametrize(
+    ("written", "expected"),
+    [
+        ({}, [0.1, 0.5, 0.15, 0.25]),
+        ({"temperature": 0}, [0, 1, 0, 0]),
+        ({"temperature": 0.5}, np.array([0.01, 0.25, 0.0225, 0.0625]) / 0.345),
+        ({"top_k": 2}, [0, 2 / 3, 0, 1 / 3]),
+        ({"top_k": 99}, [0.1, 0.5, 0.15, 0.25]),
+        ({"top_p": 0.8}, [0, 0.5 / 0.9, 0.15 / 0.9, 0.25 / 0.9]),
+        ({"top_p": 1e-9}, [0, 1, 0, 0]),
+        ({"top_k": 3, "top_p": 0.8}, [0, 2 / 3, 0, 1 / 3]),
+    ],
+)
+def test_tokens_are_drawn_with_the_right_odds(written, expected):
+    sampler = Sampler(parse_sampling({"seed": -1, **written}))
+    shares = np.bincount([sampler.choose(LOGITS) for _ in range(4000)], minlength=4) / 4000
+    assert shares == pytest.approx(expected, abs=0.025)
+    assert (shares == 0).tolist() == (np.array(expected) == 0).tolist()
+
+
+def test_numbers_as_text_and_nulls_are_read():
+    written = {"temperature": "0.5", "max_tokens": 8.0, "stop": "x", "seed": None}
+    assert parse_sampling(written) == Sampling(max_tokens=8, temperature=0.5, stop=("x",))
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        {"max_tokens": 0},
+        {"max_tokens": 1.5},
+        {"max_tokens": True},
+        {"temperature": -1},
+        {"temperature": float("nan")},
+        {"temperature": "warm"},
+        {"top_p": 0},
+        {"top_k": -2},
+        {"seed": 2**64},
+        {"stop": [""]},
+        {"stop": ["x"] * 17},
+        {"stop": 3},
+        {"ignore_eos": "no"},
+    ],
+)
+def test_a_bad_value_names_its_parameter_and_rule(written):
+    with pytest.raises(BadInput, match=f"{next(iter(written))} must be"):
+        parse_sampling(written)

@@ -1,0 +1,43 @@
+"""Small Python models for the real server, which are slow or fail on request."""
+
+SLEEPER = """
+import time
+import numpy as np
+import triton_python_backend_utils as pb_utils
+
+class TritonPythonModel:
+    served = 0
+
+    def execute(self, requests):
+        inputs = [pb_utils.get_input_tensor_by_name(request, "seconds").as_numpy() for request in requests]
+        time.sleep(max(0.0, max(float(seconds.max()) for seconds in inputs)))
+        responses = []
+        for seconds in inputs:
+            self.served += 1
+            turn = pb_utils.Tensor("turn", np.full(seconds.shape, self.served, np.int64))
+            error = pb_utils.TritonError("time runs forwards") if seconds.min() < 0 else None
+            responses.append(pb_utils.InferenceResponse([pb_utils.Tensor("slept", seconds), turn], error))
+        return responses
+"""
+SLEEPER_CONFIG = """
+backend: "python"
+max_batch_size: {rows}
+input [{{ name: "seconds" data_type: TYPE_FP32 dims: [-1] }}]
+output [{{ name: "slept" data_type: TYPE_FP32 dims: [-1] }}, {{ name: "turn" data_type: TYPE_INT64 dims: [-1] }}]
+instance_group [{{ count: 1 kind: KIND_CPU }}]
+{more}
+"""
+BROKEN = """
+class TritonPythonModel:
+    def initialize(self, arguments):
+        raise RuntimeError("the lookup table is missing")
+
+    def execute(self, requests):
+        return []
+"""
+
+
+def add_python_model(root, name, code=SLEEPER, rows=1, more="", config=None):
+    (root / name / "1").mkdir(parents=True)
+    (root / name / "1/model.py").write_text(code)
+    (root / name / "config.pbtxt").write_text(config or SLEEPER_CONFIG.format(rows=rows, more=more))

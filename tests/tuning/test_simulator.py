@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+
+from control_plane.load.schedule import LengthLimits, Schedule, draw_schedule
+from control_plane.scheduling.policies import sarathi
+from control_plane.scheduling.steps import StepLimits
+from control_plane.spec.workload import Workload
+from control_plane.tuning.costs import BatchCost, Curve, StepCost
+from control_plane.tuning.simulator import Batcher, simulate_batches, simulate_steps
+
+TEN_PLUS_ONE_EACH = Curve([0, 100], [10, 110])
+
+
+def schedule_of(at_s, prompts=1, outputs=0):
+    ones = np.ones(len(at_s), np.int64)
+    return Schedule(1, np.array(at_s, float), ones * prompts, ones * outputs)
+
+
+def test_steps_worked_by_hand():
+    cost = StepCost(TEN_PLUS_ONE_EACH, decode_s=0, decode_context_s=0, chunk_attention_s=0, jitter=[1])
+    timings = simulate_steps(schedule_of([0, 5], [4, 9], [3, 2]), StepLimits(4, 8, 99, 2), sarathi, cost)
+    # Steps end at 14 (4 tokens), 32 (1 + 7), 45 (1 + 2) and 56 (1).
+    assert timings.first_output_s.tolist() == [14, 40]
+    assert timings.tpot_s.tolist() == [15.5, 11]
+
+
+@pytest.mark.parametrize(
+    ("batcher", "done_at"),
+    [
+        (Batcher(8, (), 0, 1), [11, 24, 24, 24]),
+        (Batcher(8, (2,), 0, 1), [11, 23, 23, 34]),
+        (Batcher(8, (4,), 5, 1), [17, 17, 17, 17]),
+        (Batcher(8, (8,), 1.5, 1), [13.5, 13.5, 25.5, 25.5]),
+        (Batcher(8, (1,), 0, 2), [11, 12, 22, 23]),
+    ],
+)
+def test_batches_worked_by_hand(batcher, done_at):
+    schedule = schedule_of([0, 1, 2, 3])
+    timings = simulate_batches(schedule, batcher, BatchCost(TEN_PLUS_ONE_EACH, 1, 0))
+    assert (timings.first_output_s + schedule.at_s).tolist() == done_at
+
+
+def test_an_unbatched_model_waits_as_queueing_theory_says():
+    limits = LengthLimits(9, generates=False)
+    schedule = draw_schedule(Workload(prompt_tokens=1), limits, 100_000, 0.7 / 11, np.random.default_rng(0))
+    timings = simulate_batches(schedule, Batcher(1, (), 0, 1), BatchCost(TEN_PLUS_ONE_EACH, 1, 0))
+    assert timings.first_output_s.mean() == pytest.approx(11 + 11 * 0.7 / (2 * 0.3), rel=0.03)
+
+
+def test_the_fit_recovers_a_known_cost_from_noisy_steps():
+    random = np.random.default_rng(0)
+    decodes, prompt = (
+        random.integers(1, 32, 2000),
+        random.integers(0, 200, 2000) * random.integers(0, 2, 2000),
+    )
+    shapes = np.column_stack([decodes, prompt, decodes * random.integers(9, 900, 2000), prompt * 100])
+    seconds = (0.02 + 0.001 * (decodes + prompt) + 5e-4 * decodes + 4e-6 * shapes[:, 2]) * random.normal(
+        1, 0.1, 2000
+    )
+    cost = StepCost.fit(seconds, shapes)
+    predicted = cost.tokens.table(99)[72] + 8 * cost.decode_s + 4000 * cost.decode_context_s
+    assert predicted + 6400 * cost.chunk_attention_s == pytest.approx(0.02 + 0.072 + 0.004 + 0.016, rel=0.02)
+    assert np.mean(cost.jitter) == pytest.approx(1, abs=0.02)

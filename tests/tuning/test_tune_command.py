@@ -1,0 +1,75 @@
+"""`headway tune` on tiny models. Targets are loose or absurd, so that no outcome depends on speed."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from control_plane.triton.configs import parameter, read_config
+from control_plane.triton.server import TritonServer
+from tests.support.commands import assert_refused, headway
+
+LOOSE = "\ufeffname: loose\r\nattainment: 90%\r\nttft: 20s\r\ntpot: 5s\r\nlatency: 20s\r\nmax_batch_delay: 2ms\r\n"
+
+
+def test_both_models_are_tuned_proven_and_selected_by_triton(own_repository, tmp_path):
+    (tmp_path / "sla.yaml").write_text(LOOSE)
+    own_configs = {path: path.read_bytes() for path in own_repository.root.glob("*/config.pbtxt")}
+    result = headway("tune", "--sla", "sla.yaml", "--budget", "45s", "--seed", 1, "--json", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    document = json.loads(result.stdout)
+    chat, embed = document["models"]
+    assert (document["schema"], chat["model"], embed["model"]) == (1, "chat", "embed")
+    for model in (chat, embed):
+        assert model["feasible"] and model["attainment"] >= 0.9 and model["simulations"] >= 1000
+        assert model["goodput_rps"] in [trial["rate_rps"] for trial in model["trials"] if trial["passed"]]
+        assert model["small_sample"] == (model["requests"] < 30)
+        assert model["config"] == str(own_repository.tuned_path(model["model"], "loose"))
+        assert "passed live" in Path(model["report"]).read_text()
+        assert parameter(read_config(Path(model["config"])), "tuned_format") == "1"
+    for words in ("settings", "predicted", "confidence interval", "without batching", "simulated only"):
+        assert words in result.stderr
+    assert embed["settings"]["max_queue_delay_microseconds"] <= 2000
+    assert own_configs == {path: path.read_bytes() for path in own_configs}
+
+    with TritonServer(own_repository.root, config_name="loose") as server:
+        for model in own_repository.models():
+            server.load(model)
+        served = {model: server.client.get_model_config(model).config for model in own_repository.models()}
+    assert parameter(served["chat"], "step_token_budget") == str(chat["settings"]["step_token_budget"])
+    assert (
+        list(served["embed"].dynamic_batching.preferred_batch_size)
+        == embed["settings"]["preferred_batch_size"]
+    )
+    assert served["embed_encoder"].instance_group[0].count == embed["settings"]["instance_count"]
+
+
+def test_an_impossible_sla_exits_3_with_the_nearest_target_and_no_config(own_repository, tmp_path):
+    (tmp_path / "instant.yaml").write_text("ttft: 1us\ntpot: 30s\n")
+    result = headway("tune", "--sla", "instant.yaml", "--budget", "30s", "--json", cwd=tmp_path)
+    assert_refused(result, 3, "no config was written")
+    assert re.search(r"nearest target that can be met is ttft [\d.]+m?s, tpot 30s", result.stderr)
+    (model,) = json.loads(result.stdout)["models"]
+    assert (model["feasible"], model["config"], model["goodput_rps"]) == (False, None, 0)
+    assert model["nearest_targets_ms"]["ttft"] > 0.001
+    assert not list(own_repository.root.glob("*/configs"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--sla", "bare.yaml"], ["bare.yaml", "ttft", "500ms"]),
+        (["--sla", "missing.yaml"], ["missing.yaml", "cannot be read"]),
+        (["--sla", "chat", "--budget", "90"], ["--budget", "needs a unit"]),
+        (["--sla", "chat", "--model", "embd"], ["did you mean 'embed'"]),
+        (["--sla", "chat", "--config-name", "../x"], ["--config-name"]),
+        (["--sla", "once.yaml", "--model", "chat"], ["no target for 'chat'", "ttft"]),
+        (["--sla", "chat", "--model", "embed", "--workload", "long.yaml"], ["900 tokens", "takes 256"]),
+        ([], ["--sla"]),
+    ],
+)
+def test_bad_input_exits_2(own_repository, tmp_path, arguments, words):
+    for name, text in {"bare": "ttft: 500", "once": "latency: 1s", "long": "prompt_tokens: 900"}.items():
+        (tmp_path / f"{name}.yaml").write_text(text)
+    assert_refused(headway("tune", *arguments, cwd=tmp_path), 2, *words)
