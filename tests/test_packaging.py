@@ -13,7 +13,8 @@ def test_a_wheel_lays_out_the_bundled_models_and_holds_no_weights(tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("headway-*.whl"))) as wheel:
         assert not [name for name in wheel.namelist() if ".onnx" in name or "tokenizer.json" in name]
         wheel.extractall(tmp_path / "site")
-    script = "from control_plane.triton import repository as r; print(r.bundled_root(), *r.Repository.open(None).models())"
+    script = "from control_plane.triton import repository as r\n"
+    script += "print(r.bundled_root(), *r.Repository.open(None).models())"
     listed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path / "site", text=True).split()
     assert listed == [str(tmp_path / "site/control_plane/bundled"), "chat", "embed", "embed_encoder"]
     assert (tmp_path / "site/model_repository/embed/1/model.py").is_file()

@@ -1,5 +1,10 @@
-import time
-from typing import Annotated
+import ipaddress
+import logging
+import re
+import socket
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -8,37 +13,142 @@ from control_plane.cli.common import (
     ModelsOption,
     RepositoryOption,
     TritonBinaryOption,
+    parse_option,
     progress,
 )
+from control_plane.errors import BadInput, brief
+from control_plane.spec.gateway import load_gateway
+from control_plane.spec.names import checked_name
 from control_plane.spec.sla import load_sla
+from control_plane.triton.host import check_port, require
+
+if TYPE_CHECKING:
+    from control_plane.gateway.serving import Backend
+
+
+def _port(help_text: str) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = typer.Option(min=1, max=65535, metavar="PORT", help=help_text)
+    return option
 
 
 def serve(
-    sla: Annotated[str, typer.Option(metavar="NAME|FILE", help="Whose tuned configs to serve.")] = "chat",
-    host: str = "127.0.0.1",
-    http_port: int = 8000,
-    grpc_port: int = 8001,
+    sla: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME|FILE", help="The default class, whose tuned configs are served."),
+    ] = None,
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Tenants, cache, fallbacks and limits.")
+    ] = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    http_port: Annotated[int, _port("KServe and OpenAI over HTTP.")] = 8000,
+    grpc_port: Annotated[int, _port("KServe over gRPC.")] = 8001,
+    metrics_port: Annotated[
+        int | None, _port("Metrics, with Triton's own. Default: the HTTP port + 2.")
+    ] = None,
+    allow_anonymous: Annotated[
+        bool, typer.Option("--allow-anonymous", help="Serve beyond loopback without keys.")
+    ] = False,
+    triton: Annotated[
+        list[str] | None,
+        typer.Option(metavar="HOST:PORT", help="A running Triton's gRPC address. Default: start one."),
+    ] = None,
+    triton_metrics: Annotated[
+        str | None, typer.Option(metavar="URL", help="A running Triton's metrics page.")
+    ] = None,
     models: ModelsOption = None,
     repository: RepositoryOption = None,
     config_name: ConfigNameOption = None,
     triton_binary: TritonBinaryOption = None,
 ) -> None:
-    """Serve the repository's models with their tuned configs."""
-    from control_plane.export.install import export_missing
-    from control_plane.triton.host import check_port, require
-    from control_plane.triton.repository import Repository
-    from control_plane.triton.server import Ports, TritonServer
+    """Serve the models through the gateway, which shapes their traffic by priority."""
+    import uvloop
 
-    name = config_name or load_sla(sla).name
+    from control_plane.gateway import serving
+    from control_plane.triton.server import Ports
+
+    _show_log()
+    if len(sla or ()) > 1:
+        raise BadInput("--sla: give one default class; list others under 'slas' in the --config file")
+    settings = load_gateway(config, [load_sla(each) for each in sla or ()])
+    name = (
+        settings.default_class.name
+        if config_name is None
+        else parse_option("--config-name", checked_name, config_name)
+    )
+    if not (settings.file.tenants or allow_anonymous or _is_loopback(host)):
+        raise BadInput(f"--host {host} would let anyone in: add tenants with keys, or pass --allow-anonymous")
+    if len({http_port, grpc_port, metrics_port}) < 3:
+        raise BadInput("--http-port, --grpc-port and --metrics-port must differ")
     require([check_port(host, http_port, "--http-port"), check_port(host, grpc_port, "--grpc-port")])
-    opened = Repository.open(repository)
-    served = opened.with_dependencies(models or opened.models())
-    export_missing(opened, served, progress)
-    ports = Ports(host, http_port, grpc_port, http_port + 2)
-    with TritonServer(opened.root, binary=triton_binary, config_name=name, ports=ports) as server:
-        for model in served:
-            server.load(model)
-        progress(f"serving on {server.http_address} (HTTP) and {server.grpc_address} (gRPC)")
-        while True:
-            server.require_running()
-            time.sleep(0.5)
+    if metrics_port:
+        require([check_port(host, metrics_port, "--metrics-port")])
+    elif (metrics_port := http_port + 2) in (grpc_port, 65536, 65537) or check_port(
+        host, metrics_port, ""
+    ).fix:
+        progress(
+            f"warning: port {metrics_port} is taken, so Triton's metrics are not served; set --metrics-port"
+        )
+        metrics_port = None
+
+    with ExitStack() as stack:
+        if triton:
+            backend = _running_triton(triton, triton_metrics, repository, models or [])
+        else:
+            backend = _own_triton(repository, models or [], name, triton_binary, stack)
+        uvloop.run(serving.serve(settings, backend, Ports(host, http_port, grpc_port, metrics_port)))
+
+
+def _running_triton(
+    addresses: list[str], metrics_url: str | None, root: Path | None, models: list[str]
+) -> "Backend":
+    from control_plane.gateway.serving import Backend
+    from control_plane.triton.repository import Repository
+
+    if len(addresses) > 1:
+        raise BadInput("--triton: one gateway serves one Triton; give one address")
+    if not re.fullmatch(r"(\[[0-9a-fA-F:]+\]|[\w.-]+):\d{1,5}", addresses[0]):
+        raise BadInput(f"--triton: {brief(addresses[0])} should be a gRPC address such as localhost:8001")
+    if metrics_url and not metrics_url.startswith(("http://", "https://")):
+        raise BadInput("--triton-metrics: should be a URL such as http://localhost:8002/metrics")
+    return Backend(addresses[0], metrics_url, root and Repository.open(root).root, frozenset(models), None)
+
+
+def _own_triton(
+    root: Path | None, models: list[str], config_name: str, binary: Path | None, stack: ExitStack
+) -> "Backend":
+    from control_plane.export.install import export_missing
+    from control_plane.gateway.serving import Backend
+    from control_plane.gateway.supervisor import Supervisor
+    from control_plane.triton.launch import require_startable
+    from control_plane.triton.repository import Repository
+
+    repository = Repository.open(root)
+    repository.require(models)
+    required = repository.with_dependencies(models or repository.default_models())
+    require_startable(binary)
+    export_missing(repository, map(repository.owner, required), progress)
+    optional = [] if models else repository.ready_models(progress)
+    if not required and not optional:
+        raise BadInput(f"{repository.root} has no model that is ready to load; check --repository")
+    supervisor = Supervisor(repository, required, optional, config_name, binary)
+    stack.callback(supervisor.stop)
+    progress("starting Triton")
+    server = supervisor.start()
+    return Backend(server.grpc_address, server.metrics_url, repository.root, frozenset(), supervisor)
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return all(ipaddress.ip_address(each[4][0]).is_loopback for each in socket.getaddrinfo(host, None))
+    except (OSError, ValueError):
+        return False
+
+
+def _show_log() -> None:
+    class ToProgress(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            progress(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+
+    logger = logging.getLogger("control_plane")
+    logger.addHandler(ToProgress())
+    logger.setLevel(logging.INFO)

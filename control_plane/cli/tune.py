@@ -42,7 +42,6 @@ def tune(
     from control_plane.report import tune_summary
     from control_plane.triton.launch import require_startable
     from control_plane.triton.repository import Repository
-    from control_plane.triton.server import TritonServer
     from control_plane.tuning import tuner
 
     if len(sla) > 1:
@@ -56,21 +55,19 @@ def tune(
         )
     name = agreement.name if config_name is None else parse_option("--config-name", checked_name, config_name)
     opened = Repository.open(repository)
-    jobs = tuner.plan_jobs(opened, agreement, traffic, models or [], name)
+    jobs = tuner.plan_jobs(opened, agreement, traffic, models or [], name, triton_binary)
     require_startable(triton_binary)
     export_missing(opened, [job.model for job in jobs], progress)
 
     documents, impossible = [], []
-    progress("starting Triton")
-    with TritonServer(opened.root, binary=triton_binary) as server:
-        for job in jobs:
-            result = tuner.tune(job, agreement.name, server, budget_s, seed, progress)
-            report = opened.report_path(job.model, name)
-            tune_summary.write_report(result, report)
-            documents.append(tune_summary.as_json(result, report))
-            Console(stderr=as_json, soft_wrap=True).print(tune_summary.summary(result))
-            if not result.feasible:
-                impossible.append(tune_summary.infeasible_message(result))
+    for job in jobs:
+        result = tuner.tune(job, agreement.name, budget_s, seed, progress)
+        report = opened.report_path(job.model, name)
+        tune_summary.write_report(result, report)
+        documents.append(tune_summary.as_json(result, report))
+        Console(stderr=as_json, soft_wrap=True).print(tune_summary.summary(result))
+        if not result.feasible:
+            impossible.append(tune_summary.infeasible_message(result))
     if as_json:
         print_json(sla=agreement.name, models=documents)
     if impossible:

@@ -1,5 +1,6 @@
 """`chat` as Triton sees it: a decoupled model whose requests are handed to a stepping thread."""
 
+import json
 import threading
 from typing import Any
 
@@ -9,7 +10,8 @@ from control_plane.engine.backend import LoadedModel, input_array, utf8_text
 from control_plane.engine.chat_metrics import ChatMetrics
 from control_plane.engine.chat_reply import ChatReply, flag
 from control_plane.engine.decoder import Decoder
-from control_plane.engine.sampling import parse_sampling, read_sampling_json
+from control_plane.engine.sampling import parse_sampling, written_sampling
+from control_plane.engine.urgency import read_urgency
 from control_plane.errors import BadInput
 
 
@@ -49,15 +51,16 @@ class ChatModel:
         echo = not flag(request, "exclude_input_in_output", default=reply.stream)
         if echo and reply.stream:
             raise BadInput("a stream cannot repeat the prompt: leave exclude_input_in_output out, or set it")
-        sampling = parse_sampling(_sampling_parameters(request))
-        text, ids = input_array(request, "text_input"), input_array(request, "input_ids")
+        parameters = json.loads(request.parameters() or "{}")
+        sampling = parse_sampling(written_sampling(_first(request, "sampling_parameters"), parameters))
+        text, ids = _first(request, "text_input"), input_array(request, "input_ids")
         if (text is None) == (ids is None):
             raise BadInput("give the prompt as either text_input or input_ids")
-        prompt_text = "" if text is None else utf8_text(text.flat[0], "text_input")
+        prompt_text = "" if text is None else utf8_text(text, "text_input")
         prompt = self._decoder.tokenize(prompt_text) if ids is None else ids.ravel().tolist()
         self._decoder.check_prompt(prompt)
         reply.begin(len(prompt), (prompt_text or self._decoder.detokenize(prompt)) if echo else "")
-        self._decoder.submit(prompt, sampling, reply)
+        self._decoder.submit(prompt, sampling, read_urgency(parameters), reply)
 
     def _step_until_closed(self) -> None:
         while not (self._closing and self._decoder.idle):
@@ -73,15 +76,6 @@ class ChatModel:
                 self._wake.clear()
 
 
-def _sampling_parameters(request: Any) -> dict[str, Any]:
-    """From their tensor, or else from the request's parameters, which `generate` fills."""
-    tensor = input_array(request, "sampling_parameters")
-    if tensor is not None:
-        return read_sampling_json(tensor.flat[0])
-    parameters = read_sampling_json(request.parameters())
-    # Triton's own `generate` examples put `stream` among the parameters.
-    return {
-        key: value
-        for key, value in parameters.items()
-        if key != "stream" and not key.startswith(("triton_", "headway_", "binary_data"))
-    }
+def _first(request: Any, name: str) -> bytes | None:
+    tensor = input_array(request, name)
+    return None if tensor is None else bytes(tensor.flat[0])

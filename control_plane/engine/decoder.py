@@ -17,7 +17,7 @@ from control_plane.errors import BadInput, HeadwayError, Overloaded
 from control_plane.machine import available_memory_bytes
 from control_plane.scheduling.policies import POLICIES
 from control_plane.scheduling.scheduler import StepScheduler
-from control_plane.scheduling.steps import Request, Step, StepLimits
+from control_plane.scheduling.steps import Request, Step, StepLimits, Urgency
 
 # Asking Triton about a cancellation is a call to another process, so a long queue is asked in turns.
 _WAITING_CHECKS_A_STEP = 32
@@ -52,8 +52,8 @@ class Decoder:
             settings.max_running_requests, settings.step_token_budget, kv_tokens, shape.chunk_lanes
         )
         self.scheduler = StepScheduler(limits, POLICIES[settings.policy])
-        self.steps_run = self.tokens_run = 0
-        self._runner = DecoderRunner(session, shape, limits.max_running, self.context_tokens)
+        self.steps_run = self.tokens_run = self.evictions = 0
+        self._runner = DecoderRunner(session, shape, limits.slots, self.context_tokens)
         self._arrivals: deque[Generation] = deque()
         self._generations: dict[Request, Generation] = {}
         self._waiting_checked = 0
@@ -79,7 +79,7 @@ class Decoder:
         if min(prompt) < 0 or max(prompt) >= self._shape.vocabulary:
             raise BadInput(f"input_ids must be from 0 to {self._shape.vocabulary - 1}")
 
-    def submit(self, prompt: list[int], sampling: Sampling, listener: Listener) -> None:
+    def submit(self, prompt: list[int], sampling: Sampling, urgency: Urgency, listener: Listener) -> None:
         """Takes a prompt that passed `check_prompt`."""
         room = self.context_tokens - len(prompt)
         max_tokens = sampling.max_tokens or room
@@ -88,19 +88,27 @@ class Decoder:
                 f"the prompt has {len(prompt)} tokens and max_tokens is {max_tokens}, but {self._limit()}; "
                 f"shorten the prompt, or set max_tokens to at most {room}"
             )
-        if len(self.scheduler.waiting) + len(self._arrivals) >= self.settings.max_waiting_requests:
+        if (
+            len(self._generations) - self.scheduler.ledger.owners + len(self._arrivals)
+            >= self.settings.max_waiting_requests
+        ):
             raise Overloaded(
                 f"the queue is full at {self.settings.max_waiting_requests} requests (max_waiting_requests)"
             )
         self._arrivals.append(
-            Generation(prompt, max_tokens, sampling, listener, self.detokenize, self._shape.eos_token_ids)
+            Generation(
+                prompt, max_tokens, sampling, urgency, listener, self.detokenize, self._shape.eos_token_ids
+            )
         )
 
     def step(self) -> None:
         started_at = time.perf_counter()
         self._take_arrivals()
         self._drop_cancelled()
-        step = self.scheduler.plan()
+        step = self.scheduler.plan(started_at)
+        for request in step.evicted:
+            self._runner.release(request)
+        self.evictions += len(step.evicted)
         if not step:
             return
         shape = step.shape()
@@ -117,6 +125,7 @@ class Decoder:
         self.steps_run += 1
         self.tokens_run += shape[0] + shape[1]
         record[1] = time.perf_counter() - started_at
+        self.scheduler.timer.observe(shape, record[1])
 
     def abort(self, error: Exception) -> None:
         self._take_arrivals()
@@ -134,7 +143,7 @@ class Decoder:
 
     def _drop_cancelled(self) -> None:
         waiting = self.scheduler.waiting
-        first = self._waiting_checked if self._waiting_checked < len(waiting) else 0
+        first = self._waiting_checked if self._waiting_checked < self.scheduler.waiting_count else 0
         self._waiting_checked = first + _WAITING_CHECKS_A_STEP
         for request in [*self.scheduler.running, *itertools.islice(waiting, first, self._waiting_checked)]:
             listener = self._generations[request].listener
@@ -147,7 +156,7 @@ class Decoder:
             [self._feed(request, 1) for request in step.decodes],
             [self._feed(request, tokens) for request, tokens in step.chunks],
         )
-        for request, row in zip(self.scheduler.complete(step), logits, strict=True):
+        for request, row in zip(self.scheduler.complete(step, time.perf_counter()), logits, strict=True):
             generation = self._generations[request]
             # A request that ends here reports this step as far as it has got.
             record[1] = time.perf_counter() - started_at

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from control_plane.engine.sampling import Sampler, Sampling
 from control_plane.engine.text_stream import TextStream
-from control_plane.scheduling.steps import Request
+from control_plane.scheduling.steps import Request, Urgency
 
 FinishReason = Literal["stop", "length"]
 # A step's number and seconds, then its StepShape.
@@ -43,11 +43,12 @@ class Generation:
         prompt: list[int],
         max_tokens: int,
         sampling: Sampling,
+        urgency: Urgency,
         listener: Listener,
         decode: Callable[[list[int]], str],
         eos_token_ids: Collection[int],
     ) -> None:
-        self.request = Request(len(prompt), max_tokens)
+        self.request = Request(len(prompt), max_tokens, urgency)
         self.tokens = list(prompt)
         self.listener = listener
         self._sampler = Sampler(sampling)

@@ -16,6 +16,8 @@ MAX_STOP_CHARACTERS = 256
 DEFAULT_MAX_TOKENS = 16
 # Below this, dividing by the temperature overflows, and the choice is greedy anyway.
 _GREEDY_BELOW = 1e-5
+# Triton's own `generate` examples put `stream` among the parameters.
+_NOT_SAMPLING = ("stream", "priority", "timeout", "triton_", "headway_", "binary_data")
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,10 @@ class Sampling:
 SAMPLING_KEYS = frozenset(field.name for field in fields(Sampling))
 
 
-def read_sampling_json(raw: bytes | str) -> dict[str, Any]:
+def written_sampling(raw: bytes | None, request_parameters: dict[str, Any]) -> dict[str, Any]:
+    """From the `sampling_parameters` tensor, or else the request's parameters, which `generate` fills."""
+    if raw is None:
+        return {key: value for key, value in request_parameters.items() if not key.startswith(_NOT_SAMPLING)}
     if len(raw) > MAX_JSON_BYTES:
         raise BadInput(f"sampling_parameters is longer than the limit of {MAX_JSON_BYTES} bytes")
     try:

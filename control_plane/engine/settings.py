@@ -8,6 +8,7 @@ from control_plane.engine.kv_pool import KvPool
 from control_plane.engine.manifest import DecoderShape
 from control_plane.errors import BadInput, brief, suggest
 from control_plane.scheduling.policies import POLICIES
+from control_plane.scheduling.steps import slots_for
 from control_plane.spec.units import parse_size_bytes
 
 MEMORY_HEADROOM = 0.2
@@ -72,7 +73,7 @@ class DecoderSettings:
         return tokens
 
     def affordable_kv_tokens(self, shape: DecoderShape, available_bytes: int) -> int:
-        rounding_bytes = self.max_running_requests * KvPool.rounding_bytes_per_slot(shape)
+        rounding_bytes = slots_for(self.max_running_requests) * KvPool.rounding_bytes_per_slot(shape)
         return max(
             0, int(available_bytes * (1 - MEMORY_HEADROOM) - rounding_bytes) // shape.kv_bytes_per_token
         )

@@ -9,6 +9,10 @@ class KvLedger:
         self.used_tokens = 0
         self._held: dict[Hashable, int] = {}
 
+    @property
+    def owners(self) -> int:
+        return len(self._held)
+
     def fits(self, tokens: int) -> bool:
         return self.used_tokens + tokens <= self.capacity_tokens
 

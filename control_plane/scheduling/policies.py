@@ -15,7 +15,7 @@ def sarathi(
     decoding: list[Request] = []
     begun: list[Request] = []
     for request in running:
-        (decoding if request.generated else begun).append(request)
+        (decoding if request.decoding else begun).append(request)
     return chain(decoding, begun, waiting), limits.step_tokens
 
 

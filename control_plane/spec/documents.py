@@ -26,6 +26,9 @@ class Settings(BaseModel):
         if isinstance(written, dict):
             known = [field.alias or name for name, field in cls.model_fields.items()]
             for key in written:
+                if ":" in str(key):
+                    # What follows the colon is not quoted: it may be a secret.
+                    raise ValueError(f"{brief(str(key).partition(':')[0])} needs a space after the colon")
                 if key not in known:
                     raise ValueError(f"unknown key {brief(key)}: {suggest(str(key), known)}")
         return written
@@ -51,7 +54,9 @@ def read_mapping(path: Path) -> dict[str, Any]:
     except ValueError as error:
         raise BadInput(f"{path}: {error}") from None
     if not isinstance(written, dict):
-        found = "is empty" if written is None else f"holds {brief(written)}"
+        found = (
+            "is empty" if written is None else "holds a list" if isinstance(written, list) else "has no keys"
+        )
         raise BadInput(f"{path}: {found}; write one 'key: value' a line, with a space after the colon")
     return written
 
@@ -136,7 +141,8 @@ def _explain(error: ValidationError) -> str:
     elif first["type"] == "missing":
         problem = "is missing; add it"
     elif first["type"] in ("model_type", "dict_type"):
-        problem = f"should be a mapping of 'key: value', not {brief(first['input'])}"
+        # The value is not quoted: it may be a key in the wrong place.
+        problem = "should be a mapping of 'key: value'"
     else:
         problem = f"{first['msg'].removeprefix('Input ')}, not {brief(first['input'])}"
     return f"{key}: {problem}" if key else problem

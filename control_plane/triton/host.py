@@ -98,7 +98,7 @@ def _python_version() -> str:
 
 def check_port(host: str, port: int, flag: str) -> Check:
     try:
-        _listen(host, port).close()
+        listen(host, port).close()
     except socket.gaierror:
         return Check(f"address {host}", "unknown", "give --host an address of this machine")
     except OSError as error:
@@ -108,16 +108,16 @@ def check_port(host: str, port: int, flag: str) -> Check:
 
 
 def free_ports(count: int) -> list[int]:
-    sockets = [_listen("127.0.0.1", 0) for _ in range(count)]
+    sockets = [listen("127.0.0.1", 0) for _ in range(count)]
     ports = [each.getsockname()[1] for each in sockets]
     for each in sockets:
         each.close()
     return ports
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int) -> socket.socket:
     family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-    return socket.create_server(address, family=family)
+    return socket.create_server(address, family=family, backlog=4096)
 
 
 def require(checks: list[Check]) -> None:

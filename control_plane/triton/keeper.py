@@ -17,6 +17,11 @@ from control_plane.machine import die_with_parent
 
 # After a stub has crashed, Triton ignores SIGTERM for half a minute.
 GRACE_S = 4
+AT_ONCE = b"!"
+
+
+def _told_to_stop(wait_s: float) -> bool:
+    return bool(select.select([sys.stdin], [], [], wait_s)[0])
 
 
 def clean_up(scratch: Path) -> None:
@@ -30,11 +35,12 @@ def main(scratch: str, *command: str) -> int:
     server = subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=0, preexec_fn=die_with_parent)
     try:
         with contextlib.suppress(KeyboardInterrupt):
-            while server.poll() is None and not select.select([sys.stdin], [], [], 0.05)[0]:
+            while server.poll() is None and not _told_to_stop(0.1):
                 pass
-        server.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            server.wait(GRACE_S)
+        if server.poll() is None and not (_told_to_stop(0) and os.read(0, 1) == AT_ONCE):
+            server.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                server.wait(GRACE_S)
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(server.pid, signal.SIGKILL)

@@ -1,8 +1,9 @@
 """A Triton model repository on disk."""
 
+import contextlib
 import json
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from control_plane.engine.manifest import MANIFEST_FILE, ONNX_FILE, Manifest
@@ -57,6 +58,22 @@ class Repository:
             and ((folder / CONFIG_FILE).exists() or any(child.name.isdecimal() for child in folder.iterdir()))
         )
 
+    def default_models(self) -> list[str]:
+        """The bundled models that are here."""
+        return [model for model in DEFAULT_MODELS if model in self.models() and engine_of(self.config(model))]
+
+    def ready_models(self, warn: Callable[[str], None]) -> list[str]:
+        """Those that can be tried without an export."""
+        ready = []
+        for model in self.models():
+            try:
+                self.config(model)
+                if not self.needs_export(self.owner(model)):
+                    ready.append(model)
+            except BadInput as error:
+                warn(f"warning: {error}; serving without '{model}'")
+        return ready
+
     def require(self, models: Iterable[str]) -> None:
         known = self.models()
         for model in models:
@@ -89,9 +106,12 @@ class Repository:
 
     def owner(self, model: str) -> str:
         """The model whose export makes this one: an encoder's text model, or else itself."""
-        return next(
-            (name for name in self.models() if parameter(self.config(name), "encoder") == model), model
-        )
+        for name in self.models():
+            # Another model's broken config is not this one's trouble.
+            with contextlib.suppress(BadInput):
+                if parameter(self.config(name), "encoder") == model:
+                    return name
+        return model
 
     def weights_folder(self, model: str) -> Path:
         return self.root / self.with_dependencies([model])[0] / "1"

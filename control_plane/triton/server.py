@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+import psutil
 import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
 
@@ -65,8 +66,17 @@ class TritonServer:
         self._repository = repository
         self._binary = binary
         self._config_name = config_name
+        self._stack = ExitStack()
+        self._at_once = True
 
     def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def start(self) -> None:
         with ExitStack() as stack:
             scratch = Path(tempfile.mkdtemp(prefix="headway-triton-"))
             stack.callback(keeper.clean_up, scratch)
@@ -89,20 +99,32 @@ class TritonServer:
                 stderr=subprocess.STDOUT,
                 start_new_session=True,  # Ctrl-C reaches Headway alone, which stops Triton in order
             )
-            stack.callback(self._keeper.communicate)
+            stack.callback(lambda: self._keeper.communicate(keeper.AT_ONCE if self._at_once else None))
             self.client = stack.enter_context(
                 tritonclient.grpc.InferenceServerClient(self.grpc_address, channel_args=CHANNEL_OPTIONS)
             )
             self._wait_until_live()
             self._stack = stack.pop_all()
-        return self
 
-    def __exit__(self, *_: object) -> None:
+    def stop(self, *, at_once: bool = False) -> None:
+        """`at_once` skips the seconds that Triton takes to unload its models."""
+        self._at_once = at_once
         self._stack.close()
 
     @property
-    def running(self) -> bool:
-        return self._keeper.poll() is None
+    def healthy(self) -> bool:
+        """Triton does not notice when a Python model's process dies: its calls just hang."""
+        try:
+            (server,) = _children(self._keeper.pid)
+            dead = {
+                stub for stub in _children(server) if psutil.Process(stub).status() == psutil.STATUS_ZOMBIE
+            }
+        except (ValueError, OSError, psutil.Error):
+            return self._keeper.poll() is None
+        # A stub that was unloaded is a zombie too, but only for an instant.
+        if dead:
+            time.sleep(0.1)
+        return not any(map(psutil.pid_exists, dead))
 
     @property
     def version(self) -> str:
@@ -122,7 +144,7 @@ class TritonServer:
             ) from None
 
     def unload(self, model: str) -> None:
-        """Returns once its memory is free."""
+        """Returns once its memory is free. Triton 2.51 may never let go of a model after a cancelled call."""
         self.client.unload_model(model)
         deadline = time.monotonic() + LOAD_TIMEOUT_S
         while time.monotonic() < deadline:
@@ -175,6 +197,10 @@ class TritonServer:
             except InferenceServerException:
                 continue
         raise HeadwayError(f"Triton did not answer within {START_TIMEOUT_S}s: {_cause(self.log())}")
+
+
+def _children(pid: int) -> list[int]:
+    return [child.pid for child in psutil.Process(pid).children()]
 
 
 def _model_error(message: str) -> str:

@@ -6,17 +6,18 @@ from dataclasses import asdict, dataclass, replace
 import numpy as np
 
 from control_plane.engine.settings import DecoderSettings
-from control_plane.load.calls import Call, generation_calls
+from control_plane.load.calls import Call, Metadata, generation_calls
 from control_plane.load.driver import Run
 from control_plane.load.schedule import LengthLimits, Schedule
 from control_plane.load.statistics import Timings
+from control_plane.scheduling.gate import decoder_in_flight
 from control_plane.scheduling.policies import POLICIES
 from control_plane.scheduling.steps import StepLimits
 from control_plane.triton.configs import ModelConfig, parameters, set_instance_count, set_parameters
 from control_plane.triton.metrics import model_metrics
-from control_plane.triton.server import TritonServer
 from control_plane.tuning.budget import Budget
 from control_plane.tuning.costs import StepCost
+from control_plane.tuning.deployment import PROBE_METADATA
 from control_plane.tuning.simulator import simulate_steps
 from control_plane.tuning.subject import Job, Subject
 
@@ -36,8 +37,8 @@ class StepSettings:
 class DecoderSubject(Subject[StepSettings]):
     trial_s = 45
 
-    def __init__(self, job: Job, server: TritonServer, random: np.random.Generator) -> None:
-        super().__init__(job, server, random)
+    def __init__(self, job: Job, random: np.random.Generator) -> None:
+        super().__init__(job, random)
         self._policy = DecoderSettings.read(parameters(job.repository.config(job.model))).policy
         existing = (
             DecoderSettings.read(parameters(job.repository.config(job.model, name)))
@@ -54,7 +55,7 @@ class DecoderSubject(Subject[StepSettings]):
         candidates = self.candidates()
         widest = max(each.max_running_requests for each in candidates)
         self.activate(StepSettings(widest, max(each.step_token_budget for each in candidates)))
-        engine = model_metrics(self.server.metrics_url, self.job.model)
+        engine = model_metrics(self.live.triton.metrics_url, self.job.model)
         shape = self.job.repository.manifest(self.job.model).decoder
         assert shape
         self._kv_tokens, self._chunk_lanes = int(engine["headway_llm_kv_capacity_tokens"]), shape.chunk_lanes
@@ -67,7 +68,7 @@ class DecoderSubject(Subject[StepSettings]):
         while size <= widest and (size == 1 or time.monotonic() + size * seconds_each < ends_at):
             burst = self.draw(size)
             burst = replace(burst, output_tokens=burst.output_tokens.clip(max=_PROFILE_OUTPUT_TOKENS))
-            run = self.probe(self.calls(burst), size, budget)
+            run = self.probe(self.calls(burst, PROBE_METADATA), size, budget)
             self._record(run)
             size, seconds_each = 2 * size, run.seconds / size
 
@@ -86,13 +87,19 @@ class DecoderSubject(Subject[StepSettings]):
 
     def configs(self, settings: StepSettings) -> dict[str, ModelConfig]:
         config = self.job.repository.config(self.job.model)
-        set_parameters(config, **asdict(settings))
+        set_parameters(
+            config, **asdict(settings), max_in_flight=decoder_in_flight(settings.max_running_requests)
+        )
         # A second instance would split the batch, and read the weights twice.
         set_instance_count(config, 1)
         return {self.job.model: config}
 
     def describe(self, settings: StepSettings) -> dict[str, object]:
-        return {"policy": self._policy, **asdict(settings)}
+        return {
+            "policy": self._policy,
+            **asdict(settings),
+            "max_in_flight": decoder_in_flight(settings.max_running_requests),
+        }
 
     def simulate(self, settings: StepSettings, schedule: Schedule) -> Timings:
         limits = StepLimits(
@@ -100,8 +107,10 @@ class DecoderSubject(Subject[StepSettings]):
         )
         return simulate_steps(schedule, limits, POLICIES[self._policy], self._cost)
 
-    def calls(self, schedule: Schedule) -> list[Call]:
-        return generation_calls(self.job.model, schedule, self.texts, self.random, record_steps=True)
+    def calls(self, schedule: Schedule, metadata: Metadata = ()) -> list[Call]:
+        return generation_calls(
+            self.job.model, schedule, self.texts, self.random, metadata, record_steps=True
+        )
 
     def learn(self, settings: StepSettings, schedule: Schedule, run: Run) -> None:
         self._record(run)

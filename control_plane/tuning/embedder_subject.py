@@ -1,6 +1,7 @@
 """Tuning an embedder: the dynamic batcher, and how cores are split into instances and threads."""
 
 import itertools
+import math
 import time
 from dataclasses import dataclass, replace
 
@@ -8,11 +9,12 @@ import numpy as np
 
 from control_plane.engine.settings import thread_count
 from control_plane.errors import BadInput
-from control_plane.load.calls import Call, embedding_calls
+from control_plane.load.calls import Call, Metadata, embedding_calls
 from control_plane.load.driver import Run
 from control_plane.load.schedule import LengthLimits, Schedule
 from control_plane.load.statistics import Timings, quantile
 from control_plane.machine import usable_cores
+from control_plane.scheduling.gate import batcher_in_flight
 from control_plane.triton.configs import (
     ModelConfig,
     instance_count,
@@ -21,9 +23,9 @@ from control_plane.triton.configs import (
     set_instance_count,
     set_parameters,
 )
-from control_plane.triton.server import TritonServer
 from control_plane.tuning.budget import Budget
 from control_plane.tuning.costs import BatchCost, fit_curve
+from control_plane.tuning.deployment import PROBE_METADATA
 from control_plane.tuning.simulator import Batcher, simulate_batches
 from control_plane.tuning.subject import Job, Subject
 
@@ -35,6 +37,8 @@ _PROBE_MOST_S = 1.5
 # Callers to an instance. Each number leaves batches of other sizes behind.
 _CALLERS = (1, 4, 16, 64)
 _MATCHED_QUANTILE = 0.9
+# Of the latency target, what a full window of bulk work may take. Bulk texts are often longer.
+_IN_FLIGHT_SHARE = 0.3
 
 
 @dataclass(frozen=True)
@@ -53,8 +57,8 @@ class BatchSettings:
 class EmbedderSubject(Subject[BatchSettings]):
     trial_s = 25
 
-    def __init__(self, job: Job, server: TritonServer, random: np.random.Generator) -> None:
-        super().__init__(job, server, random)
+    def __init__(self, job: Job, random: np.random.Generator) -> None:
+        super().__init__(job, random)
         base = job.repository.config(job.model)
         self._encoder, self._max_rows = parameter(base, "encoder"), int(base.max_batch_size)
         if self._max_rows < 1:
@@ -89,7 +93,14 @@ class EmbedderSubject(Subject[BatchSettings]):
             # A batch of one never waits.
             if rows <= self._max_rows and delay_us <= self._most_delay_us and (rows > 1 or not delay_us)
         ]
-        return list(dict.fromkeys([each for each in self._existing if each.layout in self._costs] + grid))
+        existing = [each for each in self._existing if each.layout in self._costs]
+        return list(dict.fromkeys(existing + grid))
+
+    def admits(self, settings: BatchSettings) -> bool:
+        """Every request waits for all that the gateway has let through before it, however urgent it is."""
+        rows = max(settings.preferred_rows, default=self._max_rows)
+        two_batches_s = 2 * self._costs[settings.layout].rows.table(rows)[rows]
+        return rows == 1 or two_batches_s <= _IN_FLIGHT_SHARE * (self.job.targets.latency_s or math.inf)
 
     def unbatched(self) -> list[BatchSettings]:
         return [BatchSettings(layout, (1,), 0) for layout in self._costs]
@@ -106,6 +117,7 @@ class EmbedderSubject(Subject[BatchSettings]):
         # max_batch_size is a promise to clients, so the preferred size is what bounds a batch.
         embedder.dynamic_batching.preferred_batch_size[:] = settings.preferred_rows
         embedder.dynamic_batching.max_queue_delay_microseconds = settings.delay_us
+        set_parameters(embedder, max_in_flight=self._in_flight(settings))
         for config in (encoder, embedder):
             set_instance_count(config, settings.layout.instances)
         return {self._encoder: encoder, self.job.model: embedder}
@@ -117,14 +129,15 @@ class EmbedderSubject(Subject[BatchSettings]):
             "max_queue_delay_microseconds": settings.delay_us,
             "instance_count": settings.layout.instances,
             "intra_op_thread_count": settings.layout.threads,
+            "max_in_flight": self._in_flight(settings),
         }
 
     def simulate(self, settings: BatchSettings, schedule: Schedule) -> Timings:
         # The promise must hold in the slowest spell that was seen.
         return self._simulate(settings, schedule, max(self._slowdowns.get(settings.layout, [1.0])))
 
-    def calls(self, schedule: Schedule) -> list[Call]:
-        return embedding_calls(self.job.model, schedule, self.texts, self.random)
+    def calls(self, schedule: Schedule, metadata: Metadata = ()) -> list[Call]:
+        return embedding_calls(self.job.model, schedule, self.texts, self.random, metadata)
 
     def learn(self, settings: BatchSettings, schedule: Schedule, run: Run) -> None:
         """Finds how much slower the cost model must be for the same arrivals to wait as long."""
@@ -139,9 +152,17 @@ class EmbedderSubject(Subject[BatchSettings]):
             low, high = (middle, high) if quantile(simulated, _MATCHED_QUANTILE) < seen_s else (low, middle)
         self._slowdowns.setdefault(settings.layout, []).append(high)
 
+    def _in_flight(self, settings: BatchSettings) -> int:
+        return batcher_in_flight(
+            settings.layout.instances * max(settings.preferred_rows, default=self._max_rows)
+        )
+
     def _simulate(self, settings: BatchSettings, schedule: Schedule, slowdown: float) -> Timings:
         batcher = Batcher(
-            self._max_rows, settings.preferred_rows, settings.delay_us / 1e6, settings.layout.instances
+            min(self._max_rows, self._in_flight(settings) // settings.layout.instances),
+            settings.preferred_rows,
+            settings.delay_us / 1e6,
+            settings.layout.instances,
         )
         return simulate_batches(schedule, batcher, self._costs[settings.layout], slowdown)
 
@@ -161,7 +182,7 @@ class EmbedderSubject(Subject[BatchSettings]):
     def _measure(self, layout: Layout, probe_s: float, budget: Budget) -> BatchCost:
         """Fits the cost of a batch to Triton's own statistics, under requests like the workload's."""
         schedule = self.draw(512)
-        calls = itertools.cycle(self.calls(schedule))
+        calls = itertools.cycle(self.calls(schedule, PROBE_METADATA))
         self.warm_up(budget)
         rows: list[tuple[int, float, int]] = []
         transport_s = 0.0
@@ -191,7 +212,7 @@ class EmbedderSubject(Subject[BatchSettings]):
 
     def _batch_statistics(self) -> dict[int, tuple[int, float]]:
         """By batch size: how many were run, and their seconds in all."""
-        (model, *_) = self.server.client.get_inference_statistics(self.job.model).model_stats
+        (model, *_) = self.live.triton.client.get_inference_statistics(self.job.model).model_stats
         return {
             each.batch_size: (
                 each.compute_infer.count,

@@ -37,11 +37,14 @@ class Search(Generic[Settings]):
     def finalists(self) -> list[Prediction[Settings]]:
         candidates = self._subject.candidates()
         self._time_simulator(candidates[0])
+        # The existing settings are simulated whatever else is true of them.
+        candidates = [candidates[0], *filter(self._subject.admits, candidates[1:])]
         steps = max(6, math.ceil(MIN_SIMULATIONS / len(candidates)) - 1)
         for share, round_steps, per_family, kept in ((0.5, steps, 6, 18), (0.3, 6, 1, 3)):
             schedule = self._schedule(share, len(candidates) * (round_steps + 1))
             ranked = self._rank([self._predict(each, schedule, round_steps) for each in candidates])
             candidates = self._best_of_families(ranked, per_family, kept, candidates)
+        candidates = list(filter(self._subject.admits, candidates)) or candidates
         # Kept, so that later predictions differ only by what was learnt.
         self._final_schedule = self._schedule(0.2, len(candidates) * 8)
         return self._rank([self.predict(each) for each in candidates])

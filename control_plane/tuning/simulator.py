@@ -33,7 +33,7 @@ def simulate_steps(schedule: Schedule, limits: StepLimits, policy: Policy, cost:
             index_of[request] = arrived
             scheduler.add(request)
             arrived += 1
-        step = scheduler.plan()
+        step = scheduler.plan(now)
         decodes, prompt_tokens, context, attention = step.shape()
         now += next(jitter) * (
             tokens_s[decodes + prompt_tokens]
@@ -41,11 +41,10 @@ def simulate_steps(schedule: Schedule, limits: StepLimits, policy: Policy, cost:
             + context * context_s
             + attention * attention_s
         )
-        for request in scheduler.complete(step):
-            if request.generated == 1:
-                first_at[index_of[request]] = now
+        for request in scheduler.complete(step, now):
             if request.generated == request.max_output_tokens:
-                last_at[index_of.pop(request)] = now
+                index = index_of.pop(request)
+                first_at[index], last_at[index] = request.first_token_at, now
                 scheduler.remove(request)
     gaps = (schedule.output_tokens - 1).clip(min=1)
     return Timings(schedule.at_s, first_at - schedule.at_s + cost.transport_s, (last_at - first_at) / gaps)

@@ -4,7 +4,9 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -12,7 +14,7 @@ import uvloop
 
 from control_plane.engine.manifest import TOKENIZER_FILE
 from control_plane.errors import HeadwayError
-from control_plane.load.calls import Call
+from control_plane.load.calls import Call, Metadata
 from control_plane.load.driver import Run, closed_loop
 from control_plane.load.schedule import LengthLimits, Schedule, draw_schedule
 from control_plane.load.statistics import Timings
@@ -21,8 +23,8 @@ from control_plane.spec.sla import Targets
 from control_plane.spec.workload import Workload
 from control_plane.triton.configs import ModelConfig
 from control_plane.triton.repository import Repository
-from control_plane.triton.server import TritonServer
 from control_plane.tuning.budget import Budget
+from control_plane.tuning.deployment import PROBE_METADATA, Deployment
 
 Settings = TypeVar("Settings", bound=Hashable)
 
@@ -34,20 +36,22 @@ class Job:
     targets: Targets
     workload: Workload
     config_name: str
+    triton_binary: Path | None = None
 
 
 class Subject(ABC, Generic[Settings]):
     limits: LengthLimits
+    live: Deployment
     # Long enough for a backlog to show, and for a slow spell of the machine to be met.
     trial_s: float
 
-    def __init__(self, job: Job, server: TritonServer, random: np.random.Generator) -> None:
+    def __init__(self, job: Job, random: np.random.Generator) -> None:
         self.job = job
-        self.server = server
         self.random = random
         self.texts = TextMaker(job.repository.weights_folder(job.model) / TOKENIZER_FILE)
-        self._loaded: dict[str, ModelConfig] = {}
-        self._load_s = 0.0
+        self._stack = ExitStack()
+        self._live_settings: Settings | None = None
+        self._start_s = 0.0
 
     @abstractmethod
     def profile(self, budget: Budget) -> None:
@@ -56,6 +60,10 @@ class Subject(ABC, Generic[Settings]):
     @abstractmethod
     def candidates(self) -> list[Settings]:
         """The existing settings come first, and win ties."""
+
+    def admits(self, settings: Settings) -> bool:
+        """Whether these settings can keep the SLA when other classes share the model."""
+        return True
 
     @abstractmethod
     def unbatched(self) -> list[Settings]: ...
@@ -79,7 +87,7 @@ class Subject(ABC, Generic[Settings]):
     def simulate(self, settings: Settings, schedule: Schedule) -> Timings: ...
 
     @abstractmethod
-    def calls(self, schedule: Schedule) -> list[Call]: ...
+    def calls(self, schedule: Schedule, metadata: Metadata = ()) -> list[Call]: ...
 
     @abstractmethod
     def learn(self, settings: Settings, schedule: Schedule, run: Run) -> None:
@@ -90,39 +98,39 @@ class Subject(ABC, Generic[Settings]):
 
     def activation_s(self, settings: Settings) -> float:
         """About how long `activate` would take."""
-        return 0.0 if self.configs(settings) == self._loaded else 1.25 * self._load_s
+        return 0.0 if self._is_live(settings) else 1.25 * self._start_s
 
     def activate(self, settings: Settings) -> None:
-        if self.configs(settings) == self._loaded:
+        """Starts afresh, since a reload would hold two copies of the model, and an unload can hang."""
+        if self._is_live(settings):
             return
         started_at = time.monotonic()
-        for model, config in self.configs(settings).items():
-            if self._loaded.get(model) != config:
-                # Triton would load the new copy beside the old one, and double the memory.
-                if self._loaded.pop(model, None):
-                    self.server.unload(model)
-                self.server.load(model, config)
-                self._loaded[model] = config
-        self._load_s = max(self._load_s, time.monotonic() - started_at)
+        self.close()
+        job = self.job
+        self.live = self._stack.enter_context(
+            Deployment(job.repository.root, self.configs(settings), job.targets, job.triton_binary)
+        )
+        self._live_settings = settings
+        self._start_s = max(self._start_s, time.monotonic() - started_at)
 
-    def unload(self) -> None:
-        for model in self._loaded:
-            self.server.unload(model)
-        self._loaded = {}
+    def close(self) -> None:
+        self._live_settings = None
+        self._stack.close()
+
+    def _is_live(self, settings: Settings) -> bool:
+        return settings == self._live_settings
 
     def warm_up(self, budget: Budget) -> None:
         """A model's first runs are slow, while its memory is faulted in."""
         schedule = self.draw(4)
         schedule = replace(schedule, output_tokens=schedule.output_tokens.clip(max=2))
-        self.probe(self.calls(schedule), len(schedule), budget)
+        self.probe(self.calls(schedule, PROBE_METADATA), len(schedule), budget)
 
     def probe(self, calls: Iterable[Call], callers: int, budget: Budget, send_s: float = math.inf) -> Run:
         """A closed-loop run, in which nothing excuses an error."""
-        run = uvloop.run(
-            closed_loop(self.server.grpc_address, calls, callers, send_s=send_s, limit_s=budget.left_s)
-        )
+        run = uvloop.run(closed_loop(self.live.address, calls, callers, send_s=send_s, limit_s=budget.left_s))
         if error := next((outcome.error for outcome in run.outcomes if outcome.error), None):
-            self.server.require_running(wait_s=0.5)
+            self.live.require_running()
             raise HeadwayError(f"'{self.job.model}' failed a request of the workload: {error[:400]}")
         if run.cut_short:
             raise budget.exhausted(self.job.model, "was measured")

@@ -1,7 +1,9 @@
 """Tunes a model from start to finish: profile, simulate, verify, and write its config."""
 
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,6 @@ from control_plane.spec.workload import Workload
 from control_plane.triton.configs import Engine, config_text, engine_of, set_parameters
 from control_plane.triton.provenance import provenance
 from control_plane.triton.repository import DEFAULT_MODELS, Repository
-from control_plane.triton.server import TritonServer
 from control_plane.tuning.budget import Budget
 from control_plane.tuning.decoder_subject import DecoderSubject
 from control_plane.tuning.embedder_subject import EmbedderSubject
@@ -27,7 +28,12 @@ _SEARCH_MOST_S = 20
 
 
 def plan_jobs(
-    repository: Repository, sla: Sla, workload: Workload, models: Sequence[str], config_name: str
+    repository: Repository,
+    sla: Sla,
+    workload: Workload,
+    models: Sequence[str],
+    config_name: str,
+    binary: Path | None,
 ) -> list[Job]:
     """Checks all that can be checked before anything is exported or started."""
     named = list(dict.fromkeys(models or sla.models or ()))
@@ -48,7 +54,7 @@ def plan_jobs(
             raise BadInput(f"'{model}' is not a chat or embedding model of Headway's: {fix}")
         targets = sla.targets(model, streaming=engine is Engine.DECODER)
         if targets.limits_s:
-            jobs.append(Job(repository, model, targets, workload, config_name))
+            jobs.append(Job(repository, model, targets, workload, config_name, binary))
         else:
             keys = "ttft or tpot, since it streams" if engine is Engine.DECODER else "latency"
             complaint = f"the SLA '{sla.name}' sets no target for '{model}': add {keys}"
@@ -59,28 +65,22 @@ def plan_jobs(
 
 
 def tune(
-    job: Job,
-    sla_name: str,
-    server: TritonServer,
-    budget_s: float,
-    seed: int | None,
-    progress: Callable[[str], None],
+    job: Job, sla_name: str, budget_s: float, seed: int | None, progress: Callable[[str], None]
 ) -> TuneResult:
     budget = Budget(budget_s)
     is_decoder = engine_of(job.repository.config(job.model)) is Engine.DECODER
     subject: Subject[Any] = (DecoderSubject if is_decoder else EmbedderSubject)(
-        job, server, np.random.default_rng(seed)
+        job, np.random.default_rng(seed)
     )
-    result = _tune(subject, sla_name, budget, lambda message: progress(f"{job.model}: {message}"))
-    subject.unload()
-    return result
+    with closing(subject):
+        return _tune(subject, sla_name, budget, lambda message: progress(f"{job.model}: {message}"))
 
 
 def _tune(
     subject: Subject[Settings], sla_name: str, budget: Budget, progress: Callable[[str], None]
 ) -> TuneResult:
     job = subject.job
-    progress(f"profiling, for {job.targets}")
+    progress(f"starting Triton and profiling, for {job.targets}")
     subject.profile(budget)
 
     progress(f"simulating {len(subject.candidates())} candidate settings")
@@ -113,7 +113,7 @@ def _write_configs(subject: Subject[Settings], proof: Attempt[Settings], sla_nam
     job, trial = subject.job, proof.trial
     for model, config in subject.configs(proof.settings).items():
         set_parameters(
-            config, tuned_sla=sla_name, **provenance(job.repository, model, subject.server.version)
+            config, tuned_sla=sla_name, **provenance(job.repository, model, subject.live.triton.version)
         )
         if model == job.model:
             set_parameters(config, tuned_goodput_rps=f"{trial.rate_rps:.4g}", tuned_requests=trial.requests)

@@ -167,9 +167,9 @@ class Verification(Generic[Settings]):
         calls = subject.calls(schedule)
         limit_s = min(self._budget.left_s - 0.3, 2 * schedule.duration_s + 10 * self._drain_s(settings) + 10)
         trial, run = run_trial(
-            subject.server.grpc_address, schedule, calls, self._targets, limit_s, stop_early=stop_early
+            subject.live.address, schedule, calls, self._targets, limit_s, stop_early=stop_early
         )
-        subject.server.require_running()
+        subject.live.require_running()
         self.attempts.append(Attempt(settings, trial))
         self._progress(f"{trial.verdict}: {trial.met} of {trial.requests} requests met the targets")
         if trial.driver_trouble:

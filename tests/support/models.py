@@ -23,7 +23,8 @@ SLEEPER_CONFIG = """
 backend: "python"
 max_batch_size: {rows}
 input [{{ name: "seconds" data_type: TYPE_FP32 dims: [-1] }}]
-output [{{ name: "slept" data_type: TYPE_FP32 dims: [-1] }}, {{ name: "turn" data_type: TYPE_INT64 dims: [-1] }}]
+output [{{ name: "slept" data_type: TYPE_FP32 dims: [-1] }}]
+output [{{ name: "turn" data_type: TYPE_INT64 dims: [-1] }}]
 instance_group [{{ count: 1 kind: KIND_CPU }}]
 {more}
 """
@@ -41,3 +42,51 @@ def add_python_model(root, name, code=SLEEPER, rows=1, more="", config=None):
     (root / name / "1").mkdir(parents=True)
     (root / name / "1/model.py").write_text(code)
     (root / name / "config.pbtxt").write_text(config or SLEEPER_CONFIG.format(rows=rows, more=more))
+
+
+HOLDER = """
+import pathlib, time
+import numpy as np
+import triton_python_backend_utils as pb_utils
+
+class TritonPythonModel:
+    '''Holds each request until the file that it names exists, and leaves word of what became of it.'''
+    served = 0
+
+    def execute(self, requests):
+        return [self.hold(request) for request in requests]
+
+    def hold(self, request):
+        path = pathlib.Path(pb_utils.get_input_tensor_by_name(request, "path").as_numpy()[0].decode())
+        path.with_suffix(".began").touch()
+        deadline = time.monotonic() + 100
+        while not path.exists() and time.monotonic() < deadline:
+            if request.is_cancelled():
+                path.with_suffix(".cancelled").touch()
+                break
+            time.sleep(0.005)
+        self.served += 1
+        return pb_utils.InferenceResponse([pb_utils.Tensor("turn", np.array([self.served], np.int64))])
+"""
+HOLDER_CONFIG = """
+backend: "python"
+input [{ name: "path" data_type: TYPE_STRING dims: [1] }]
+output [{ name: "turn" data_type: TYPE_INT64 dims: [1] }]
+instance_group [{ count: 1 kind: KIND_CPU }]
+"""
+ECHO = """
+import triton_python_backend_utils as pb_utils
+
+class TritonPythonModel:
+    def execute(self, requests):
+        return [
+            pb_utils.InferenceResponse([pb_utils.Tensor(t.name() + "_out", t.as_numpy()) for t in request.inputs()])
+            for request in requests
+        ]
+"""
+ECHO_TYPES = ("BOOL", "UINT8", "INT32", "UINT64", "FP16", "FP32", "STRING")
+ECHO_CONFIG = 'backend: "python"\nmax_batch_size: 8\n' + "".join(
+    f'input [{{ name: "{name}" data_type: TYPE_{name} dims: [-1] optional: true }}]\n'
+    f'output [{{ name: "{name}_out" data_type: TYPE_{name} dims: [-1] }}]\n'
+    for name in ECHO_TYPES
+)

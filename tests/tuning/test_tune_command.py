@@ -10,13 +10,13 @@ from control_plane.triton.configs import parameter, read_config
 from control_plane.triton.server import TritonServer
 from tests.support.commands import assert_refused, headway
 
-LOOSE = "\ufeffname: loose\r\nattainment: 90%\r\nttft: 20s\r\ntpot: 5s\r\nlatency: 20s\r\nmax_batch_delay: 2ms\r\n"
+LOOSE = "\ufeffname: loose\r\nattainment: 90%\r\nttft: 20s\r\nlatency: 20s\r\nmax_batch_delay: 2ms\r\n"
 
 
 def test_both_models_are_tuned_proven_and_selected_by_triton(own_repository, tmp_path):
     (tmp_path / "sla.yaml").write_text(LOOSE)
     own_configs = {path: path.read_bytes() for path in own_repository.root.glob("*/config.pbtxt")}
-    result = headway("tune", "--sla", "sla.yaml", "--budget", "45s", "--seed", 1, "--json", cwd=tmp_path)
+    result = headway("tune", "--sla", "sla.yaml", "--budget", "40s", "--seed", 1, "--json", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     document = json.loads(result.stdout)
     chat, embed = document["models"]

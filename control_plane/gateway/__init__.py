@@ -1,0 +1,1 @@
+"""The KServe and OpenAI front ends, over one request pipeline."""

@@ -1,0 +1,120 @@
+"""The books of one request: its quota, deadline, metrics and span, closed exactly once."""
+
+import asyncio
+import math
+import time
+
+from control_plane.gateway.callers import Caller
+from control_plane.gateway.catalog import Model
+from control_plane.gateway.errors import Cancelled, DeadlinePassed, OverQuota, RequestError, TooLarge
+from control_plane.gateway.flight import Reply
+from control_plane.gateway.metrics import Metrics
+from control_plane.gateway.tracing import Tracer
+from control_plane.gateway.work import Event, Work
+
+# A gRPC client cancels at its deadline, which the gateway then sees a moment before its own timer.
+_DEADLINE_SLACK_S = 0.01
+
+
+class Account:
+    def __init__(self, caller: Caller, model: Model, work: Work, metrics: Metrics, tracer: Tracer) -> None:
+        """Takes the tenant's quota, or refuses."""
+        self._caller, self._metrics, self._tracer = caller, metrics, tracer
+        self._info = model.info
+        self._streams = work.parts[0].streams
+        self._taken_tokens = work.expected_tokens
+        self._take_quota()
+        self._output_tokens = 0
+        self._first_at = self._last_at = 0.0
+        self._timer: asyncio.TimerHandle | None = None
+        self.cacheable = False
+        self._span, self.trace_metadata = tracer.begin(caller, model.info.name)
+
+    def watch_deadline(self, reply: Reply) -> None:
+        if self._caller.deadline_at < math.inf and not reply.ended:
+            left_s = self._caller.deadline_at - time.monotonic()
+            self._timer = asyncio.get_running_loop().call_later(left_s, reply.end, self._too_late())
+
+    def saw(self, event: Event) -> None:
+        self._last_at = time.monotonic()
+        self._first_at = self._first_at or self._last_at
+        self._output_tokens += event.tokens
+
+    def close(self, reply: Reply, error: RequestError | None) -> None:
+        now, caller, flight = time.monotonic(), self._caller, reply.flight
+        if self._timer:
+            self._timer.cancel()
+        if isinstance(error, Cancelled) and now > caller.deadline_at - _DEADLINE_SLACK_S:
+            error = self._too_late()
+        labels = (self._info.name, caller.sla.name, caller.tenant.name)
+        series = self._metrics.series
+        refused = error is not None and error.refused and not self._first_at
+        computed = reply.cache == "miss" and flight.sent_at is not None and not refused
+        prompt_tokens = sum(flight.source.prompt_tokens) if computed else 0
+        output_tokens = self._output_tokens if computed else 0
+        if error and refused:
+            caller.tenant.quota.refund(self._taken_tokens, now)
+            self._metrics.refused(labels, error.reason)
+        else:
+            caller.tenant.quota.settle(self._taken_tokens, prompt_tokens + output_tokens, now)
+
+        if error:
+            error.counted = True
+        outcome = "refused" if refused else error.reason if error else "ok"
+        series("requests", *labels, outcome).inc()
+        if computed and flight.sent_at:
+            series("queue", *labels).observe(flight.sent_at - caller.arrived_at)
+            series("tokens", *labels, "prompt").inc(prompt_tokens)
+            if output_tokens:
+                series("tokens", *labels, "output").inc(output_tokens)
+        if self.cacheable:
+            series("cache_requests", *labels, reply.cache).inc()
+        if not error and flight.source.model != self._info.name:
+            series("fallbacks", *labels, flight.source.model).inc()
+        met = error is None and self._observe_times(labels, now, len(flight.source.prompt_tokens))
+        # A client's own mistake or change of mind says nothing of the service.
+        if error is None or error.http_status >= 500 or (error.http_status == 429 and refused):
+            self._metrics.judge(labels, met)
+        if self._span:
+            sent_at = max(flight.sent_at or now, caller.arrived_at)
+            stages = {"queue": (caller.arrived_at, sent_at)} | ({"model": (sent_at, now)} if computed else {})
+            facts: dict[str, str | int | bool] = {"outcome": outcome, "met": met, "cache": reply.cache}
+            facts |= {
+                "served_by": flight.source.model,
+                "prompt_tokens": prompt_tokens,
+                "output_tokens": output_tokens,
+            }
+            self._tracer.end(self._span, stages, facts, error.reason if error else None)
+
+    def _observe_times(self, labels: tuple[str, str, str], now: float, parts: int) -> bool:
+        """Says whether the targets were met."""
+        series, arrived_at = self._metrics.series, self._caller.arrived_at
+        series("latency", *labels).observe(now - arrived_at)
+        targets = self._caller.sla.targets(self._info.name, streaming=self._info.decoupled)
+        if not self._info.decoupled:
+            return targets.met_by(now - arrived_at, 0)
+        gaps = max(self._output_tokens / parts - 1, 1)
+        if not self._streams:
+            # No token was seen before the last, so the targets are judged together.
+            return now - arrived_at <= (targets.ttft_s or math.inf) + gaps * (targets.tpot_s or math.inf)
+        ttft_s, tpot_s = (self._first_at or now) - arrived_at, (self._last_at - self._first_at) / gaps
+        series("ttft", *labels).observe(ttft_s)
+        if self._output_tokens > parts:
+            series("tpot", *labels).observe(tpot_s)
+        return targets.met_by(ttft_s, tpot_s)
+
+    def _take_quota(self) -> None:
+        tenant = self._caller.tenant
+        if not (exceeded := tenant.quota.take(self._taken_tokens, time.monotonic())):
+            return
+        limit = f"{exceeded.setting} of {exceeded.limit}"
+        if exceeded.retry_after_s == math.inf:
+            raise TooLarge(
+                f"the request may take {self._taken_tokens} tokens, more than the whole {limit} "
+                f"of the tenant '{tenant.name}': shorten it, or lower max_tokens"
+            )
+        raise OverQuota(f"the tenant '{tenant.name}' is at its {limit}", retry_after_s=exceeded.retry_after_s)
+
+    def _too_late(self) -> DeadlinePassed:
+        allowed_ms = (self._caller.deadline_at - self._caller.arrived_at) * 1e3
+        return DeadlinePassed(f"the request's deadline of {allowed_ms:.0f} ms passed")

@@ -1,0 +1,80 @@
+"""Answers to deterministic requests: those that are done, and those still on their way."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from control_plane.gateway.flight import Flight
+from control_plane.spec.gateway import CacheSettings
+
+# What an entry and each of its responses take in memory beyond their payload, as measured.
+_ENTRY_BYTES = 1000
+_EVENT_BYTES = 1000
+
+
+class CacheKey(NamedTuple):
+    tenant: str
+    model: str
+    load: int
+    digest: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class _Entry:
+    flight: Flight
+    expires_at: float
+    size_bytes: int
+
+
+class Cache:
+    def __init__(self, settings: CacheSettings) -> None:
+        self.size_bytes = 0
+        self.max_bytes = settings.max_size
+        self._ttl_s = settings.ttl
+        self._entries: OrderedDict[CacheKey, _Entry] = OrderedDict()  # least recently used first
+        self._in_flight: dict[CacheKey, Flight] = {}
+
+    def find(self, key: CacheKey, priority: int, now: float) -> Flight | None:
+        if entry := self._entries.get(key):
+            if entry.expires_at > now:
+                self._entries.move_to_end(key)
+                return entry.flight
+            self._drop(key)
+        flight = self._in_flight.get(key)
+        # Joining a less urgent request would mean waiting in its queue.
+        if flight and not flight.ended and flight.history is not None and flight.priority <= priority:
+            return flight
+        return None
+
+    def begin(self, key: CacheKey, flight: Flight) -> None:
+        self._in_flight[key] = flight
+
+    def end(self, key: CacheKey, flight: Flight, keep: bool, now: float) -> None:
+        # An answer that was on its way during a `clear` is not kept either.
+        if self._in_flight.get(key) is not flight:
+            return
+        del self._in_flight[key]
+        if not keep or flight.history is None:
+            return
+        size_bytes = _ENTRY_BYTES + flight.size_bytes + _EVENT_BYTES * len(flight.history)
+        if size_bytes > self.max_bytes:
+            return
+        self._drop(key)
+        self._entries[key] = _Entry(flight, now + self._ttl_s, size_bytes)
+        self.size_bytes += size_bytes
+        while self.size_bytes > self.max_bytes:
+            self._drop(next(iter(self._entries)))
+
+    def clear(self, model: str | None, tenant: str | None) -> int:
+        def matches(key: CacheKey) -> bool:
+            return model in (None, key.model) and tenant in (None, key.tenant)
+
+        self._in_flight = {key: flight for key, flight in self._in_flight.items() if not matches(key)}
+        keys = list(filter(matches, self._entries))
+        for key in keys:
+            self._drop(key)
+        return len(keys)
+
+    def _drop(self, key: CacheKey) -> None:
+        if entry := self._entries.pop(key, None):
+            self.size_bytes -= entry.size_bytes

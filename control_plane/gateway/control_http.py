@@ -1,0 +1,185 @@
+"""KServe's HTTP routes other than inference, carried to Triton as their gRPC twins."""
+
+import base64
+import binascii
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import parse_qsl
+
+from google.protobuf.descriptor import FieldDescriptor
+from tritonclient.grpc import service_pb2
+
+from control_plane.errors import brief
+from control_plane.gateway import control
+from control_plane.gateway.errors import Invalid
+from control_plane.gateway.http_exchange import Exchange, parse_json_object, to_json
+from control_plane.gateway.tensors import parameter_values
+from control_plane.gateway.upstream import SERVICE
+
+Json = dict[str, Any]
+
+
+def message_json(message: Any) -> Json:
+    """As Triton's HTTP server writes it: with default values, and with 64-bit integers as numbers."""
+    written: Json = {}
+    for field in message.DESCRIPTOR.fields:
+        value = getattr(message, field.name)
+        if field.message_type and field.message_type.GetOptions().map_entry:
+            entry = field.message_type.fields_by_name["value"]
+            written[field.name] = {str(key): _value_json(entry, each) for key, each in sorted(value.items())}
+        elif field.is_repeated:
+            written[field.name] = [_value_json(field, each) for each in value]
+        elif not field.has_presence or message.HasField(field.name):
+            written[field.name] = _value_json(field, value)
+    return written
+
+
+def _value_json(field: FieldDescriptor, value: Any) -> Any:
+    if field.message_type:
+        return message_json(value)
+    if field.enum_type:
+        return field.enum_type.values_by_number[value].name
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else value
+
+
+@dataclass(frozen=True)
+class Twin:
+    """A route: its gRPC method, that method's request from the path and body, and its response's JSON."""
+
+    method: str
+    fields: Callable[[dict[str, str], Json], Json]
+    answer: Callable[[Any], Any] = lambda _: None
+
+    async def __call__(self, exchange: Exchange) -> None:
+        control.authorize(exchange.pipeline, self.method, exchange.headers)
+        body = await exchange.body() if exchange.method == "POST" else b""
+        described = SERVICE.methods_by_name[self.method]
+        try:
+            fields = self.fields(exchange.path, parse_json_object(body) if body.strip() else {})
+            request = getattr(service_pb2, described.input_type.name)(**fields)
+        except (ValueError, TypeError, LookupError, AttributeError, binascii.Error) as error:
+            raise Invalid(f"the body does not suit {self.method}: {str(error)[:200]}") from None
+        raw = await control.forward(exchange.pipeline, self.method, request.SerializeToString())
+        response = getattr(service_pb2, described.output_type.name).FromString(raw)
+        if self.method.endswith("Ready") and not response.ready:
+            await exchange.respond(b"", 503 if self.method == "ServerReady" else 400)
+            return
+        answer = self.answer(response)
+        await exchange.respond(b"" if answer is None else to_json(answer))
+
+
+def _nothing(path: dict[str, str], body: Json) -> Json:
+    return {}
+
+
+def _model(path: dict[str, str], body: Json) -> Json:
+    return {"name": path.get("model", ""), "version": path.get("version", "")}
+
+
+def _typed(value: Any, integer_field: str) -> Json:
+    return {
+        "bool_param"
+        if isinstance(value, bool)
+        else integer_field
+        if isinstance(value, int)
+        else "string_param": value
+    }
+
+
+def _loading(path: dict[str, str], body: Json) -> Json:
+    parameters = {
+        key: {"bytes_param": base64.b64decode(value)}
+        if key.startswith("file:")
+        else _typed(value, "int64_param")
+        for key, value in body.get("parameters", {}).items()
+    }
+    return {"model_name": path["model"], "parameters": parameters}
+
+
+def _region(path: dict[str, str], body: Json) -> Json:
+    if "raw_handle" in body:
+        body["raw_handle"] = base64.b64decode(body["raw_handle"]["b64"])
+    return {"name": path.get("region", ""), **body}
+
+
+def _trace_settings(path: dict[str, str], body: Json) -> Json:
+    settings = {
+        key: {"value": [] if value is None else value if isinstance(value, list) else [str(value)]}
+        for key, value in body.items()
+    }
+    return {"model_name": path.get("model", ""), "settings": settings}
+
+
+def _trace_json(response: Any) -> Json:
+    return {
+        key: list(each.value) if key == "trace_level" else "".join(each.value)
+        for key, each in response.settings.items()
+    }
+
+
+def _index_json(response: Any) -> list[Json]:
+    return [{key: value for key, value in message_json(each).items() if value} for each in response.models]
+
+
+def _regions_json(response: Any) -> list[Json]:
+    return [message_json(region) for _, region in sorted(response.regions.items())]
+
+
+async def clear_cache(exchange: Exchange) -> None:
+    exchange.pipeline.callers.require_admin(exchange.authenticate(), "clearing the cache")
+    body = await exchange.body()
+    scope = dict(parse_qsl(exchange.query.decode(errors="replace"), keep_blank_values=True))
+    scope |= parse_json_object(body) if body.strip() else {}
+    for key, value in scope.items():
+        if key not in ("model", "tenant") or not isinstance(value, str):
+            raise Invalid(f"cannot clear by {brief(key)}: give a name as model or tenant")
+    cache = exchange.pipeline.cache
+    await exchange.respond(
+        to_json({"cleared": cache.clear(scope.get("model"), scope.get("tenant")) if cache else 0})
+    )
+
+
+def routes() -> list[tuple[str, str, Callable[[Exchange], Awaitable[None]]]]:
+    """Each route's methods, path and handler."""
+    trace = Twin("TraceSetting", _trace_settings, _trace_json)
+    logging = Twin(
+        "LogSettings",
+        lambda _, body: {"settings": {key: _typed(value, "uint32_param") for key, value in body.items()}},
+        lambda response: parameter_values(response.settings),
+    )
+    table: list[tuple[str, str, Callable[[Exchange], Awaitable[None]]]] = [
+        ("GET", "/v2", Twin("ServerMetadata", _nothing, message_json)),
+        ("GET", "/v2/health/live", Twin("ServerLive", _nothing)),
+        ("GET", "/v2/health/ready", Twin("ServerReady", _nothing)),
+        ("GET", "/v2/models/stats", Twin("ModelStatistics", _nothing, message_json)),
+        ("POST", "/v2/repository/index", Twin("RepositoryIndex", lambda _, body: body, _index_json)),
+        ("POST", "/v2/repository/models/{model}/load", Twin("RepositoryModelLoad", _loading)),
+        ("POST", "/v2/repository/models/{model}/unload", Twin("RepositoryModelUnload", _loading)),
+        ("GET POST", "/v2/trace/setting", trace),
+        ("GET POST", "/v2/models/{model}/trace/setting", trace),
+        ("GET POST", "/v2/logging", logging),
+        ("POST", "/headway/cache/clear", clear_cache),
+    ]
+    for model in ("/v2/models/{model}", "/v2/models/{model}/versions/{version}"):
+        table += [
+            ("GET", model, Twin("ModelMetadata", _model, message_json)),
+            ("GET", f"{model}/ready", Twin("ModelReady", _model)),
+            (
+                "GET",
+                f"{model}/config",
+                Twin("ModelConfig", _model, lambda response: message_json(response.config)),
+            ),
+            ("GET", f"{model}/stats", Twin("ModelStatistics", _model, message_json)),
+        ]
+    for kind in ("System", "Cuda"):
+        root = f"/v2/{kind.lower()}sharedmemory"
+        table.append(
+            ("POST", f"{root}/region/{{region}}/register", Twin(f"{kind}SharedMemoryRegister", _region))
+        )
+        for place in (root, f"{root}/region/{{region}}"):
+            table.append(
+                ("GET", f"{place}/status", Twin(f"{kind}SharedMemoryStatus", _region, _regions_json))
+            )
+            table.append(("POST", f"{place}/unregister", Twin(f"{kind}SharedMemoryUnregister", _region)))
+    return table

@@ -1,0 +1,133 @@
+"""Why a request was not answered. Each error knows its status in both protocols."""
+
+import math
+import re
+
+import grpc
+
+from control_plane.errors import BadInput
+
+Code = grpc.StatusCode
+
+
+class RequestError(Exception):
+    http_status = 500
+    grpc_code = Code.INTERNAL
+    reason = "failed"
+    # A refused request did no work, so it spends no quota.
+    refused = True
+    # Whether another model might take the request.
+    try_fallback = False
+
+    def __init__(
+        self, message: str, *, retry_after_s: float | None = None, parameter: str | None = None
+    ) -> None:
+        # A message may quote a client's text, which need not be valid Unicode.
+        super().__init__(message.encode(errors="backslashreplace").decode()[:1500])
+        self.retry_after = None if retry_after_s is None else str(max(1, math.ceil(retry_after_s)))
+        self.parameter = parameter
+        self.counted = False  # in the metrics
+
+
+class Failed(RequestError):
+    refused = False
+
+
+class Invalid(RequestError):
+    http_status, grpc_code, reason = 400, Code.INVALID_ARGUMENT, "invalid"
+
+
+class TooLong(Invalid):
+    reason, try_fallback = "context_length_exceeded", True
+
+
+class Unauthenticated(RequestError):
+    http_status, grpc_code, reason = 401, Code.UNAUTHENTICATED, "unauthenticated"
+
+
+class Forbidden(RequestError):
+    http_status, grpc_code, reason = 403, Code.PERMISSION_DENIED, "forbidden"
+
+
+class NotFound(RequestError):
+    http_status, grpc_code, reason = 404, Code.NOT_FOUND, "not_found"
+
+
+class UploadStalled(RequestError):
+    http_status, grpc_code, reason = 408, Code.DEADLINE_EXCEEDED, "upload_stalled"
+
+
+class TooLarge(RequestError):
+    http_status, grpc_code, reason = 413, Code.RESOURCE_EXHAUSTED, "too_large"
+
+
+class OverQuota(RequestError):
+    http_status, grpc_code, reason = 429, Code.RESOURCE_EXHAUSTED, "over_quota"
+
+
+class Shed(RequestError):
+    http_status, grpc_code, reason = 429, Code.RESOURCE_EXHAUSTED, "would_miss"
+    try_fallback = True
+
+
+class QueueFull(Shed):
+    reason = "queue_full"
+
+
+class SlowReader(Failed):
+    http_status, grpc_code, reason = 429, Code.RESOURCE_EXHAUSTED, "slow_reader"
+
+
+class Cancelled(Failed):
+    http_status, grpc_code, reason = 499, Code.CANCELLED, "cancelled"
+
+
+class Unsupported(RequestError):
+    http_status, grpc_code, reason = 501, Code.UNIMPLEMENTED, "unsupported"
+
+
+class Unavailable(RequestError):
+    http_status, grpc_code, reason = 503, Code.UNAVAILABLE, "unavailable"
+    try_fallback = True
+
+
+class DeadlinePassed(Failed):
+    http_status, grpc_code, reason = 504, Code.DEADLINE_EXCEEDED, "deadline"
+
+
+_BY_CODE = {
+    kind.grpc_code: kind
+    for kind in (Invalid, Unauthenticated, Forbidden, NotFound, Unsupported, Unavailable, DeadlinePassed)
+}
+# Headway's engines, then vLLM and OpenAI.
+TOO_LONG = re.compile(r"of prompt and answer together|but the limit is \d+|maximum (model|context) length")
+
+
+def from_triton(error: grpc.aio.AioRpcError) -> RequestError:
+    """Triton says UNAVAILABLE for a full queue, an expired request and an outage alike."""
+    code, message = error.code(), error.details() or ""
+    if code is Code.UNAVAILABLE and re.search("Exceeds maximum queue size|queue is full", message):
+        return QueueFull(message, retry_after_s=1)
+    if code is Code.UNAVAILABLE and "timeout expired" in message:
+        return DeadlinePassed(message)
+    if code is Code.RESOURCE_EXHAUSTED:
+        retry_after = (error.trailing_metadata() or {}).get("retry-after", "")
+        return Shed(message, retry_after_s=int(retry_after)) if retry_after.isdecimal() else TooLarge(message)
+    if "Request for unknown model" in message:
+        return NotFound(message)
+    if code in (Code.UNAVAILABLE, Code.CANCELLED):
+        return Unavailable(f"Triton is not available: {message[:300]}", retry_after_s=1)
+    if code in (Code.ALREADY_EXISTS, Code.INVALID_ARGUMENT):
+        return (TooLong if TOO_LONG.search(message) else Invalid)(message)
+    return _BY_CODE.get(code, Failed)(message)
+
+
+def as_request_error(error: BaseException) -> RequestError:
+    if isinstance(error, RequestError):
+        return error
+    if isinstance(error, grpc.aio.AioRpcError):
+        return from_triton(error)
+    if isinstance(error, BadInput):
+        return Invalid(str(error))
+    # Only the kind is told: the message could hold another tenant's text.
+    return Failed(f"the gateway failed with {type(error).__name__}")

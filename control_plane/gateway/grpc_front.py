@@ -1,0 +1,213 @@
+"""KServe v2 over gRPC, with health and reflection."""
+
+import asyncio
+import functools
+import time
+from collections.abc import AsyncIterator
+from typing import Any, NoReturn
+
+import grpc
+from google.protobuf.message import DecodeError
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+from tritonclient.grpc import service_pb2
+
+from control_plane.gateway import control, kserve
+from control_plane.gateway.callers import Tenant
+from control_plane.gateway.errors import Invalid, RequestError, as_request_error
+from control_plane.gateway.flight import Reply
+from control_plane.gateway.pipeline import Pipeline
+from control_plane.gateway.tensors import InferRequest
+from control_plane.gateway.upstream import SERVICE
+
+# Past this many unanswered requests, a stream is not read until some are answered.
+MAX_OPEN_ON_A_STREAM = 4096
+Context = Any
+
+
+def grpc_server(pipeline: Pipeline) -> grpc.aio.Server:
+    front = _Front(pipeline)
+    handlers = {
+        method.name: grpc.unary_unary_rpc_method_handler(functools.partial(front.control, method.name))
+        for method in SERVICE.methods
+    }
+    handlers["ModelInfer"] = grpc.unary_unary_rpc_method_handler(front.infer)
+    handlers["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(front.stream)
+    server = grpc.aio.server(
+        options=[
+            ("grpc.max_receive_message_length", pipeline.config.file.limits.max_body),
+            ("grpc.max_send_message_length", -1),
+            # Or a second gateway on the same port would silently take half the calls.
+            ("grpc.so_reuseport", 0),
+            # gRPC's own queue would cancel part of a large burst before the gateway saw it.
+            ("grpc.server.max_pending_requests", 100_000),
+            ("grpc.server.max_pending_requests_hard_limit", 100_000),
+        ]
+    )
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)])
+    health_pb2_grpc.add_HealthServicer_to_server(_Health(pipeline), server)
+    reflection.enable_server_reflection(
+        [SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME], server
+    )
+    return server
+
+
+class _Health(health_pb2_grpc.HealthServicer):  # type: ignore[misc]
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+
+    async def Check(self, request: Any, context: Context) -> Any:
+        if request.service not in ("", SERVICE.full_name):
+            await context.abort(grpc.StatusCode.NOT_FOUND, "unknown service")
+        statuses = health_pb2.HealthCheckResponse
+        return statuses(
+            status=statuses.SERVING if await control.is_ready(self._pipeline) else statuses.NOT_SERVING
+        )
+
+
+class _Front:
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+
+    async def control(self, method: str, request: bytes, context: Context) -> bytes:
+        try:
+            control.authorize(self._pipeline, method, dict(context.invocation_metadata()))
+            return await control.forward(self._pipeline, method, request)
+        except RequestError as error:
+            await _abort(context, error)
+
+    async def infer(self, raw: bytes, context: Context) -> bytes:
+        arrived_at, headers = time.monotonic(), dict(context.invocation_metadata())
+        try:
+            tenant = self._tenant(headers)
+            request = _parse(self._pipeline, raw, tenant)
+            with await kserve.submit(
+                self._pipeline,
+                request,
+                tenant,
+                headers,
+                arrived_at,
+                streaming_hint="ModelStreamInfer",
+                timeout_s=context.time_remaining(),
+            ) as reply:
+                (event,) = await reply.collect()
+        except RequestError as error:
+            await _abort(context, error)
+        # Sent with the status. Initial metadata would cost a write of its own.
+        context.set_trailing_metadata(tuple(reply.headers.items()))
+        return bytes(kserve.response_for(request, event).SerializeToString())
+
+    async def stream(self, requests: AsyncIterator[bytes], context: Context) -> None:
+        headers = dict(context.invocation_metadata())
+        try:
+            await _Stream(self._pipeline, context, self._tenant(headers), headers).serve(requests)
+        except RequestError as error:
+            await _abort(context, error)
+
+    def _tenant(self, headers: dict[str, str]) -> Tenant:
+        try:
+            return self._pipeline.callers.tenant(headers)
+        except RequestError as error:
+            raise self._pipeline.turned_away(error, None, None, "") from None
+
+
+class _Stream:
+    """As in Triton, an error ends only its own request, and models that answer once do so in order."""
+
+    def __init__(self, pipeline: Pipeline, context: Context, tenant: Tenant, headers: dict[str, str]) -> None:
+        self._pipeline, self._context, self._tenant, self._headers = pipeline, context, tenant, headers
+        self._ends_on_error = headers.get("triton_grpc_error") == "true"
+        self._writing = asyncio.Lock()
+        self._has_written = False
+        self._room = asyncio.Semaphore(MAX_OPEN_ON_A_STREAM)
+        self._last_in_order: asyncio.Task[None] | None = None
+
+    async def serve(self, requests: AsyncIterator[bytes]) -> None:
+        try:
+            async with asyncio.TaskGroup() as group:
+                async for raw in requests:
+                    await self._room.acquire()
+                    await self._begin(raw, group)
+        except ExceptionGroup as errors:
+            raise as_request_error(errors.exceptions[0]) from None
+
+    async def _begin(self, raw: bytes, group: asyncio.TaskGroup) -> None:
+        """Requests are submitted here, one after another, so that they are queued in the order sent."""
+        request, reply = service_pb2.ModelInferRequest(), None
+        try:
+            request = _parse(self._pipeline, raw, self._tenant)
+            reply = await kserve.submit(
+                self._pipeline,
+                request,
+                self._tenant,
+                self._headers,
+                time.monotonic(),
+                streaming_hint=None,
+                timeout_s=self._context.time_remaining(),
+            )
+        except RequestError as error:
+            outcome: Reply | RequestError = error
+        else:
+            outcome = reply
+        model = self._pipeline.catalog.models.get(request.model_name)
+        in_order = not (model and model.info.decoupled)
+        task = group.create_task(self._answer(request, outcome, self._last_in_order if in_order else None))
+        if in_order:
+            self._last_in_order = task
+        # A task that is cancelled before its first step runs none of its own clean-up.
+        task.add_done_callback(lambda _: self._done(reply))
+
+    def _done(self, reply: Reply | None) -> None:
+        self._room.release()
+        if reply:
+            reply.close()
+
+    async def _answer(
+        self, request: InferRequest, outcome: Reply | RequestError, after: asyncio.Task[None] | None
+    ) -> None:
+        if after and not after.done():
+            await asyncio.wait([after])
+        del after  # or each task would keep all those before it alive
+        try:
+            if isinstance(outcome, RequestError):
+                raise outcome
+            async for event in outcome:
+                message = service_pb2.ModelStreamInferResponse(
+                    infer_response=kserve.response_for(request, event)
+                )
+                # A stream's metadata cannot speak for each of its requests.
+                if outcome.cache != "miss":
+                    message.infer_response.parameters["x-headway-cache"].string_param = outcome.cache
+                await self._write(message, outcome)
+        except RequestError as error:
+            if self._ends_on_error:
+                raise
+            retry = f" (retry after {error.retry_after} s)" if error.retry_after else ""
+            message = service_pb2.ModelStreamInferResponse(
+                error_message=f"{error.grpc_code.name}: {error}{retry}"
+            )
+            message.infer_response.id = request.id
+            message.infer_response.parameters["triton_final_response"].bool_param = True
+            await self._write(message, None)
+
+    async def _write(self, message: Any, reply: Reply | None) -> None:
+        async with self._writing:
+            if not self._has_written and reply:
+                await self._context.send_initial_metadata(tuple(reply.headers.items()))
+            self._has_written = True
+            await self._context.write(message.SerializeToString())
+
+
+def _parse(pipeline: Pipeline, raw: bytes, tenant: Tenant) -> InferRequest:
+    try:
+        return service_pb2.ModelInferRequest.FromString(raw)
+    except DecodeError:
+        raise pipeline.turned_away(
+            Invalid("the request is not a valid ModelInferRequest"), tenant, None, ""
+        ) from None
+
+
+async def _abort(context: Context, error: RequestError) -> NoReturn:
+    metadata = (("retry-after", error.retry_after),) if error.retry_after else ()
+    await context.abort(error.grpc_code, str(error), metadata)
+    raise AssertionError("abort does not return")

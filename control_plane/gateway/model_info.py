@@ -1,0 +1,140 @@
+"""What the gateway needs to know of a model, read from its config in Triton."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from tritonclient.grpc import model_config_pb2
+
+from control_plane.engine.settings import DecoderSettings
+from control_plane.errors import brief, suggest
+from control_plane.gateway.errors import Invalid
+from control_plane.gateway.tensors import InferRequest
+from control_plane.scheduling.gate import Capacity, batcher_in_flight, decoder_in_flight
+from control_plane.triton.configs import Engine, ModelConfig, engine_of, instance_count, parameter, parameters
+
+IN_FLIGHT_PARAMETER = "max_in_flight"
+# A decoupled model queues inside itself, where its config says nothing. This is vLLM's default cap.
+_DECOUPLED_IN_FLIGHT = 256
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    datatype: str
+    dims: tuple[int, ...]  # with the batch dimension, if there is one
+    optional: bool
+    is_shape_tensor: bool
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    name: str
+    config: ModelConfig
+    versions: tuple[str, ...]
+    members: tuple["ModelInfo", ...] = ()  # of an ensemble
+
+    @cached_property
+    def inputs(self) -> dict[str, TensorSpec]:
+        batch = (-1,) if self.batched else ()
+        return {
+            each.name: TensorSpec(
+                model_config_pb2.DataType.Name(each.data_type)
+                .removeprefix("TYPE_")
+                .replace("STRING", "BYTES"),
+                (*batch, *each.dims),
+                each.optional,
+                each.is_shape_tensor,
+            )
+            for each in self.config.input
+        }
+
+    @cached_property
+    def batched(self) -> bool:
+        return bool(self.config.max_batch_size > 0)
+
+    @cached_property
+    def decoupled(self) -> bool:
+        return bool(self.config.model_transaction_policy.decoupled) or any(m.decoupled for m in self.members)
+
+    @cached_property
+    def stateful(self) -> bool:
+        return bool(self.config.HasField("sequence_batching")) or any(m.stateful for m in self.members)
+
+    @cached_property
+    def is_llm(self) -> bool:
+        """Whether it has the tensors of Triton's vLLM backend."""
+        return self.decoupled and {"text_input", "sampling_parameters", "stream"} <= self.inputs.keys()
+
+    @cached_property
+    def is_own_decoder(self) -> bool:
+        return engine_of(self.config) is Engine.DECODER
+
+    @cached_property
+    def is_embedder(self) -> bool:
+        return "text" in self.inputs and any(output.name == "embedding" for output in self.config.output)
+
+    @cached_property
+    def may_stall(self) -> bool:
+        return has_queue_policy(self.config)
+
+    @cached_property
+    def merges_rows(self) -> bool:
+        """Whether Triton joins requests into batches, so that what is in flight counts in rows."""
+        batches = self.config.HasField("dynamic_batching") or self.stateful
+        return self.batched and (batches or any(member.merges_rows for member in self.members))
+
+    def capacity(self, max_in_flight: int | None = None) -> Capacity:
+        instances = instance_count(self.config)
+        if self.is_own_decoder:
+            parallel = instances * DecoderSettings.read(parameters(self.config)).max_running_requests
+            limit = decoder_in_flight(parallel)
+        elif self.decoupled:
+            parallel = limit = _DECOUPLED_IN_FLIGHT
+        else:
+            rows = max(self.config.dynamic_batching.preferred_batch_size, default=self.config.max_batch_size)
+            parallel = instances * (rows if self.merges_rows else 1)
+            parallel = max([parallel, *(member.capacity().parallel_rows for member in self.members)])
+            limit = batcher_in_flight(parallel) * max(1, len(self.members))
+        tuned = parameter(self.config, IN_FLIGHT_PARAMETER)
+        limit = max_in_flight or (int(tuned) if tuned.isdecimal() else 0) or limit
+        return Capacity(limit, min(parallel, limit), self.decoupled, self.is_own_decoder)
+
+    def checked_rows(self, request: InferRequest) -> int:
+        """Refuses a wrong shape at once, as Triton would only after the wait. Returns the batch's rows."""
+        rows = 1
+        for tensor in request.inputs:
+            if not (spec := self.inputs.get(tensor.name)):
+                name = tensor.name
+                raise Invalid(
+                    f"the model '{self.name}' has no input {brief(name)}: {suggest(name, self.inputs)}"
+                )
+            if tensor.datatype != spec.datatype:
+                raise Invalid(
+                    f"the input '{tensor.name}' must be {spec.datatype}, not {brief(tensor.datatype)}"
+                )
+            if spec.is_shape_tensor:
+                continue
+            shape = tensor.shape
+            if len(shape) != len(spec.dims) or any(
+                size < 0 or wanted not in (-1, size) for size, wanted in zip(shape, spec.dims, strict=True)
+            ):
+                raise Invalid(
+                    f"the input '{tensor.name}' must have the shape {list(spec.dims)}, not {shape[:9]}"
+                )
+            if self.batched:
+                rows = shape[0]
+        if self.batched and not 0 < rows <= self.config.max_batch_size:
+            limit = self.config.max_batch_size
+            raise Invalid(f"the batch size must be from 1 to {limit} for '{self.name}', not {rows}")
+        return rows
+
+
+def has_queue_policy(config: ModelConfig) -> bool:
+    """With any of these, Triton's batcher can sleep for half a second while work is queued."""
+    batching = config.dynamic_batching
+    policy = batching.default_queue_policy
+    return bool(
+        batching.priority_levels
+        or policy.max_queue_size
+        or policy.default_timeout_microseconds
+        or policy.allow_timeout_override
+    )

@@ -1,0 +1,138 @@
+"""Turns OpenAI's requests into calls to a model."""
+
+import json
+import struct
+
+from control_plane.engine.sampling import DEFAULT_MAX_TOKENS
+from control_plane.gateway import tensors
+from control_plane.gateway.catalog import Model
+from control_plane.gateway.errors import Invalid
+from control_plane.gateway.openai_requests import Chat, Completion, Embeddings, Generation
+from control_plane.gateway.tokenizing import BYTES_A_TOKEN, Message, TextCodec
+from control_plane.gateway.work import Part, Work, make_part
+
+# When turns are dropped for an answer of no stated length, this share of the context is kept free for it.
+_ANSWER_SHARE = 0.25
+
+
+async def chat_work(body: Chat, truncate: bool, model: Model) -> Work:
+    _require_llm(model)
+    codec, messages = _codec(model), body.messages
+    max_tokens = body.max_completion_tokens or body.max_tokens
+    text, tokens = await codec.chat_prompt(messages)
+    if model.context_tokens and truncate and len(tokens) + (max_tokens or 1) > model.context_tokens:
+        room = model.context_tokens - (max_tokens or int(_ANSWER_SHARE * model.context_tokens))
+        messages = await _latest_turns(codec, messages, room)
+        text, tokens = await codec.chat_prompt(messages)
+    parts = [
+        await _generation_part(model, body, max_tokens, choice, text, tokens) for choice in range(body.n)
+    ]
+    return Work(parts, messages, len(body.messages) - len(messages))
+
+
+async def _latest_turns(codec: TextCodec, messages: list[Message], room_tokens: int) -> list[Message]:
+    """Drops as few of the oldest turns as will do. System messages and the last turn always stay."""
+    turn_starts = [index for index, message in enumerate(messages) if message["role"] == "user"] or [0]
+
+    def kept(turn: int) -> list[Message]:
+        return [m for index, m in enumerate(messages) if index >= turn_starts[turn] or m["role"] == "system"]
+
+    low, high = 0, len(turn_starts) - 1
+    while low < high:
+        middle = (low + high) // 2
+        if len((await codec.chat_prompt(kept(middle)))[1]) <= room_tokens:
+            high = middle
+        else:
+            low = middle + 1
+    return kept(low)
+
+
+async def completion_work(body: Completion, model: Model) -> Work:
+    _require_llm(model)
+    parts = []
+    for prompt in body.prompt:
+        if isinstance(prompt, str):
+            text, tokens = prompt, None
+        else:
+            takes_ids = "input_ids" in model.info.inputs and not model.codec
+            text, tokens = "" if takes_ids else decoded(model, prompt), prompt
+        for choice in range(body.n):
+            parts.append(
+                await _generation_part(
+                    model, body, body.max_tokens or DEFAULT_MAX_TOKENS, choice, text, tokens
+                )
+            )
+    return Work(parts)
+
+
+async def embedding_work(body: Embeddings, model: Model) -> Work:
+    info = model.info
+    if not info.is_embedder:
+        raise Invalid(f"'{info.name}' is not an embedding model", parameter="model")
+    if not all(isinstance(text, str) for text in body.input):
+        # Clients that send ids make them with OpenAI's tokenizer, so they would mean other words here.
+        raise Invalid("input as token ids is not supported for embeddings: send text", parameter="input")
+    counts = (
+        await model.codec.count(body.input)
+        if model.codec
+        else [1 + len(t) // BYTES_A_TOKEN for t in body.input]
+    )
+    rows = max(1, min(info.config.max_batch_size, model.turnstile.gate.capacity.limit_rows))
+    parts = []
+    for start in range(0, len(body.input), rows):
+        texts = body.input[start : start + rows]
+        request = tensors.new_request(info.name)
+        shape = [len(texts), *[1] * (len(info.inputs["text"].dims) - 1)]
+        tensors.add_input(
+            request, "text", "BYTES", shape, tensors.pack_strings(text.encode() for text in texts)
+        )
+        parts.append(await make_part(model, request, sum(counts[start : start + rows])))
+    return Work(parts)
+
+
+def decoded(model: Model, tokens: list[int]) -> str:
+    codec = _codec(model)
+    if max(tokens) >= codec.vocabulary:
+        raise Invalid(f"token ids must be from 0 to {codec.vocabulary - 1}", parameter="prompt")
+    return codec.decode(tokens)
+
+
+async def _generation_part(
+    model: Model, body: Generation, max_tokens: int | None, choice: int, text: str, tokens: list[int] | None
+) -> Part:
+    inputs = model.info.inputs
+    request = tensors.new_request(model.info.name)
+
+    def ones(name: str) -> list[int]:
+        return [1] * len(inputs[name].dims)
+
+    if tokens and "input_ids" in inputs:
+        shape = [*ones("input_ids")[1:], len(tokens)]
+        tensors.add_input(request, "input_ids", "INT32", shape, struct.pack(f"<{len(tokens)}i", *tokens))
+    else:
+        tensors.add_input(
+            request, "text_input", "BYTES", ones("text_input"), tensors.pack_strings([text.encode()])
+        )
+    sampling = tensors.pack_strings([json.dumps(body.sampling(max_tokens, choice)).encode()])
+    tensors.add_input(request, "sampling_parameters", "BYTES", ones("sampling_parameters"), sampling)
+    # Always a stream, so that the first token's time is known.
+    for name in ("stream", "return_finish_reason", "return_num_input_tokens", "return_num_output_tokens"):
+        if name in inputs:
+            tensors.add_flag(request, name, ones(name))
+    part = await make_part(model, request, len(tokens) if tokens else None)
+    part.prompt_text = text
+    return part
+
+
+def _require_llm(model: Model) -> None:
+    if not model.info.is_llm:
+        raise Invalid(f"'{model.info.name}' is not a text generation model", parameter="model")
+
+
+def _codec(model: Model) -> TextCodec:
+    if model.codec is None:
+        name = model.info.name
+        raise Invalid(
+            f"the gateway has no tokenizer for '{name}': set models.{name}.tokenizer", parameter="model"
+        )
+    return model.codec

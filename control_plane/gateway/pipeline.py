@@ -1,0 +1,129 @@
+"""The one path of every inference request, whichever protocol it came by."""
+
+import asyncio
+import time
+from collections.abc import Coroutine
+from pathlib import Path
+from typing import Any
+
+from control_plane.gateway.account import Account
+from control_plane.gateway.cache import Cache, CacheKey
+from control_plane.gateway.callers import Caller, Callers, Tenant
+from control_plane.gateway.catalog import Catalog, Model
+from control_plane.gateway.errors import RequestError, Unavailable, as_request_error
+from control_plane.gateway.executor import Executor, source_of
+from control_plane.gateway.flight import Flight, Reply
+from control_plane.gateway.metrics import Metrics
+from control_plane.gateway.tracing import Tracer
+from control_plane.gateway.upstream import Upstream
+from control_plane.gateway.work import Builder, Work
+from control_plane.spec.gateway import GatewayConfig
+
+
+class Pipeline:
+    def __init__(
+        self, config: GatewayConfig, upstream: Upstream, repository: Path | None, only: frozenset[str]
+    ) -> None:
+        self.config = config
+        self.upstream = upstream
+        self.callers = Callers(config)
+        self.catalog = Catalog(upstream, config, repository, only)
+        self.cache = Cache(config.file.cache) if config.file.cache else None
+        self.metrics = Metrics(upstream, self.catalog, self.cache)
+        self.draining = False
+        self._tracer = Tracer(config.file.tracing)
+        self._executor = Executor(config, upstream, self.catalog)
+        self._open_replies: set[Reply] = set()
+        self.metrics.open_requests.set_function(lambda: len(self._open_replies))
+
+    async def model(self, name: str) -> Model:
+        # A model that has been unloaded is still known, and its fallbacks can stand in for it.
+        return (
+            self._executor.has_fallback(name) and self.catalog.models.get(name)
+        ) or await self.catalog.get(name)
+
+    async def submit(self, caller: Caller, model_name: str, build: Builder) -> Reply:
+        """Raises if the request is refused before it is queued; later errors come from the reply."""
+        if self.draining:
+            raise Unavailable("the gateway is shutting down", retry_after_s=1)
+        model = await self.model(model_name)
+        work = await build(model)
+        if work.too_long and not self._executor.has_fallback(model_name):
+            raise work.too_long
+        account = Account(caller, model, work, self.metrics, self._tracer)
+
+        def close(reply: Reply, error: RequestError | None) -> None:
+            self._open_replies.discard(reply)
+            account.close(reply, error)
+
+        key = self._cache_key(caller, model, work)
+        account.cacheable = key is not None
+        found = self.cache.find(key, caller.sla.priority, time.monotonic()) if self.cache and key else None
+        if found:
+            reply = Reply(found, "hit" if found.ended else "shared", account.saw, close)
+        else:
+            flight = Flight(
+                source_of(model_name, work),
+                caller.sla.priority,
+                self.cache.max_bytes if self.cache and key else 0,
+            )
+            execution = self._executor.execute(flight, caller, model, work, build, account.trace_metadata)
+            self._start(flight, execution, key)
+            reply = Reply(flight, "miss", account.saw, close)
+        if reply.flight.ended:
+            reply.end(None)
+        if not reply.ended:
+            self._open_replies.add(reply)
+        account.watch_deadline(reply)
+        return reply
+
+    def turned_away(
+        self, failure: BaseException, tenant: Tenant | None, caller: Caller | None, model: str
+    ) -> RequestError:
+        """Counts a request that was refused before it had a reply."""
+        error = as_request_error(failure)
+        if error.counted:
+            return error
+        error.counted = True
+        known_model = model if model in self.catalog.models else ""
+        labels = (known_model, caller.sla.name if caller else "", tenant.name if tenant else "")
+        self.metrics.refused(labels, error.reason)
+        self.metrics.series("requests", *labels, "refused").inc()
+        return error
+
+    async def drain(self, timeout_s: float) -> None:
+        """Refuses new requests, and gives those under way this long to finish."""
+        self.draining = True
+        ends_at = time.monotonic() + timeout_s
+        try:
+            while self._open_replies and time.monotonic() < ends_at:
+                await asyncio.sleep(0.02)
+        finally:
+            for reply in list(self._open_replies):
+                reply.end(
+                    Unavailable("the gateway shut down before the answer was complete", retry_after_s=1)
+                )
+
+    async def close(self) -> None:
+        await self._executor.remote.close()
+        await self.upstream.close()
+        await asyncio.to_thread(self._tracer.close)
+
+    def _cache_key(self, caller: Caller, model: Model, work: Work) -> CacheKey | None:
+        name = model.info.name
+        if not self.cache or caller.skips_cache or not self.config.file.model(name).cache:
+            return None
+        if not all(part.deterministic for part in work.parts):
+            return None
+        return CacheKey(caller.tenant.name, name, model.load, work.digest())
+
+    def _start(self, flight: Flight, execution: Coroutine[Any, Any, None], key: CacheKey | None) -> None:
+        if not (key and (cache := self.cache)):
+            flight.start(execution)
+            return
+        cache.begin(key, flight)
+        # A fallback's answer is not kept: the next caller should get the model that they ask for.
+        flight.start(
+            execution,
+            lambda ok: cache.end(key, flight, ok and flight.source.model == key.model, time.monotonic()),
+        )

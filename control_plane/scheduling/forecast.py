@@ -1,0 +1,157 @@
+"""Predicts a request's wait from those of recent ones. What it has not seen, it assumes is fast."""
+
+import math
+from abc import ABC, abstractmethod
+
+from control_plane.scheduling.online_fit import OnlineFit
+from control_plane.scheduling.tickets import Ticket
+
+_MEMORY_S = 2.0
+_LEAST_MEMORY_REQUESTS = 8
+
+
+class Forecast(ABC):
+    def __init__(self, limit_rows: int) -> None:
+        self.limit_rows = limit_rows
+        self.rows = 0
+        self.work = 0.0
+        self._now = 0.0
+
+    @abstractmethod
+    def alone_s(self, ticket: Ticket) -> float:
+        """To its first output, on an idle model."""
+
+    @abstractmethod
+    def behind_s(self, ticket: Ticket, queued_work: float) -> float:
+        """To its first output, behind what is in flight and this much more."""
+
+    def sent(self, ticket: Ticket, now: float) -> None:
+        self._pass_time(now)
+        self.rows += ticket.rows
+        self.work += ticket.work
+
+    def first_output(self, ticket: Ticket, now: float) -> None:
+        self._pass_time(now)
+
+    def ended(self, ticket: Ticket, now: float, output_tokens: int | None) -> None:
+        """`output_tokens` is None for a request that failed or was cancelled."""
+        self._pass_time(now)
+        self.rows -= ticket.rows
+        self.work -= ticket.work
+
+    def _pass_time(self, now: float) -> None:
+        if self.rows:
+            self._elapse(now - self._now)
+        self._now = now
+
+    @abstractmethod
+    def _elapse(self, seconds: float) -> None: ...
+
+
+class BatchForecast(Forecast):
+    """For a model that answers once: the work ahead, over the rate at which full batches get through it."""
+
+    def __init__(self, limit_rows: int, parallel_rows: int) -> None:
+        super().__init__(limit_rows)
+        self._parallel_rows = parallel_rows
+        self._done_work = self._busy_s = self._unsettled_s = self._done = 0.0
+        self._alone = OnlineFit(features=2, memory=20)
+
+    def alone_s(self, ticket: Ticket) -> float:
+        return max(self._alone.predict((1, ticket.work)), self._seconds_for(ticket.work))
+
+    def behind_s(self, ticket: Ticket, queued_work: float) -> float:
+        return self._seconds_for(self.work + queued_work + ticket.work)
+
+    def sent(self, ticket: Ticket, now: float) -> None:
+        ticket.prefill_ahead = self.rows
+        super().sent(ticket, now)
+
+    def ended(self, ticket: Ticket, now: float, output_tokens: int | None) -> None:
+        super().ended(ticket, now, output_tokens)
+        spent_s, self._unsettled_s = self._unsettled_s, 0.0
+        if output_tokens is None:
+            return
+        if not ticket.prefill_ahead:
+            self._alone.observe((1, ticket.work), now - ticket.sent_at)
+        keep = max(math.exp(-spent_s / _MEMORY_S), 1 - 1 / _LEAST_MEMORY_REQUESTS)
+        self._busy_s = keep * self._busy_s + spent_s
+        self._done_work = keep * self._done_work + ticket.work
+        self._done += ticket.rows
+
+    def _seconds_for(self, work: float) -> float:
+        # A batch's time is known at its first answer, but its work only at its last.
+        if self._done < self._parallel_rows and self.rows > 1:
+            return 0.0
+        return work * self._busy_s / self._done_work if self._done_work else 0.0
+
+    def _elapse(self, seconds: float) -> None:
+        # A half-empty batch might have done twice the work in the same time.
+        self._unsettled_s += seconds * min(1.0, self.rows / self._parallel_rows)
+
+
+class StreamForecast(Forecast):
+    """For one class on a model that streams. It also finds how many streams can keep their TPOT at once."""
+
+    _AIM = 0.85
+    _GROWTH = 0.2
+
+    def __init__(self, limit_rows: int) -> None:
+        super().__init__(limit_rows)
+        self._most_rows = limit_rows
+        self._allowed = float(limit_rows)
+        self._too_slow_alone = False
+        self._prefill_work = 0.0
+        self._crowding = 0.0  # stream-seconds so far
+        self._first_output = OnlineFit(features=2, memory=50)
+        self._stream_s = self._stream_work = 0.0
+
+    def alone_s(self, ticket: Ticket) -> float:
+        return self._first_output.predict((1, ticket.prompt_work))
+
+    def behind_s(self, ticket: Ticket, queued_work: float) -> float:
+        queued = queued_work / ticket.work
+        prefill_s = self._first_output.predict((1, self._prefill_work + (1 + queued) * ticket.prompt_work))
+        slots_short = self.rows + queued + 1 - self.limit_rows
+        if slots_short <= 0 or not self._stream_work:
+            return prefill_s
+        slot_s = slots_short * ticket.work * self._stream_s / self._stream_work / self.limit_rows
+        return max(prefill_s, slot_s + self.alone_s(ticket))
+
+    def sent(self, ticket: Ticket, now: float) -> None:
+        super().sent(ticket, now)
+        self._prefill_work += ticket.prompt_work
+        ticket.prefill_ahead, ticket.crowding_before = self._prefill_work, self._crowding
+
+    def first_output(self, ticket: Ticket, now: float) -> None:
+        super().first_output(ticket, now)
+        self._prefill_work -= ticket.prompt_work
+        self._first_output.observe((1, ticket.prefill_ahead), now - ticket.sent_at)
+
+    def ended(self, ticket: Ticket, now: float, output_tokens: int | None) -> None:
+        super().ended(ticket, now, output_tokens)
+        if ticket.first_output_at is None:
+            self._prefill_work -= ticket.prompt_work
+        if output_tokens is None or now <= ticket.sent_at:
+            return
+        self._stream_s += 0.1 * (now - ticket.sent_at - self._stream_s)
+        self._stream_work += 0.1 * (ticket.work - self._stream_work)
+        if output_tokens > 1 and ticket.tpot_target_s < math.inf:
+            began_at = ticket.first_output_at or ticket.sent_at + self.alone_s(ticket)
+            streams = (self._crowding - ticket.crowding_before) / (now - ticket.sent_at)
+            self._adapt((now - began_at) / (output_tokens - 1) / ticket.tpot_target_s, streams)
+
+    def _adapt(self, strain: float, streams: float) -> None:
+        if strain <= 1:
+            self._too_slow_alone = False
+            self._allowed = min(self._allowed + self._GROWTH, self._most_rows)
+        elif streams < 1.5:
+            # No limit would help, and a request that would miss anyway is served.
+            self._too_slow_alone = True
+        else:
+            # One short stream that met a long prompt says little, so it can only do so much.
+            self._allowed = max(min(self._allowed, streams * self._AIM / strain), 0.8 * self._allowed, 1)
+        self.limit_rows = self._most_rows if self._too_slow_alone else int(self._allowed)
+
+    def _elapse(self, seconds: float) -> None:
+        self._crowding += seconds * self.rows

@@ -1,0 +1,46 @@
+"""A request as the gateway's scheduling sees it."""
+
+import enum
+import math
+from dataclasses import dataclass
+
+# An output token costs about twice a prompt token, which shares its step with many others.
+OUTPUT_TOKEN_WORK = 2
+
+
+class Stage(enum.Enum):
+    NEW = enum.auto()
+    QUEUED = enum.auto()
+    IN_FLIGHT = enum.auto()
+    ENDED = enum.auto()
+
+
+class Refusal(enum.Enum):
+    QUEUE_FULL = "queue_full"
+    WOULD_MISS = "would_miss"
+
+
+@dataclass(slots=True, eq=False)
+class Ticket:
+    tenant: str
+    weight: float
+    priority: int
+    arrived_at: float
+    prompt_work: float  # tokens, or rows for a model without text
+    output_tokens: int = 0  # expected
+    rows: int = 1  # what it takes of the in-flight limit
+    size_bytes: int = 0
+    # Infinite for a request that would rather wait than be refused.
+    first_output_target_s: float = math.inf
+    tpot_target_s: float = math.inf
+
+    stage: Stage = Stage.NEW
+    sent_at: float = 0.0
+    first_output_at: float | None = None
+    # What the forecast knew when it was sent.
+    prefill_ahead: float = 0.0
+    crowding_before: float = 0.0
+
+    @property
+    def work(self) -> float:
+        return self.prompt_work + OUTPUT_TOKEN_WORK * self.output_tokens

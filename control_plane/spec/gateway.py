@@ -1,0 +1,188 @@
+"""The gateway's settings file."""
+
+import hashlib
+import os
+import re
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, model_validator
+
+from control_plane.errors import BadInput, brief, suggest
+from control_plane.spec.documents import Settings, not_a_flag, one_or_many, read_mapping
+from control_plane.spec.sla import PRESETS, Duration, Name, Names, Sla, load_sla
+from control_plane.spec.units import parse_size_bytes
+
+
+def _secret(written: object) -> str:
+    """No message here may quote the key."""
+    if not isinstance(written, str):
+        raise ValueError("should be env:NAME, sha256:HEX or the key itself, in quotes")
+    key = written.strip()
+    if key.startswith("env:"):
+        variable = key.removeprefix("env:").strip()
+        if not (key := os.environ.get(variable, "").strip()):
+            raise ValueError(f"the environment variable {brief(variable)} is not set: export it")
+    if not re.fullmatch(r"[!-~]+", key):
+        raise ValueError("a key must be ASCII without spaces, so that it can be sent in a header")
+    return key
+
+
+def _digest(written: object) -> bytes:
+    key = _secret(written)
+    if not key.lower().startswith("sha256:"):
+        return hashlib.sha256(key.encode()).digest()
+    if not re.fullmatch(r"[0-9a-fA-F]{64}", key[7:]):
+        raise ValueError("sha256: must be followed by the 64 hexadecimal digits of the key's hash")
+    return bytes.fromhex(key[7:])
+
+
+def _size(written: object) -> int:
+    if isinstance(written, int | float) or str(written).strip().isdecimal():
+        raise ValueError(f"{brief(written)} needs a unit: write it like 256MB")
+    return parse_size_bytes(written)
+
+
+def _http_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.username:
+        raise ValueError("should be a URL without a password, such as https://example.com/v1")
+    return url.rstrip("/")
+
+
+def _section(written: object) -> object:
+    """`cache:` with nothing under it, and `cache: true`, ask for the defaults."""
+    return {} if written is None or written is True else None if written is False else written
+
+
+def _named(written: object) -> object:
+    if written is None:
+        return {}
+    return {str(name): value for name, value in written.items()} if isinstance(written, dict) else written
+
+
+KeyDigest = Annotated[bytes, BeforeValidator(_digest), Field(repr=False)]
+Positive = Annotated[int, BeforeValidator(not_a_flag), Field(ge=1, le=10**15)]
+Size = Annotated[int, BeforeValidator(_size), Field(ge=1)]
+Price = Annotated[float, BeforeValidator(not_a_flag), Field(ge=0)]
+Url = Annotated[str, AfterValidator(_http_url)]
+
+
+class TenantSettings(Settings):
+    key: KeyDigest
+    slas: Names | None = None
+    weight: Annotated[float, BeforeValidator(not_a_flag), Field(ge=1e-3, le=1e6)] = 1.0
+    requests_per_minute: Positive | None = None
+    tokens_per_minute: Positive | None = None
+    max_concurrent: Positive | None = None
+
+
+class CacheSettings(Settings):
+    ttl: Duration = 300.0
+    max_size: Size = 256_000_000
+
+
+class Fallback(Settings):
+    """A model in Triton, or at an OpenAI-compatible URL."""
+
+    model: Annotated[str, Field(pattern=r"^[ -~]{1,200}$")]
+    url: Url | None = None
+    key: Annotated[SecretStr, BeforeValidator(_secret)] | None = None
+    cost: Price | None = None
+
+
+class ModelSettings(Settings):
+    fallback: Annotated[
+        tuple[Annotated[Fallback, BeforeValidator(lambda f: {"model": f} if isinstance(f, str) else f)], ...],
+        BeforeValidator(one_or_many),
+        Field(max_length=8),
+    ] = ()
+    route: Literal["preference", "cost"] = "preference"
+    cost: Price | None = None
+    tokenizer: str | None = None
+    cache: bool = True
+    max_in_flight: Positive | None = None
+
+
+class Limits(Settings):
+    max_body: Annotated[Size, Field(le=2_000_000_000)] = 64 * 2**20
+    queue_requests: Positive = 20_000
+    queue_size: Size = 256_000_000
+    upload_timeout: Duration = 10.0
+    drain_timeout: Duration = 30.0
+
+
+class Tracing(Settings):
+    endpoint: Url
+
+
+class GatewayFile(Settings):
+    admin_key: KeyDigest | None = None
+    tenants: Annotated[dict[Name, TenantSettings], BeforeValidator(_named)] = Field(default_factory=dict)
+    cache: Annotated[CacheSettings | None, BeforeValidator(_section)] = None
+    slas: Annotated[tuple[str, ...], BeforeValidator(one_or_many)] = ()
+    models: Annotated[dict[str, ModelSettings], BeforeValidator(_named)] = Field(default_factory=dict)
+    limits: Limits = Limits()
+    tracing: Tracing | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_redis(cls, written: Any) -> Any:
+        if isinstance(written, dict) and "redis" in written:
+            raise ValueError("redis: sharing state between gateways is not supported; remove the key")
+        return written
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        uses = Counter([self.admin_key, *(tenant.key for tenant in self.tenants.values())])
+        for name, tenant in self.tenants.items():
+            if uses[tenant.key] > 1:
+                raise ValueError(f"tenants.{name}.key: is also another's key; give each its own")
+        for name, model in self.models.items():
+            if model.route == "cost" and None in [cost for _, cost in self.candidates(name)]:
+                raise ValueError(f"models.{name}: 'route: cost' needs a cost on it and on each fallback")
+        return self
+
+    def model(self, name: str) -> ModelSettings:
+        return self.models.get(name, _DEFAULT_MODEL)
+
+    def candidates(self, name: str) -> list[tuple[Fallback, float | None]]:
+        """The model and its fallbacks, each with its cost, in order of preference."""
+        listed = [Fallback.model_construct(model=name), *self.model(name).fallback]
+        return [
+            (each, self.model(each.model).cost if each.cost is None and not each.url else each.cost)
+            for each in listed
+        ]
+
+
+_DEFAULT_MODEL = ModelSettings()
+
+
+@dataclass(frozen=True)
+class GatewayConfig:
+    file: GatewayFile
+    classes: dict[str, Sla]  # by lower-case name
+    default_class: Sla
+    folder: Path  # which the file's paths are relative to
+
+
+def load_gateway(path: Path | None, served: list[Sla]) -> GatewayConfig:
+    """The first of `served` is the default class."""
+    file = GatewayFile.from_mapping(read_mapping(path), path) if path else GatewayFile()
+    folder = path.resolve().parent if path else Path.cwd()
+    extra = [
+        load_sla(each if each.lower() in PRESETS else folder / Path(each).expanduser()) for each in file.slas
+    ]
+    # A preset named on the command line must not undo a file's class of that name.
+    named = [sla for sla in served if sla not in PRESETS.values()]
+    classes = {sla.name.lower(): sla for sla in (*PRESETS.values(), *extra, *named)}
+    for name, tenant in file.tenants.items():
+        for sla in tenant.slas or ():
+            if sla.lower() not in classes:
+                raise BadInput(
+                    f"{path}: tenants.{name}.slas: unknown class {brief(sla)}: {suggest(sla, classes)}"
+                )
+    return GatewayConfig(file, classes, classes[served[0].name.lower() if served else "chat"], folder)

@@ -1,0 +1,80 @@
+"""`headway serve` with a Triton of its own."""
+
+import signal
+
+import pytest
+
+from control_plane.triton.host import free_ports
+from tests.support import models
+from tests.support.clients import eventually
+from tests.support.commands import assert_refused, descendants, headway, wait_until_gone
+from tests.support.gateway import serving
+
+
+@pytest.fixture
+def folder(tmp_path):
+    models.add_python_model(
+        tmp_path / "model_repository", "holder", models.HOLDER, config=models.HOLDER_CONFIG
+    )
+    return tmp_path
+
+
+def test_it_serves_the_tuned_config_and_whatever_else_loads(own_repository, tmp_path):
+    root = own_repository.root
+    tuned = (root / "chat/config.pbtxt").read_text()
+    for key, value in {"max_in_flight": "7", "tuned_hardware": "an abacus"}.items():
+        tuned += f'parameters {{ key: "{key}" value {{ string_value: "{value}" }} }}\n'
+    (root / "chat/configs").mkdir()
+    (root / "chat/configs/documents.pbtxt").write_text(tuned)
+    models.add_python_model(root, "broken", models.BROKEN)
+    models.add_python_model(
+        root, "levelled", rows=4, more="dynamic_batching { priority_levels: 2 default_priority_level: 1 }"
+    )
+    with serving(tmp_path, "--sla", "Documents") as gateway:
+        assert {model.id for model in gateway.openai().models.list()} == {
+            "chat",
+            "embed",
+            "embed_encoder",
+            "levelled",
+        }
+        assert gateway.request("/v2/health/ready").status == 200
+        assert gateway.request("/v1/embeddings", {"model": "embed", "input": "bus"}).status == 200
+        limits = [
+            gateway.metric("headway_in_flight_limit_rows", model=model)
+            for model in ("chat", "embed", "levelled")
+        ]
+        assert limits == [7, 128, 8]
+        assert gateway.http().get_model_config("levelled")["dynamic_batching"]["priority_levels"] == 0
+        assert "the hardware was 'an abacus'" in gateway.log and "the lookup table is missing" in gateway.log
+
+
+def test_sigterm_drains(folder, holds):
+    with serving(folder) as gateway:
+        path, held = holds.occupy(gateway)
+        children = descendants(gateway.process)
+        gateway.process.send_signal(signal.SIGTERM)
+        eventually(lambda: gateway.request("/v2/health/ready").status == 503)
+        assert holds.send(gateway, holds.path(released=True)).result().status == 503
+        path.touch()
+        assert (held.result().status, gateway.process.wait()) == (200, 0)
+        wait_until_gone(children)
+
+
+@pytest.mark.parametrize("victim", ["tritonserver", "triton_python_backend_stub"])
+def test_when_triton_dies_callers_get_503_and_it_is_restarted(folder, holds, victim):
+    with serving(folder, config={"models": {"holder": {"max_in_flight": 1}}}) as gateway:
+        _, held = holds.occupy(gateway)
+        queued = holds.queue(gateway)
+        next(process for process in descendants(gateway.process) if process.name() == victim).kill()
+        assert (held.result().status, queued.result().status) == (503, 503)
+        eventually(lambda: holds.send(gateway, holds.path(released=True)).result().status == 200)
+
+
+def test_without_a_triton_it_answers_503(tmp_path):
+    with serving(tmp_path, "--triton", f"127.0.0.1:{free_ports(1)[0]}") as gateway:
+        assert [gateway.request(f"/v2/health/{probe}").status for probe in ("live", "ready")] == [200, 503]
+        assert gateway.request("/v1/embeddings", {"model": "embed", "input": "bus"}).status == 503
+
+
+def test_serving_beyond_loopback_needs_keys(tmp_path):
+    assert_refused(headway("serve", "--host", "0.0.0.0", cwd=tmp_path), 2, "--allow-anonymous")

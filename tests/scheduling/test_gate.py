@@ -1,0 +1,217 @@
+"""The gateway's queue, in simulated time."""
+
+import heapq
+import itertools
+import math
+import random
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from control_plane.scheduling.gate import Capacity, Gate, QueueLimits
+from control_plane.scheduling.quota import Quota
+from control_plane.scheduling.tickets import Refusal, Stage, Ticket
+
+ROOMY = QueueLimits(10**6, 10**12, shared=True)
+
+
+def ticket(tenant="a", priority=1, work=1, weight=1, at=0.0, **more):
+    return Ticket(tenant, weight, priority, at, work, **more)
+
+
+def serve_in_turn(gate, count):
+    served = []
+    for _ in range(count):
+        (one,) = gate.dispatch(0)
+        gate.end(one, 0, 0)
+        served.append(one)
+    return served
+
+
+def gate_with(tickets, capacity=None, limits=ROOMY):
+    gate = Gate(capacity or Capacity(1, 1), limits)
+    assert not any([gate.offer(each) for each in tickets])
+    return gate
+
+
+def test_a_higher_class_goes_first_and_a_tenant_keeps_its_order():
+    tickets = [ticket(priority=3), ticket(priority=2), ticket(priority=1), ticket(priority=1)]
+    assert serve_in_turn(gate_with(tickets), 4) == [tickets[2], tickets[3], tickets[1], tickets[0]]
+
+
+def test_each_lower_class_gets_a_small_share():
+    gate = gate_with([ticket(priority=priority) for priority in (1, 2, 3) for _ in range(2000)])
+    shares = Counter(each.priority for each in serve_in_turn(gate, 2000))
+    assert (shares[2] / 2000, shares[3] / 2000) == pytest.approx((0.05, 0.05), abs=0.007)
+
+
+def test_tenants_share_by_weight_in_tokens_however_many_requests_they_send():
+    heavy = [ticket("heavy", work=50, weight=2) for _ in range(300)]
+    chatty = [ticket("chatty", work=5) for _ in range(3000)]
+    work = Counter()
+    for each in serve_in_turn(gate_with(chatty + heavy), 1200):
+        work[each.tenant] += each.work
+    assert work["heavy"] / work["chatty"] == pytest.approx(2, rel=0.02)
+
+
+def test_idle_time_is_not_banked():
+    gate = gate_with([ticket("early") for _ in range(200)])
+    serve_in_turn(gate, 100)
+    for _ in range(100):
+        gate.offer(ticket("late"))
+    assert Counter(each.tenant for each in serve_in_turn(gate, 20))["late"] in (10, 11)
+
+
+def test_unused_output_tokens_are_given_back():
+    tickets = [ticket(name, output_tokens=n) for _ in range(100) for name, n in (("wary", 500), ("exact", 5))]
+    gate, served = gate_with(tickets), Counter()
+    for _ in range(100):
+        (one,) = gate.dispatch(0)
+        gate.end(one, 0, output_tokens=5)
+        served[one.tenant] += 1
+    assert served == {"wary": 50, "exact": 50}
+
+
+def test_only_a_preempting_model_is_sent_urgent_work_past_a_full_window():
+    for preempts in (True, False):
+        gate = gate_with(
+            [ticket(priority=3) for _ in range(5)], Capacity(2, 2, streams=True, preempts=preempts)
+        )
+        assert len(gate.dispatch(0)) == 2
+        gate.offer(urgent := ticket())
+        assert gate.dispatch(0) == ([urgent] if preempts else [])
+
+
+def test_a_flood_cannot_fill_the_queue_for_other_tenants_or_classes():
+    gate = Gate(Capacity(1, 1), QueueLimits(100, 1000, shared=True))
+    assert Counter(gate.offer(ticket("flood", 3)) for _ in range(200))[Refusal.QUEUE_FULL] > 100
+    assert gate.offer(ticket("other", 3)) is None
+    assert gate.offer(ticket("flood", 1, size_bytes=600)) is None
+    assert gate.offer(ticket("other", 1, size_bytes=600)) is Refusal.QUEUE_FULL
+
+
+def batch_server(gate, arrivals, batch_s, rows):
+    """A model that takes `batch_s` for up to `rows` requests. Returns each served ticket's latency."""
+    events = [(each.arrived_at, index, each) for index, each in enumerate(arrivals)]
+    order, inside, latencies, busy = itertools.count(len(events)), [], {}, False
+    while events:
+        now, _, event = heapq.heappop(events)
+        if isinstance(event, Ticket):
+            gate.offer(event)
+        else:
+            busy = False
+            for done in event:
+                gate.end(done, now, 0)
+                latencies[done] = now - done.arrived_at
+        inside += gate.dispatch(now)
+        if inside and not busy:
+            heapq.heappush(events, (now + batch_s, next(order), inside[:rows]))
+            inside, busy = inside[rows:], True
+    return latencies
+
+
+def poisson(rate, seconds, **more):
+    dice = random.Random(0)
+    return [
+        ticket(at=at, **more) for at in sorted(dice.uniform(0, seconds) for _ in range(int(rate * seconds)))
+    ]
+
+
+@pytest.mark.parametrize(("batch_s", "rows"), [(0.05, 8), (0.02, 1), (0.1, 32)])
+def test_overload_is_refused_and_a_feasible_load_is_not(batch_s, rows):
+    def run(load):
+        arrivals = poisson(load * rows / batch_s, 20, first_output_target_s=0.5)
+        return arrivals, batch_server(Gate(Capacity(2 * rows, rows), ROOMY), arrivals, batch_s, rows)
+
+    arrivals, latencies = run(0.8)
+    assert len(latencies) >= 0.998 * len(arrivals)
+    _, latencies = run(3)
+    assert sum(latency <= 0.5 for latency in latencies.values()) / 20 > 0.93 * rows / batch_s
+
+
+def test_a_burst_that_batching_can_absorb_is_not_refused_after_a_quiet_spell():
+    quiet = [ticket(at=at, first_output_target_s=0.5) for at in range(20)]
+    burst = [ticket(at=30, first_output_target_s=0.5) for _ in range(40)]
+    assert len(batch_server(Gate(Capacity(16, 8), ROOMY), quiet + burst, 0.05, 8)) == 60
+
+
+def test_best_effort_work_and_work_that_would_miss_anyway_are_served():
+    for target_s in (math.inf, 0.5):
+        arrivals = [ticket(at=at, first_output_target_s=target_s) for at in [0, *[5] * 10]]
+        assert len(batch_server(Gate(Capacity(2, 1), ROOMY), arrivals, 0.8, 1)) == 11
+
+
+@pytest.mark.parametrize(("alone_s", "can_keep_tpot"), [(0.02, True), (0.2, False)])
+def test_streams_are_limited_to_as_many_as_keep_their_tpot_unless_none_could(alone_s, can_keep_tpot):
+    gate = Gate(Capacity(64, 64, streams=True, preempts=True), ROOMY)
+    arrivals = poisson(18, 120, work=30, output_tokens=30, first_output_target_s=0.5, tpot_target_s=0.1)
+    now, tokens, met = 0.0, {}, []
+    while now < 120:
+        while arrivals and arrivals[0].arrived_at <= now:
+            gate.offer(arrivals.pop(0))
+        tokens |= dict.fromkeys(gate.dispatch(now), 0)
+        now += alone_s + 0.005 * len(tokens)
+        for each in list(tokens):
+            tokens[each] += 1
+            if tokens[each] == 1:
+                gate.first_output(each, now)
+            elif tokens[each] == 30:
+                gate.end(each, now, tokens.pop(each))
+                met.append((now - each.first_output_at) / 29 <= 0.1)
+    if can_keep_tpot:
+        # Sixteen streams keep the TPOT, and finish 5.3 requests a second.
+        assert sum(met) / 120 > 0.7 * 5.3
+    else:
+        assert len(tokens) > 16
+
+
+@given(seed=st.integers(0, 2**32), limit=st.integers(1, 8), streams=st.booleans(), preempts=st.booleans())
+def test_every_request_ends_exactly_once_and_nothing_leaks(seed, limit, streams, preempts):
+    dice = random.Random(seed)
+    gate = Gate(Capacity(limit, limit, streams, streams and preempts), QueueLimits(12, 400, shared=True))
+    quotas = {name: Quota(10**6, 10**9, max_concurrent=9) for name in "abc"}
+    live, sent, endings, offered, now = [], Counter(), Counter(), [], 0.0
+
+    def finish(one, output_tokens):
+        live.remove(one)
+        gate.end(one, now, output_tokens)
+        quotas[one.tenant].settle(5, dice.randint(0, 9), now)
+        endings[one] += 1
+
+    for turn in itertools.count():
+        now += dice.expovariate(20)
+        flying = [each for each in live if each.stage is Stage.IN_FLIGHT]
+        assert flying or not live, "work is queued while the model is idle"
+        if turn < 200 and dice.random() < 0.6:
+            one = ticket(dice.choice("abc"), dice.randint(1, 3), dice.randint(1, 50), at=now, output_tokens=3)
+            one.rows, one.size_bytes = dice.choice([1, 1, 3]), dice.randint(1, 90)
+            one.first_output_target_s, one.tpot_target_s = dice.choice([(0.3, 0.05), (math.inf, math.inf)])
+            offered.append(one)
+            if quotas[one.tenant].take(5, now):
+                endings[one] += 1
+            elif gate.offer(one):
+                quotas[one.tenant].refund(5, now)
+                endings[one] += 1
+            else:
+                live.append(one)
+        elif live and dice.random() < 0.2:
+            finish(dice.choice(live), None)
+        elif flying:
+            one = dice.choice(flying)
+            if streams and one.first_output_at is None:
+                gate.first_output(one, now)
+            else:
+                finish(one, dice.randint(0, 6))
+        elif turn >= 200:
+            break
+        sent.update(gate.dispatch(now))
+        flying = [each for each in live if each.stage is Stage.IN_FLIGHT]
+        assert (gate.rows_in_flight, gate.queued) == (
+            sum(each.rows for each in flying),
+            len(live) - len(flying),
+        )
+        assert gate.capacity.preempts or gate.rows_in_flight <= limit or len(flying) == 1
+    assert endings == dict.fromkeys(offered, 1) and set(sent.values()) <= {1}
+    assert (gate.rows_in_flight, gate.queued, *(quota.concurrent for quota in quotas.values())) == (0,) * 5

@@ -1,0 +1,86 @@
+"""`headway serve`, run as a user would."""
+
+import json
+import threading
+import urllib.error
+import urllib.request
+from contextlib import contextmanager
+
+import openai
+import tritonclient.grpc
+import tritonclient.http
+from prometheus_client.parser import text_string_to_metric_families
+
+from control_plane.triton.server import Ports
+from tests.support.commands import descendants, read_until, start, wait_until_gone
+
+
+class Gateway:
+    def __init__(self, process, ports):
+        self.process, self.ports = process, ports
+        self.grpc_address, self.http_address = ports.address(ports.grpc), ports.address(ports.http)
+        self.log = read_until(process, " on http://")
+        threading.Thread(target=self._keep_log, daemon=True).start()
+
+    def _keep_log(self):
+        for line in self.process.stderr:
+            self.log += line
+
+    def grpc(self):
+        return tritonclient.grpc.InferenceServerClient(self.grpc_address)
+
+    def http(self):
+        return tritonclient.http.InferenceServerClient(self.http_address)
+
+    def openai(self, key="none"):
+        return openai.OpenAI(base_url=f"http://{self.http_address}/v1", api_key=key, max_retries=0)
+
+    def request(self, path, body=None, **headers):
+        return fetch(f"http://{self.http_address}{path}", body, **headers)
+
+    def metric(self, name, **labels):
+        page = self.request("/metrics").body.decode()
+        samples = (sample for family in text_string_to_metric_families(page) for sample in family.samples)
+        return sum(
+            each.value for each in samples if each.name == name and labels.items() <= each.labels.items()
+        )
+
+
+class Answer:
+    def __init__(self, response):
+        with response:
+            self.status, self.headers, self.body = response.status, response.headers, response.read()
+
+    def json(self):
+        return json.loads(self.body)
+
+
+def fetch(url, body=None, key=None, sla=None, **headers):
+    headers = {name.replace("_", "-"): str(value) for name, value in headers.items()}
+    headers |= {"authorization": f"Bearer {key}"} if key else {}
+    headers |= {"x-headway-sla": sla} if sla else {}
+    data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+    try:
+        return Answer(urllib.request.urlopen(urllib.request.Request(url, data, headers), timeout=120))
+    except urllib.error.HTTPError as error:
+        return Answer(error)
+
+
+@contextmanager
+def serving(folder, *arguments, config=None):
+    """Unless a test says otherwise, its class has a target that no machine is too slow for."""
+    ports = Ports.free()
+    (folder / "patient.yaml").write_text("ttft: 10m\ntpot: 10m\nlatency: 10m\n")
+    options = ["--http-port", ports.http, "--grpc-port", ports.grpc, "--metrics-port", ports.metrics]
+    options += [] if "--sla" in arguments else ["--sla", "patient.yaml"]
+    if config:
+        (folder / "gateway.json").write_text(json.dumps(config))
+        options += ["--config", "gateway.json"]
+    process = start("serve", *arguments, *options, cwd=folder)
+    try:
+        yield Gateway(process, ports)
+    finally:
+        children = descendants(process) if process.poll() is None else []
+        process.kill()
+        process.wait()
+        wait_until_gone(children)
