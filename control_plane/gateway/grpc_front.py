@@ -93,8 +93,11 @@ class _Front:
                 (event,) = await reply.collect()
         except RequestError as error:
             await _abort(context, error)
-        # Sent with the status. Initial metadata would cost a write of its own.
-        context.set_trailing_metadata(tuple(reply.headers.items()))
+        metadata = tuple(reply.headers.items())
+        # Initial metadata costs a write of its own, so it is sent only where there is something to tell.
+        if self._pipeline.cache or reply.flight.source.model != request.model_name:
+            await context.send_initial_metadata(metadata)
+        context.set_trailing_metadata(metadata)
         return bytes(kserve.response_for(request, event).SerializeToString())
 
     async def stream(self, requests: AsyncIterator[bytes], context: Context) -> None:

@@ -94,7 +94,9 @@ class StreamForecast(Forecast):
     """For one class on a model that streams. It also finds how many streams can keep their TPOT at once."""
 
     _AIM = 0.85
-    _GROWTH = 0.2
+    # Just above the pace that bulk work fills steps to, which is no sign of crowding.
+    _ROOM_TO_GROW = 0.88
+    _GROWTH = 0.15
 
     def __init__(self, limit_rows: int) -> None:
         super().__init__(limit_rows)
@@ -144,7 +146,8 @@ class StreamForecast(Forecast):
     def _adapt(self, strain: float, streams: float) -> None:
         if strain <= 1:
             self._too_slow_alone = False
-            self._allowed = min(self._allowed + self._GROWTH, self._most_rows)
+            if strain <= self._ROOM_TO_GROW:
+                self._allowed = min(self._allowed + self._GROWTH, self._most_rows)
         elif streams < 1.5:
             # No limit would help, and a request that would miss anyway is served.
             self._too_slow_alone = True

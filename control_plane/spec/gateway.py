@@ -64,7 +64,7 @@ def _named(written: object) -> object:
     return {str(name): value for name, value in written.items()} if isinstance(written, dict) else written
 
 
-KeyDigest = Annotated[bytes, BeforeValidator(_digest), Field(repr=False)]
+KeyDigest = Annotated[bytes, BeforeValidator(_digest)]
 Positive = Annotated[int, BeforeValidator(not_a_flag), Field(ge=1, le=10**15)]
 Size = Annotated[int, BeforeValidator(_size), Field(ge=1)]
 Price = Annotated[float, BeforeValidator(not_a_flag), Field(ge=0)]

@@ -92,9 +92,9 @@ def test_unknown_names_make_no_metric_series(strict):
         strict.request("/v1/embeddings", {"model": name, "input": "x"})
         strict.request(INFER, infer_body(), sla=name)
 
-    ask("first")
+    ask("made_up")
     before = series()
     for name in ("second", "third"):
         ask(name)
-    assert series() == before and not any(b"first" in line for line in before)
+    assert series() == before and not any(b"made_up" in line for line in before)
     assert "Traceback" not in strict.log

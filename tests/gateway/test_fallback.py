@@ -21,7 +21,7 @@ def test_a_request_moves_on_for_context_or_cost_but_not_for_a_models_own_error(i
         )
         assert [each.headers["x-headway-model"] for each in (short, long)] == ["chat_short", "chat"]
         assert long.parse().model == "chat"
-        with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
+        with pytest.raises(openai.BadRequestError, match="holds 64 tokens"):
             create(model="chat_short", prompt=LONG * 100)
         assert gateway.request("/v2/models/sleeper/generate", {"seconds": 0}).json()["model_name"] == "spare"
         assert gateway.request("/v2/models/sleeper/generate", {"seconds": -1}).status == 500

@@ -63,7 +63,7 @@ def test_a_tensor_past_grpcs_default_limit_and_an_ensemble(gateway):
         ("/v2/models/embed/versions/1/config", None),
         ("/v2/models/chat/config", None),
         ("/v2/models/stateful/config", None),
-        ("/v2/models/chain/config", None),
+        ("/v2/models/chain", None),
         ("/v2/logging", None),
         ("/v2/systemsharedmemory/status", None),
         ("/v2/repository/index", {}),

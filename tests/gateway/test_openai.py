@@ -89,7 +89,7 @@ def test_models(gateway):
     client = gateway.openai()
     assert {"chat", "embed"} <= {model.id for model in client.models.list()}
     assert client.models.retrieve("chat").id == "chat"
-    with pytest.raises(openai.NotFoundError, match="model_not_found"):
+    with pytest.raises(openai.NotFoundError, match="unknown model 'gpt-4o'"):
         client.chat.completions.create(model="gpt-4o", messages=MESSAGES)
 
 

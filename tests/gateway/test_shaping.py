@@ -11,6 +11,10 @@ from tritonclient.utils import InferenceServerException
 from tests.support.clients import Stream, chat_inputs, eventually, generate, greedy, tensor
 
 
+def post(path, body):
+    return f"POST {path} HTTP/1.1\r\nhost: x\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode()
+
+
 def test_a_higher_class_goes_first(gateway, holds):
     path, _ = holds.occupy(gateway)
     classes = ["analytics", "analytics", "patient", "patient"]
@@ -47,9 +51,7 @@ def test_a_disconnect_cancels_the_work_in_triton(gateway, holds):
     path = holds.path()
     body = json.dumps({"path": str(path)})
     with socket.create_connection(("127.0.0.1", gateway.ports.http)) as client:
-        client.sendall(
-            f"POST /v2/models/holder/generate HTTP/1.1\r\nhost: x\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode()
-        )
+        client.sendall(post("/v2/models/holder/generate", body))
         eventually(path.with_suffix(".began").exists)
     eventually(path.with_suffix(".cancelled").exists)
 
@@ -79,9 +81,7 @@ def test_a_stream_that_is_cancelled_or_never_read_holds_nothing(gateway):
     with socket.socket() as deaf:
         deaf.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         deaf.connect(("127.0.0.1", gateway.ports.http))
-        deaf.sendall(
-            f"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode()
-        )
+        deaf.sendall(post("/v1/completions", body))
         assert generate(gateway.grpc_address, "the", greedy(3)).finish_reason == "length"
         eventually(lambda: ended("ok") == finished + 2)
         assert gateway.metric("headway_in_flight_rows") == 0

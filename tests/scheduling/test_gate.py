@@ -32,7 +32,7 @@ def serve_in_turn(gate, count):
 
 def gate_with(tickets, capacity=None, limits=ROOMY):
     gate = Gate(capacity or Capacity(1, 1), limits)
-    assert not any([gate.offer(each) for each in tickets])
+    assert not any(gate.offer(each) for each in tickets)
     return gate
 
 
@@ -162,7 +162,7 @@ def test_streams_are_limited_to_as_many_as_keep_their_tpot_unless_none_could(alo
                 met.append((now - each.first_output_at) / 29 <= 0.1)
     if can_keep_tpot:
         # Sixteen streams keep the TPOT, and finish 5.3 requests a second.
-        assert sum(met) / 120 > 0.7 * 5.3
+        assert sum(met) / 120 > 0.85 * 5.3
     else:
         assert len(tokens) > 16
 

@@ -20,7 +20,7 @@ def test_a_whole_file(tmp_path, monkeypatch):
         f"""
 admin_key: env:ADMIN
 tenants:
-  acme: {{key: "sha256:{hashlib.sha256(b"a").hexdigest()}", slas: [Premium, documents], weight: 2, max_concurrent: 8}}
+  acme: {{key: "sha256:{hashlib.sha256(b"a").hexdigest()}", slas: [Premium, documents], weight: 2}}
   42: {{key: plain}}
 cache: {{ttl: 5m, max_size: 256MB}}
 slas: [premium.yaml]

@@ -79,10 +79,8 @@ import triton_python_backend_utils as pb_utils
 
 class TritonPythonModel:
     def execute(self, requests):
-        return [
-            pb_utils.InferenceResponse([pb_utils.Tensor(t.name() + "_out", t.as_numpy()) for t in request.inputs()])
-            for request in requests
-        ]
+        outputs = [[pb_utils.Tensor(t.name() + "_out", t.as_numpy()) for t in r.inputs()] for r in requests]
+        return [pb_utils.InferenceResponse(tensors) for tensors in outputs]
 """
 ECHO_TYPES = ("BOOL", "UINT8", "INT32", "UINT64", "FP16", "FP32", "STRING")
 ECHO_CONFIG = 'backend: "python"\nmax_batch_size: 8\n' + "".join(

@@ -1,0 +1,52 @@
+"""Runs every benchmark, or those named: `make bench ARGS="throughput overhead"`."""
+
+import json
+import os
+import sys
+import time
+
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+from benchmarks import overhead, promise, shaping, throughput
+from benchmarks.rig import RESULTS
+from control_plane.machine import describe_hardware
+
+BENCHMARKS = {
+    "tune": promise.tune,
+    "promise": promise.promise,
+    "flood": shaping.flood,
+    "overload": shaping.overload,
+    "fairness": shaping.fairness,
+    "throughput": throughput.throughput,
+    "overhead": overhead.overhead,
+    "scaling": overhead.scaling,
+}
+
+
+def main(names: list[str]) -> None:
+    if unknown := set(names) - BENCHMARKS.keys():
+        sys.exit(f"unknown benchmark {min(unknown)}: use any of {', '.join(BENCHMARKS)}")
+    RESULTS.mkdir(exist_ok=True)
+    print(describe_hardware())
+    for name in names or BENCHMARKS:
+        print(f"\n== {name}", flush=True)
+        started_at, rows = time.monotonic(), []
+        for row in BENCHMARKS[name]():
+            rows.append(
+                {
+                    key: float(f"{value:.4g}") if isinstance(value, float) else value
+                    for key, value in row.items()
+                }
+            )
+            print("  ".join(f"{key}={value}" for key, value in rows[-1].items()), flush=True)
+        document = {
+            "schema": 1,
+            "hardware": describe_hardware(),
+            "seconds": round(time.monotonic() - started_at),
+            "rows": rows,
+        }
+        (RESULTS / f"{name}.json").write_text(json.dumps(document, indent=2) + "\n")
+
+
+main(sys.argv[1:])

@@ -1,0 +1,159 @@
+"""The servers and traffic that the benchmarks share. Everything runs on loopback, for a bounded time."""
+
+import itertools
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+from tritonclient.grpc import service_pb2
+
+from control_plane.engine.manifest import TOKENIZER_FILE
+from control_plane.export.install import export_missing
+from control_plane.load.calls import Call, Metadata, embedding_calls, generation_calls, unary_call
+from control_plane.load.driver import Run
+from control_plane.load.schedule import LengthLimits, Schedule, draw_schedule
+from control_plane.load.texts import TextMaker
+from control_plane.machine import die_with_parent
+from control_plane.spec.sla import PRESETS, Targets
+from control_plane.spec.workload import Workload
+from control_plane.triton.repository import Repository, lay_out_bundled
+from control_plane.triton.server import Ports, TritonServer
+
+RESULTS = Path("bench-results").resolve()
+REPOSITORY = RESULTS / "model_repository"
+HEADWAY = str(Path(sys.executable).with_name("headway"))
+ANALYTICS: Metadata = (("x-headway-sla", "analytics"),)
+Row = dict[str, Any]
+
+SLEEP_S, SLEEPER_ROWS = 0.05, 8
+_SLEEPER = """
+import time
+import triton_python_backend_utils as pb_utils
+
+class TritonPythonModel:
+    def execute(self, requests):
+        if {seconds}:
+            time.sleep({seconds})
+        outputs = (pb_utils.Tensor("y", request.inputs()[0].as_numpy()) for request in requests)
+        return [pb_utils.InferenceResponse([output]) for output in outputs]
+"""
+_SLEEPER_CONFIG = """
+backend: "python"
+max_batch_size: {rows}
+dynamic_batching {{}}
+instance_group [{{ count: 1 kind: KIND_CPU }}]
+input [{{ name: "x" data_type: TYPE_FP32 dims: [16] }}]
+output [{{ name: "y" data_type: TYPE_FP32 dims: [16] }}]
+"""
+
+
+def repository() -> Repository:
+    """The bundled models, with `sleeper`, which sleeps for each batch, and `noop`."""
+    if not REPOSITORY.exists():
+        lay_out_bundled(REPOSITORY)
+    for name, seconds, rows in (("sleeper", SLEEP_S, SLEEPER_ROWS), ("noop", 0, 32)):
+        (REPOSITORY / name / "1").mkdir(parents=True, exist_ok=True)
+        (REPOSITORY / name / "1/model.py").write_text(_SLEEPER.format(seconds=seconds))
+        (REPOSITORY / name / "config.pbtxt").write_text(_SLEEPER_CONFIG.format(rows=rows))
+    return Repository(REPOSITORY)
+
+
+def tuned(model: str) -> Row:
+    path = RESULTS / "tuned.json"
+    if not path.exists():
+        sys.exit('this benchmark needs the tuned configs: run `make bench ARGS="tune"` first')
+    return next(each for each in json.loads(path.read_text())["models"] if each["model"] == model)
+
+
+@contextmanager
+def triton(model: str, config_name: str | None = "chat") -> Iterator[TritonServer]:
+    models = repository()
+    export_missing(models, [model], print)
+    with TritonServer(models.root, config_name=config_name) as server:
+        for each in models.with_dependencies([model]):
+            server.load(each)
+        yield server
+
+
+@dataclass(frozen=True)
+class Started:
+    address: str
+    process: psutil.Process
+
+
+@contextmanager
+def started(command: list[str], address: str, ready_words: str) -> Iterator[Started]:
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=die_with_parent) as process:
+        try:
+            if not any(ready_words in line for line in process.stderr):
+                sys.exit(f"{' '.join(command)} did not start")
+            yield Started(address, psutil.Process(process.pid))
+        finally:
+            process.terminate()
+
+
+def gateway(*arguments: str, behind: TritonServer | None = None, config: Row | None = None):
+    ports = Ports.free()
+    command = [HEADWAY, "serve", "--sla=chat", f"--repository={REPOSITORY}", *arguments]
+    command += [f"--http-port={ports.http}", f"--grpc-port={ports.grpc}", f"--metrics-port={ports.metrics}"]
+    command += [f"--triton={behind.grpc_address}"] if behind else []
+    if config:
+        (RESULTS / "gateway.json").write_text(json.dumps(config))
+        command.append(f"--config={RESULTS / 'gateway.json'}")
+    return started(command, ports.address(ports.grpc), " on http://")
+
+
+class Traffic:
+    """Requests for one model, from a fresh seed."""
+
+    def __init__(self, model: str, workload: Workload | None = None) -> None:
+        self.model = model
+        self.targets: Targets = PRESETS["chat"].targets(model, streaming=model == "chat")
+        self._workload = workload or Workload()
+        self._random = np.random.default_rng()
+        if model in ("chat", "embed"):
+            self._texts = TextMaker(repository().weights_folder(model) / TOKENIZER_FILE)
+
+    def draw(self, count: int, rate_rps: float = 1, metadata: Metadata = ()) -> tuple[Schedule, list[Call]]:
+        limits = LengthLimits(512, generates=self.model == "chat")
+        schedule = draw_schedule(self._workload, limits, count, rate_rps, self._random)
+        if self.model in ("chat", "embed"):
+            make = generation_calls if self.model == "chat" else embedding_calls
+            return schedule, make(self.model, schedule, self._texts, self._random, metadata)
+        request = service_pb2.ModelInferRequest(model_name=self.model, raw_input_contents=[bytes(64)])
+        request.inputs.add(name="x", datatype="FP32", shape=[1, 16])
+        return schedule, [unary_call(request.SerializeToString(), metadata)] * count
+
+    def endless(self, metadata: Metadata = ()) -> tuple[Schedule, Iterator[Call]]:
+        schedule, calls = self.draw(5000, metadata=metadata)
+        return schedule, itertools.cycle(calls)
+
+    def done_a_second(
+        self, schedule: Schedule, run: Run, since: float, until: float, output_weight: int = 1
+    ) -> float:
+        """Tokens for `chat`, requests otherwise, of those that ended between two instants."""
+        sizes = (
+            schedule.prompt_tokens + output_weight * schedule.output_tokens if self.model == "chat" else [1]
+        )
+        pairs = zip(run.outcomes, itertools.cycle(sizes))
+        return float(sum(size for each, size in pairs if each.finished and since <= each.last_at < until)) / (
+            until - since
+        )
+
+
+def machine_gflops() -> float:
+    """One core's speed just now. On a shared machine it moves by a third, and results move with it."""
+    matrix, rates = np.ones((512, 512), np.float32), []
+    for _ in range(100):
+        started_at = time.perf_counter()
+        matrix @ matrix
+        rates.append(2 * 512**3 / (time.perf_counter() - started_at) / 1e9)
+    return float(np.median(rates))
