@@ -14,7 +14,7 @@ from control_plane.cli.common import (
     print_json,
     progress,
 )
-from control_plane.errors import BadInput, Infeasible
+from control_plane.errors import BadInput, HeadwayError, Infeasible
 from control_plane.spec.names import checked_name
 from control_plane.spec.sla import load_sla
 from control_plane.spec.units import parse_duration_s
@@ -55,20 +55,28 @@ def tune(
         )
     name = agreement.name if config_name is None else parse_option("--config-name", checked_name, config_name)
     opened = Repository.open(repository)
-    jobs = tuner.plan_jobs(opened, agreement, traffic, models or [], name, triton_binary)
+    jobs = tuner.plan_jobs(opened, agreement, traffic, models or [], name, triton_binary, seed)
     require_startable(triton_binary)
     export_missing(opened, [job.model for job in jobs], progress)
+    tuner.refuse_oversized_workloads(jobs)
 
-    documents, impossible = [], []
+    documents = []
+    failures: list[HeadwayError] = []
     for job in jobs:
-        result = tuner.tune(job, agreement.name, budget_s, seed, progress)
+        try:
+            result = tuner.tune(job, agreement.name, budget_s, progress)
+        except HeadwayError as error:
+            # One model's trouble must not cost the others their results.
+            failures.append(error)
+            continue
         report = opened.report_path(job.model, name)
         tune_summary.write_report(result, report)
         documents.append(tune_summary.as_json(result, report))
         Console(stderr=as_json, soft_wrap=True).print(tune_summary.summary(result))
         if not result.feasible:
-            impossible.append(tune_summary.infeasible_message(result))
+            failures.append(Infeasible(tune_summary.infeasible_message(result)))
     if as_json:
         print_json(sla=agreement.name, models=documents)
-    if impossible:
-        raise Infeasible("\n".join(impossible))
+    if failures:
+        gravest = max(failures, key=lambda error: error.exit_status)
+        raise type(gravest)("\n".join(map(str, failures)))

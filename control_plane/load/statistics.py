@@ -17,6 +17,9 @@ BACKLOG_SLOPE = 0.02
 BACKLOG_FLOOR = 0.1
 _DRIVER_BUSY_SHARE = 0.9
 _DRIVER_LATE_SHARE = 0.1
+# Timers count whole milliseconds, so sends are always a little late.
+_DRIVER_LATE_FLOOR_S = 0.005
+_FEWEST_IN_A_THIRD = 10
 
 
 @dataclass(frozen=True)
@@ -42,12 +45,20 @@ class Timings:
             worst = np.maximum(worst, self.by_target(name) / limit_s)
         return worst
 
+    def strain_at_share(self, targets: Targets) -> float:
+        """The strain that the SLA's share of requests stays within."""
+        return quantile(self.strain(targets), targets.attainment or 0.5)
+
+    def whole_s(self, output_tokens: NDArray[np.int64]) -> NDArray[np.float64]:
+        return self.first_output_s + self.tpot_s * np.maximum(output_tokens - 1, 0)
+
     def misses(self, targets: Targets) -> int:
         return int((self.strain(targets) > 1).sum())
 
     def backlog_grows(self, targets: Targets) -> bool:
         third = len(self.at_s) // 3
-        if third == 0:
+        # Among a few requests, their lengths say more of their waits than any backlog does.
+        if third < _FEWEST_IN_A_THIRD:
             return False
         early_s, late_s = (
             quantile(self.first_output_s[:third], 0.5),
@@ -86,8 +97,7 @@ def driver_trouble(run: Run, targets: Targets) -> str | None:
     if run.driver_cpu_s > _DRIVER_BUSY_SHARE * run.seconds:
         return f"the load driver was the bottleneck: it used {run.driver_cpu_s / run.seconds:.0%} of a core"
     lags_s = np.array([o.sent_at - o.scheduled_at for o in run.outcomes if o.sent_at is not None])
-    if len(lags_s) and (lag_s := quantile(lags_s, 0.99)) > _DRIVER_LATE_SHARE * (
-        targets.ttft_s or targets.latency_s or 1.0
-    ):
+    late_s = max(_DRIVER_LATE_SHARE * min(targets.first_output_s, 10), _DRIVER_LATE_FLOOR_S)
+    if len(lags_s) and (lag_s := quantile(lags_s, 0.99)) > late_s:
         return f"the load driver was the bottleneck: it sent 1% of requests {lag_s * 1e3:.0f}ms late or more"
     return None

@@ -13,12 +13,14 @@ from control_plane.load.statistics import CONFIDENCE
 from control_plane.spec.units import format_duration
 from control_plane.tuning.result import TuneResult
 from control_plane.tuning.trial import Trial
+from control_plane.tuning.verification import MOST_REQUESTS
 
 
 def infeasible_message(result: TuneResult) -> str:
     nearest = ", ".join(
         f"{name} {format_duration(limit_s)}" for name, limit_s in result.nearest_targets_s.items()
     )
+    nearest += "" if result.nearest_is_live else " (simulated only)"
     return (
         f"'{result.model}' cannot meet {result.targets}, even under a light load, so no config was written; "
         f"the nearest target that can be met is {nearest}"
@@ -29,9 +31,13 @@ def warnings(result: TuneResult) -> list[str]:
     notes = []
     if result.proof and result.small_sample:
         needed = result.targets.full_sample
+        time = format_duration(needed / result.proof.rate_rps)
+        fix = (
+            "raise --budget" if needed <= MOST_REQUESTS else f"a trial is at most {MOST_REQUESTS:,} requests"
+        )
         notes.append(
-            f"small sample: the budget allowed {result.proof.requests} requests, and a full proof "
-            f"takes {needed} ({format_duration(needed / result.proof.rate_rps)} at this rate); raise --budget"
+            f"small sample: only {result.proof.requests} requests passed, and a full proof takes {needed} "
+            f"({time} at this rate); {fix}"
         )
     if trouble := next((trial.driver_trouble for _, trial in result.trials if trial.driver_trouble), None):
         notes.append(f"in a trial {trouble}, so the model may carry more")

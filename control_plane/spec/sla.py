@@ -69,10 +69,12 @@ class Targets:
             return requests
         return math.floor(round(requests * (1 - self.attainment), 6))
 
+    @property
+    def first_output_s(self) -> float:
+        return self.ttft_s or self.latency_s or math.inf
+
     def met_by(self, first_output_s: float, tpot_s: float) -> bool:
-        return first_output_s <= (self.ttft_s or self.latency_s or math.inf) and tpot_s <= (
-            self.tpot_s or math.inf
-        )
+        return first_output_s <= self.first_output_s and tpot_s <= (self.tpot_s or math.inf)
 
     def __str__(self) -> str:
         limits = ", ".join(f"{name} {format_duration(limit)}" for name, limit in self.limits_s.items())

@@ -39,12 +39,6 @@ def config_json(config: ModelConfig) -> str:
     return json_format.MessageToJson(config, preserving_proto_field_name=True)
 
 
-def copy_of(config: ModelConfig) -> ModelConfig:
-    copy = model_config_pb2.ModelConfig()
-    copy.CopyFrom(config)
-    return copy
-
-
 def parameters(config: ModelConfig) -> dict[str, str]:
     return {key: value.string_value for key, value in config.parameters.items()}
 

@@ -35,10 +35,11 @@ class StepSettings:
 
 
 class DecoderSubject(Subject[StepSettings]):
+    generates = True
     trial_s = 45
 
-    def __init__(self, job: Job, random: np.random.Generator) -> None:
-        super().__init__(job, random)
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
         self._policy = DecoderSettings.read(parameters(job.repository.config(job.model))).policy
         existing = (
             DecoderSettings.read(parameters(job.repository.config(job.model, name)))
@@ -54,7 +55,7 @@ class DecoderSubject(Subject[StepSettings]):
         """Sends ever larger bursts, whose steps take every shape as they fill and drain."""
         candidates = self.candidates()
         widest = max(each.max_running_requests for each in candidates)
-        self.activate(StepSettings(widest, max(each.step_token_budget for each in candidates)))
+        self.activate(StepSettings(widest, max(each.step_token_budget for each in candidates)), budget)
         engine = model_metrics(self.live.triton.metrics_url, self.job.model)
         shape = self.job.repository.manifest(self.job.model).decoder
         assert shape
@@ -63,7 +64,6 @@ class DecoderSubject(Subject[StepSettings]):
         self.limits.refuse_oversized(self.job.workload, self.job.model)
 
         ends_at = time.monotonic() + min(_PROFILE_SHARE * budget.total_s, _PROFILE_MOST_S)
-        self.warm_up(budget)
         size, seconds_each = 1, 0.0
         while size <= widest and (size == 1 or time.monotonic() + size * seconds_each < ends_at):
             burst = self.draw(size)
@@ -76,8 +76,8 @@ class DecoderSubject(Subject[StepSettings]):
         grid = [StepSettings(cap, tokens) for tokens in STEP_BUDGETS for cap in RUNNING_CAPS if cap <= tokens]
         return list(dict.fromkeys(self._existing + grid))
 
-    def unbatched(self) -> list[StepSettings]:
-        return [StepSettings(1, max(STEP_BUDGETS))]
+    def unbatched(self, settings: StepSettings) -> StepSettings:
+        return StepSettings(1, max(STEP_BUDGETS))
 
     def family(self, settings: StepSettings) -> int:
         return settings.step_token_budget

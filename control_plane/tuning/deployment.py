@@ -93,6 +93,6 @@ class Deployment:
             stack.callback(self._gateway.kill)
             line = ""
             for line in self._gateway.stderr or ():
-                if " serving " in line:
+                if " on http://" in line:
                     return
         raise HeadwayError(f"the gateway did not start: {line.strip()}")

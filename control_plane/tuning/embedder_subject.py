@@ -37,8 +37,8 @@ _PROBE_MOST_S = 1.5
 # Callers to an instance. Each number leaves batches of other sizes behind.
 _CALLERS = (1, 4, 16, 64)
 _MATCHED_QUANTILE = 0.9
-# Of the latency target, what a full window of bulk work may take. Bulk texts are often longer.
-_IN_FLIGHT_SHARE = 0.3
+# Of the latency target, what the work in flight may take.
+_IN_FLIGHT_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -55,16 +55,16 @@ class BatchSettings:
 
 
 class EmbedderSubject(Subject[BatchSettings]):
+    generates = False
     trial_s = 25
 
-    def __init__(self, job: Job, random: np.random.Generator) -> None:
-        super().__init__(job, random)
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
         base = job.repository.config(job.model)
         self._encoder, self._max_rows = parameter(base, "encoder"), int(base.max_batch_size)
         if self._max_rows < 1:
             raise BadInput(f"'{job.model}' has max_batch_size 0: set it to 1 or more in its config.pbtxt")
         self.limits = LengthLimits(job.repository.manifest(job.model).max_tokens, generates=False)
-        self.limits.refuse_oversized(job.workload, job.model)
         allowed_s = job.targets.max_batch_delay_s
         self._most_delay_us = round(1e6 * ((job.targets.latency_s or 0) if allowed_s is None else allowed_s))
         self._existing = [self._read_settings(name) for name in (None, job.config_name)]
@@ -83,7 +83,7 @@ class EmbedderSubject(Subject[BatchSettings]):
             needed_s = self.activation_s(settings) + probe_s * len(_CALLERS)
             if self._costs and budget.spent_s + needed_s > allowed_s * 1.5:
                 break
-            self.activate(settings)
+            self.activate(settings, budget)
             self._costs[layout] = self._measure(layout, probe_s, budget)
 
     def candidates(self) -> list[BatchSettings]:
@@ -102,8 +102,8 @@ class EmbedderSubject(Subject[BatchSettings]):
         two_batches_s = 2 * self._costs[settings.layout].rows.table(rows)[rows]
         return rows == 1 or two_batches_s <= _IN_FLIGHT_SHARE * (self.job.targets.latency_s or math.inf)
 
-    def unbatched(self) -> list[BatchSettings]:
-        return [BatchSettings(layout, (1,), 0) for layout in self._costs]
+    def unbatched(self, settings: BatchSettings) -> BatchSettings:
+        return BatchSettings(settings.layout, (1,), 0)
 
     def family(self, settings: BatchSettings) -> Layout:
         return settings.layout
@@ -183,7 +183,6 @@ class EmbedderSubject(Subject[BatchSettings]):
         """Fits the cost of a batch to Triton's own statistics, under requests like the workload's."""
         schedule = self.draw(512)
         calls = itertools.cycle(self.calls(schedule, PROBE_METADATA))
-        self.warm_up(budget)
         rows: list[tuple[int, float, int]] = []
         transport_s = 0.0
         ends_at = time.monotonic() + 2 * probe_s * len(_CALLERS)

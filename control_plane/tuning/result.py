@@ -23,6 +23,7 @@ class TuneResult:
     unbatched_rps: float = 0.0
     # When it cannot:
     nearest_targets_s: dict[str, float] = field(default_factory=dict)
+    nearest_is_live: bool = False
 
     @property
     def feasible(self) -> bool:

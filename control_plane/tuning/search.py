@@ -8,6 +8,7 @@ from typing import Generic
 
 from control_plane.load.schedule import Schedule
 from control_plane.load.statistics import quantile
+from control_plane.tuning.budget import Budget
 from control_plane.tuning.subject import Settings, Subject
 
 MIN_SIMULATIONS = 1000
@@ -18,6 +19,8 @@ STABLE_SHARE = 0.97
 # Goodputs this close are a tie, which the earlier candidate wins.
 _TIE = 0.01
 _MOST_REQUESTS = 20_000
+_BUDGET_SHARE = 0.08
+_MOST_S = 18
 
 
 @dataclass(frozen=True)
@@ -25,14 +28,16 @@ class Prediction(Generic[Settings]):
     settings: Settings
     goodput_rps: float  # 0 when the targets are missed even by an idle model
     capacity_rps: float
+    answer_s: float  # what nearly every request takes, start to end, at that rate
     idle_strain: float = 0.0  # how far an idle model misses, for ranking hopeless settings
 
 
 class Search(Generic[Settings]):
-    def __init__(self, subject: Subject[Settings], seconds: float) -> None:
+    def __init__(self, subject: Subject[Settings], budget: Budget) -> None:
         self.simulations = 0
         self._subject = subject
-        self._seconds = seconds
+        self._budget = budget
+        self._seconds = min(_BUDGET_SHARE * budget.total_s, _MOST_S)
 
     def finalists(self) -> list[Prediction[Settings]]:
         candidates = self._subject.candidates()
@@ -42,8 +47,12 @@ class Search(Generic[Settings]):
         steps = max(6, math.ceil(MIN_SIMULATIONS / len(candidates)) - 1)
         for share, round_steps, per_family, kept in ((0.5, steps, 6, 18), (0.3, 6, 1, 3)):
             schedule = self._schedule(share, len(candidates) * (round_steps + 1))
-            ranked = self._rank([self._predict(each, schedule, round_steps) for each in candidates])
-            candidates = self._best_of_families(ranked, per_family, kept, candidates)
+            predictions = []
+            for settings in candidates:
+                if self._budget.left_s < 0:
+                    raise self._budget.exhausted("was simulated")
+                predictions.append(self._predict(settings, schedule, round_steps))
+            candidates = self._best_of_families(self._rank(predictions), per_family, kept, candidates)
         candidates = list(filter(self._subject.admits, candidates)) or candidates
         # Kept, so that later predictions differ only by what was learnt.
         self._final_schedule = self._schedule(0.2, len(candidates) * 8)
@@ -57,11 +66,9 @@ class Search(Generic[Settings]):
         """About how long `predict` takes."""
         return 8 * len(self._final_schedule) * self._seconds_per_request
 
-    def typical_schedule(self, settings: Settings, count: int, rate_rps: float) -> Schedule:
-        """The middling one of several draws, so that a trial is neither lucky nor unlucky."""
-        pairs = min(4, int(self.prediction_s / (2 * count * self._seconds_per_request)))
-        draws = [self._subject.draw(count, rate_rps) for _ in range(2 * pairs + 1)]
-        return sorted(draws, key=lambda draw: self._strain(settings, draw))[pairs] if pairs else draws[0]
+    @property
+    def long_run_requests(self) -> int:
+        return len(self._final_schedule)
 
     def _time_simulator(self, settings: Settings) -> None:
         schedule = self._subject.draw(200)
@@ -77,25 +84,24 @@ class Search(Generic[Settings]):
     def _capacity_rps(self, settings: Settings, schedule: Schedule) -> float:
         flood = schedule.at_rate(1e9)
         timings = self._subject.simulate(settings, flood)
-        return len(flood) / float((timings.first_output_s + timings.tpot_s * (flood.output_tokens - 1)).max())
-
-    def _strain(self, settings: Settings, schedule: Schedule) -> float:
-        targets = self._subject.job.targets
-        return quantile(self._subject.simulate(settings, schedule).strain(targets), targets.attainment or 0.5)
+        return len(flood) / float(timings.whole_s(flood.output_tokens).max())
 
     def _predict(self, settings: Settings, schedule: Schedule, steps: int) -> Prediction[Settings]:
         capacity_rps = self._capacity_rps(settings, schedule)
         self.simulations += 1 + steps
         low, high = 0.0, STABLE_SHARE * capacity_rps
+        targets, passing = self._subject.job.targets, None
         for _ in range(steps):
             rate_rps = (low + high) / 2 if low else max(high / 2, IDLE_SHARE * capacity_rps)
-            if self._subject.simulate(settings, schedule.at_rate(rate_rps)).passes(self._subject.job.targets):
-                low = rate_rps
+            timings = self._subject.simulate(settings, schedule.at_rate(rate_rps))
+            if timings.passes(targets):
+                low, passing = rate_rps, timings
             else:
                 high = rate_rps
-        if low:
-            return Prediction(settings, low, capacity_rps)
-        return Prediction(settings, 0.0, capacity_rps, self._strain(settings, schedule.at_rate(high)))
+        answer_s = quantile((passing or timings).whole_s(schedule.output_tokens), 0.95)
+        return Prediction(
+            settings, low, capacity_rps, answer_s, 0.0 if low else timings.strain_at_share(targets)
+        )
 
     def _rank(self, predictions: list[Prediction[Settings]]) -> list[Prediction[Settings]]:
         best_rps = max(each.goodput_rps for each in predictions)

@@ -5,7 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -25,8 +25,13 @@ from control_plane.triton.configs import ModelConfig
 from control_plane.triton.repository import Repository
 from control_plane.tuning.budget import Budget
 from control_plane.tuning.deployment import PROBE_METADATA, Deployment
+from control_plane.tuning.trial import Trial, run_trial
 
 Settings = TypeVar("Settings", bound=Hashable)
+_WARM_UP = Workload.model_validate({"prompt_tokens": 6, "output_tokens": 2})
+_DRAWS = 7
+# Past this many requests, one draw is much like another.
+_LARGE_SAMPLE = 3000
 
 
 @dataclass(frozen=True)
@@ -37,17 +42,21 @@ class Job:
     workload: Workload
     config_name: str
     triton_binary: Path | None = None
+    seed: int | None = None
 
 
 class Subject(ABC, Generic[Settings]):
+    generates: bool
     limits: LengthLimits
     live: Deployment
     # Long enough for a backlog to show, and for a slow spell of the machine to be met.
     trial_s: float
 
-    def __init__(self, job: Job, random: np.random.Generator) -> None:
+    def __init__(self, job: Job) -> None:
         self.job = job
-        self.random = random
+        self.random = np.random.default_rng(job.seed)
+        self.triton_version = ""
+        self._trials = 0
         self.texts = TextMaker(job.repository.weights_folder(job.model) / TOKENIZER_FILE)
         self._stack = ExitStack()
         self._live_settings: Settings | None = None
@@ -66,7 +75,7 @@ class Subject(ABC, Generic[Settings]):
         return True
 
     @abstractmethod
-    def unbatched(self) -> list[Settings]: ...
+    def unbatched(self, settings: Settings) -> Settings: ...
 
     @abstractmethod
     def family(self, settings: Settings) -> Hashable:
@@ -100,7 +109,7 @@ class Subject(ABC, Generic[Settings]):
         """About how long `activate` would take."""
         return 0.0 if self._is_live(settings) else 1.25 * self._start_s
 
-    def activate(self, settings: Settings) -> None:
+    def activate(self, settings: Settings, budget: Budget) -> None:
         """Starts afresh, since a reload would hold two copies of the model, and an unload can hang."""
         if self._is_live(settings):
             return
@@ -110,8 +119,42 @@ class Subject(ABC, Generic[Settings]):
         self.live = self._stack.enter_context(
             Deployment(job.repository.root, self.configs(settings), job.targets, job.triton_binary)
         )
-        self._live_settings = settings
+        self._live_settings, self.triton_version = settings, self.live.triton.version
+        self._warm_up(budget)
         self._start_s = max(self._start_s, time.monotonic() - started_at)
+
+    def try_live(
+        self,
+        settings: Settings,
+        rate_rps: float,
+        count: int,
+        budget: Budget,
+        limit_s: float,
+        *,
+        stop_early: bool,
+    ) -> tuple[Trial, Timings]:
+        self.activate(settings, budget)
+        self._trials += 1
+        if self.job.seed is not None:
+            # How much the search drew depends on the machine's speed, and must not show in a trial.
+            self.random = np.random.default_rng([self.job.seed, self._trials])
+        schedule = self._typical_schedule(settings, count, rate_rps)
+        calls = self.calls(schedule)
+        limit_s = min(limit_s, budget.left_s - 0.3)
+        trial, run = run_trial(
+            self.live.address, schedule, calls, self.job.targets, limit_s, stop_early=stop_early
+        )
+        self.live.require_running()
+        self.learn(settings, schedule, run)
+        return trial, Timings.of(run)
+
+    def _typical_schedule(self, settings: Settings, count: int, rate_rps: float) -> Schedule:
+        """The middling one of several draws, so that a trial is neither lucky nor unlucky."""
+        if count > _LARGE_SAMPLE:
+            return self.draw(count, rate_rps)
+        draws = [self.draw(count, rate_rps) for _ in range(_DRAWS)]
+        draws.sort(key=lambda draw: self.simulate(settings, draw).strain_at_share(self.job.targets))
+        return draws[_DRAWS // 2]
 
     def close(self) -> None:
         self._live_settings = None
@@ -120,10 +163,9 @@ class Subject(ABC, Generic[Settings]):
     def _is_live(self, settings: Settings) -> bool:
         return settings == self._live_settings
 
-    def warm_up(self, budget: Budget) -> None:
+    def _warm_up(self, budget: Budget) -> None:
         """A model's first runs are slow, while its memory is faulted in."""
-        schedule = self.draw(4)
-        schedule = replace(schedule, output_tokens=schedule.output_tokens.clip(max=2))
+        schedule = draw_schedule(_WARM_UP, LengthLimits(8, self.generates), 4, 1, self.random)
         self.probe(self.calls(schedule, PROBE_METADATA), len(schedule), budget)
 
     def probe(self, calls: Iterable[Call], callers: int, budget: Budget, send_s: float = math.inf) -> Run:
@@ -133,5 +175,5 @@ class Subject(ABC, Generic[Settings]):
             self.live.require_running()
             raise HeadwayError(f"'{self.job.model}' failed a request of the workload: {error[:400]}")
         if run.cut_short:
-            raise budget.exhausted(self.job.model, "was measured")
+            raise budget.exhausted("was measured")
         return run

@@ -54,7 +54,7 @@ def run_trial(
     passed = not run.cut_short and timings.passes(targets)
     if passed:
         verdict = "passed"
-    elif error := next((outcome.error for outcome in run.outcomes if outcome.error), None):
+    elif error := next((o.error for o in run.outcomes if o.error and "overloaded" not in o.error), None):
         verdict = f"a request failed: {error[:200]}"
     elif misses_left < 0:
         verdict = "too many misses"

@@ -6,10 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from control_plane.errors import BadInput
 from control_plane.files import write_atomically
+from control_plane.load.schedule import LengthLimits
 from control_plane.spec.sla import Sla
 from control_plane.spec.workload import Workload
 from control_plane.triton.configs import Engine, config_text, engine_of, set_parameters
@@ -21,10 +20,7 @@ from control_plane.tuning.embedder_subject import EmbedderSubject
 from control_plane.tuning.result import TuneResult
 from control_plane.tuning.search import Search
 from control_plane.tuning.subject import Job, Settings, Subject
-from control_plane.tuning.verification import Attempt, Verification
-
-_SEARCH_SHARE = 0.1
-_SEARCH_MOST_S = 20
+from control_plane.tuning.verification import MARGIN, Attempt, Verification
 
 
 def plan_jobs(
@@ -34,6 +30,7 @@ def plan_jobs(
     models: Sequence[str],
     config_name: str,
     binary: Path | None,
+    seed: int | None,
 ) -> list[Job]:
     """Checks all that can be checked before anything is exported or started."""
     named = list(dict.fromkeys(models or sla.models or ()))
@@ -54,7 +51,7 @@ def plan_jobs(
             raise BadInput(f"'{model}' is not a chat or embedding model of Headway's: {fix}")
         targets = sla.targets(model, streaming=engine is Engine.DECODER)
         if targets.limits_s:
-            jobs.append(Job(repository, model, targets, workload, config_name, binary))
+            jobs.append(Job(repository, model, targets, workload, config_name, binary, seed))
         else:
             keys = "ttft or tpot, since it streams" if engine is Engine.DECODER else "latency"
             complaint = f"the SLA '{sla.name}' sets no target for '{model}': add {keys}"
@@ -64,14 +61,19 @@ def plan_jobs(
     return jobs
 
 
-def tune(
-    job: Job, sla_name: str, budget_s: float, seed: int | None, progress: Callable[[str], None]
-) -> TuneResult:
-    budget = Budget(budget_s)
+def refuse_oversized_workloads(jobs: list[Job]) -> None:
+    """For use once the models are exported, so that the last one's limit does not end a long tune."""
+    for job in jobs:
+        manifest = job.repository.manifest(job.model)
+        LengthLimits(manifest.max_tokens, manifest.kind == "decoder").refuse_oversized(
+            job.workload, job.model
+        )
+
+
+def tune(job: Job, sla_name: str, budget_s: float, progress: Callable[[str], None]) -> TuneResult:
+    budget = Budget(job.model, budget_s)
     is_decoder = engine_of(job.repository.config(job.model)) is Engine.DECODER
-    subject: Subject[Any] = (DecoderSubject if is_decoder else EmbedderSubject)(
-        job, np.random.default_rng(seed)
-    )
+    subject: Subject[Any] = DecoderSubject(job) if is_decoder else EmbedderSubject(job)
     with closing(subject):
         return _tune(subject, sla_name, budget, lambda message: progress(f"{job.model}: {message}"))
 
@@ -84,20 +86,20 @@ def _tune(
     subject.profile(budget)
 
     progress(f"simulating {len(subject.candidates())} candidate settings")
-    search = Search(subject, min(_SEARCH_SHARE * budget.total_s, _SEARCH_MOST_S))
+    search = Search(subject, budget)
     finalists = search.finalists()
-    unbatched_rps = max(search.predict(each).goodput_rps for each in subject.unbatched())
     progress(f"{search.simulations:,} simulations predict {finalists[0].goodput_rps:.3g} requests/s")
 
     verification = Verification(subject, search, finalists, budget, progress)
     proof = verification.prove()
-    if proof is None and not verification.is_hopeless():
-        raise budget.exhausted(job.model, "passed a live trial")
-    nearest_targets_s = {} if proof else verification.nearest_targets_s()
     trials = [(subject.describe(each.settings), each.trial) for each in verification.attempts]
     result = TuneResult(job.model, sla_name, job.targets, budget.spent_s, search.simulations, trials)
     if proof is None:
-        return replace(result, nearest_targets_s=nearest_targets_s)
+        return replace(
+            result,
+            nearest_targets_s=verification.nearest_targets_s(),
+            nearest_is_live=verification.tried_light_load,
+        )
     _write_configs(subject, proof, sla_name)
     return replace(
         result,
@@ -105,7 +107,8 @@ def _tune(
         settings=subject.describe(proof.settings),
         config=job.repository.tuned_path(job.model, job.config_name),
         predicted_rps=next(each.goodput_rps for each in finalists if each.settings == proof.settings),
-        unbatched_rps=unbatched_rps,
+        # By the corrected cost model and with a trial's margin, so that it compares with the goodput.
+        unbatched_rps=MARGIN * search.predict(subject.unbatched(proof.settings)).goodput_rps,
     )
 
 
@@ -113,7 +116,7 @@ def _write_configs(subject: Subject[Settings], proof: Attempt[Settings], sla_nam
     job, trial = subject.job, proof.trial
     for model, config in subject.configs(proof.settings).items():
         set_parameters(
-            config, tuned_sla=sla_name, **provenance(job.repository, model, subject.live.triton.version)
+            config, tuned_sla=sla_name, **provenance(job.repository, model, subject.triton_version)
         )
         if model == job.model:
             set_parameters(config, tuned_goodput_rps=f"{trial.rate_rps:.4g}", tuned_requests=trial.requests)

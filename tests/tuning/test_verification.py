@@ -1,0 +1,91 @@
+"""The choice of live trials, in simulated time, against a model whose true goodput is known."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from control_plane.load.statistics import Timings
+from control_plane.spec.sla import Targets
+from control_plane.tuning.budget import Budget, OutOfTime
+from control_plane.tuning.search import Prediction
+from control_plane.tuning.trial import Trial
+from control_plane.tuning.verification import Verification
+
+
+class World:
+    """Plays the subject and the search. Its simulator never learns, which is the hardest case."""
+
+    job = SimpleNamespace(targets=Targets(0.99, ttft_s=0.5))
+    trial_s, prediction_s = 25, 0.1
+
+    def __init__(self, predicted_rps, true_rps, budget_s=360, capacity_rps=None, unlucky_first=False):
+        self.now, self.true_rps, self.unlucky = 0.0, true_rps, unlucky_first
+        self.prediction = Prediction(
+            "settings", predicted_rps, capacity_rps or 1.5 * predicted_rps, answer_s=1
+        )
+        self.budget = Budget("model", budget_s, lambda: self.now)
+        self.verification = Verification(self, self, [self.prediction], self.budget, lambda message: None)
+
+    def predict(self, settings):
+        return self.prediction
+
+    def shares_costs(self, one, other):
+        return True
+
+    def describe(self, settings):
+        return {}
+
+    def activation_s(self, settings):
+        return 0
+
+    def try_live(self, settings, rate_rps, count, budget, limit_s, stop_early):
+        passed = rate_rps <= self.true_rps and not self.unlucky
+        misses = 0 if passed else 1 if self.unlucky else max(4, count // 20)
+        self.unlucky = False
+        self.now += count / rate_rps * (1 if passed else 0.5) + 1
+        return Trial(rate_rps, count, max(0, count - misses), passed, "", {}, None), Timings(*np.ones((3, 1)))
+
+
+def test_a_right_prediction_needs_one_trial():
+    world = World(100, 100)
+    assert world.verification.prove().trial.rate_rps == 95
+    assert len(world.verification.attempts) == 1
+
+
+@pytest.mark.parametrize("true_rps", [95, 80, 64, 50, 35, 20])
+def test_a_hopeful_prediction_ends_neither_above_the_truth_nor_far_below(true_rps):
+    world = World(100, true_rps)
+    proof = world.verification.prove().trial
+    assert true_rps / 1.3 < proof.rate_rps <= true_rps and proof.requests >= 300
+    assert world.budget.left_s >= 0
+
+
+@pytest.mark.parametrize("rate_rps", [0.92, 1, 1.15, 1.5, 3])
+def test_a_full_sample_is_taken_whenever_it_fits(rate_rps):
+    world = World(rate_rps, rate_rps)
+    assert world.verification.prove().trial.requests >= 300 and world.budget.left_s >= 0
+
+
+def test_a_short_budget_gives_a_small_sample():
+    proof = World(2, 2, budget_s=60).verification.prove().trial
+    assert proof.rate_rps == 1.9 and 50 < proof.requests < 120
+
+
+def test_one_miss_in_a_small_sample_does_not_cap_the_result():
+    assert World(2, 2, budget_s=120, unlucky_first=True).verification.prove().trial.rate_rps == 1.9
+
+
+def test_too_little_time_is_not_called_an_impossible_sla():
+    with pytest.raises(OutOfTime, match="raise --budget"):
+        World(0.03, 0.03, budget_s=60, capacity_rps=2).verification.prove()
+
+
+@pytest.mark.parametrize("predicted_rps", [0, 100])
+def test_an_sla_that_a_light_load_misses_is_impossible(predicted_rps):
+    world = World(predicted_rps, 0, capacity_rps=150)
+    assert world.verification.prove() is None and world.verification.tried_light_load
+
+
+def test_a_live_proof_overrules_a_hopeless_prediction():
+    assert World(0, 500, capacity_rps=1000).verification.prove().trial.rate_rps == 100
