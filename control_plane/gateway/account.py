@@ -4,13 +4,14 @@ import asyncio
 import math
 import time
 
-from control_plane.gateway.callers import Caller
+from control_plane.gateway.callers import Caller, Tenant
 from control_plane.gateway.catalog import Model
 from control_plane.gateway.errors import Cancelled, DeadlinePassed, OverQuota, RequestError, TooLarge
 from control_plane.gateway.flight import Reply
 from control_plane.gateway.metrics import Metrics
 from control_plane.gateway.tracing import Tracer
 from control_plane.gateway.work import Event, Work
+from control_plane.scheduling.quota import Exceeded
 
 # A gRPC client cancels at its deadline, which the gateway then sees a moment before its own timer.
 _DEADLINE_SLACK_S = 0.01
@@ -23,7 +24,8 @@ class Account:
         self._info = model.info
         self._streams = work.parts[0].streams
         self._taken_tokens = work.expected_tokens
-        self._take_quota()
+        exceeded = caller.tenant.quota.take(self._taken_tokens, time.monotonic())
+        refuse_if_short(caller.tenant, exceeded, self._taken_tokens)
         self._output_tokens = 0
         self._first_at = self._last_at = 0.0
         self._timer: asyncio.TimerHandle | None = None
@@ -33,7 +35,7 @@ class Account:
     def watch_deadline(self, reply: Reply) -> None:
         if self._caller.deadline_at < math.inf and not reply.ended:
             left_s = self._caller.deadline_at - time.monotonic()
-            self._timer = asyncio.get_running_loop().call_later(left_s, reply.end, self._too_late())
+            self._timer = asyncio.get_running_loop().call_later(left_s, reply.end, too_late(self._caller))
 
     def saw(self, event: Event) -> None:
         self._last_at = time.monotonic()
@@ -45,28 +47,25 @@ class Account:
         if self._timer:
             self._timer.cancel()
         if isinstance(error, Cancelled) and now > caller.deadline_at - _DEADLINE_SLACK_S:
-            error = self._too_late()
+            error = too_late(self._caller)
         labels = (self._info.name, caller.sla.name, caller.tenant.name)
         series = self._metrics.series
         refused = error is not None and error.refused and not self._first_at
         computed = reply.cache == "miss" and flight.sent_at is not None and not refused
-        prompt_tokens = sum(flight.source.prompt_tokens) if computed else 0
-        output_tokens = self._output_tokens if computed else 0
+        prompt_tokens, output_tokens = (0, 0) if refused else flight.claim_usage()
         if error and refused:
             caller.tenant.quota.refund(self._taken_tokens, now)
             self._metrics.refused(labels, error.reason)
         else:
             caller.tenant.quota.settle(self._taken_tokens, prompt_tokens + output_tokens, now)
 
-        if error:
-            error.counted = True
         outcome = "refused" if refused else error.reason if error else "ok"
         series("requests", *labels, outcome).inc()
         if computed and flight.sent_at:
             series("queue", *labels).observe(flight.sent_at - caller.arrived_at)
-            series("tokens", *labels, "prompt").inc(prompt_tokens)
-            if output_tokens:
-                series("tokens", *labels, "output").inc(output_tokens)
+        for kind, tokens in (("prompt", prompt_tokens), ("output", output_tokens)):
+            if tokens:
+                series("tokens", *labels, kind).inc(tokens)
         if self.cacheable:
             series("cache_requests", *labels, reply.cache).inc()
         if not error and flight.source.model != self._info.name:
@@ -96,25 +95,26 @@ class Account:
         gaps = max(self._output_tokens / parts - 1, 1)
         if not self._streams:
             # No token was seen before the last, so the targets are judged together.
-            return now - arrived_at <= (targets.ttft_s or math.inf) + gaps * (targets.tpot_s or math.inf)
+            return now - arrived_at <= targets.first_output_s + gaps * (targets.tpot_s or math.inf)
         ttft_s, tpot_s = (self._first_at or now) - arrived_at, (self._last_at - self._first_at) / gaps
         series("ttft", *labels).observe(ttft_s)
         if self._output_tokens > parts:
             series("tpot", *labels).observe(tpot_s)
         return targets.met_by(ttft_s, tpot_s)
 
-    def _take_quota(self) -> None:
-        tenant = self._caller.tenant
-        if not (exceeded := tenant.quota.take(self._taken_tokens, time.monotonic())):
-            return
-        limit = f"{exceeded.setting} of {exceeded.limit}"
-        if exceeded.retry_after_s == math.inf:
-            raise TooLarge(
-                f"the request may take {self._taken_tokens} tokens, more than the whole {limit} "
-                f"of the tenant '{tenant.name}': shorten it, or lower max_tokens"
-            )
-        raise OverQuota(f"the tenant '{tenant.name}' is at its {limit}", retry_after_s=exceeded.retry_after_s)
 
-    def _too_late(self) -> DeadlinePassed:
-        allowed_ms = (self._caller.deadline_at - self._caller.arrived_at) * 1e3
-        return DeadlinePassed(f"the request's deadline of {allowed_ms:.0f} ms passed")
+def refuse_if_short(tenant: Tenant, exceeded: Exceeded | None, tokens: int) -> None:
+    if exceeded is None:
+        return
+    limit = f"{exceeded.setting} of {exceeded.limit}"
+    if exceeded.retry_after_s == math.inf:
+        raise TooLarge(
+            f"the request may take {tokens} tokens, more than the whole {limit} "
+            f"of the tenant '{tenant.name}': shorten it, or lower max_tokens"
+        )
+    raise OverQuota(f"the tenant '{tenant.name}' is at its {limit}", retry_after_s=exceeded.retry_after_s)
+
+
+def too_late(caller: Caller) -> DeadlinePassed:
+    allowed_ms = (caller.deadline_at - caller.arrived_at) * 1e3
+    return DeadlinePassed(f"the request's deadline of {allowed_ms:.0f} ms passed")

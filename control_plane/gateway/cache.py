@@ -7,7 +7,7 @@ from typing import NamedTuple
 from control_plane.gateway.flight import Flight
 from control_plane.spec.gateway import CacheSettings
 
-# What an entry and each of its responses take in memory beyond their payload, as measured.
+# About what an entry and each of its responses take in memory beyond their payload.
 _ENTRY_BYTES = 1000
 _EVENT_BYTES = 1000
 
@@ -34,15 +34,15 @@ class Cache:
         self._entries: OrderedDict[CacheKey, _Entry] = OrderedDict()  # least recently used first
         self._in_flight: dict[CacheKey, Flight] = {}
 
-    def find(self, key: CacheKey, priority: int, now: float) -> Flight | None:
+    def find(self, key: CacheKey, sla: str, now: float) -> Flight | None:
         if entry := self._entries.get(key):
             if entry.expires_at > now:
                 self._entries.move_to_end(key)
                 return entry.flight
             self._drop(key)
         flight = self._in_flight.get(key)
-        # Joining a less urgent request would mean waiting in its queue.
-        if flight and not flight.ended and flight.history is not None and flight.priority <= priority:
+        # Joining another class's request would mean its wait, or its refusal.
+        if flight and not flight.ended and flight.history is not None and flight.sla == sla:
             return flight
         return None
 

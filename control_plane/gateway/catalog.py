@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import logging
+from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import grpc
 from control_plane.engine.manifest import MANIFEST_FILE, Manifest
 from control_plane.engine.settings import DecoderSettings
 from control_plane.errors import HeadwayError, brief, suggest
-from control_plane.gateway.errors import NotFound, RequestError, Unavailable, from_triton
+from control_plane.gateway.errors import Invalid, NotFound, Unavailable, as_request_error, from_triton
 from control_plane.gateway.model_info import ModelInfo
 from control_plane.gateway.sequences import Sequences
 from control_plane.gateway.tokenizing import TextCodec
@@ -34,12 +35,21 @@ class Model:
     turnstile: Turnstile
     codec: TextCodec | None
     context_tokens: int | None
+    sequences: Sequences
     # Changes whenever the model's answers might, and so is part of every cache key.
     load: int = field(default_factory=lambda: next(_loads))
-    sequences: Sequences = field(default_factory=Sequences)
     loaded: bool = True
     # When each class was last seen, by name.
     class_seen_at: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def required_codec(self) -> TextCodec:
+        if self.codec is None:
+            name = self.info.name
+            raise Invalid(
+                f"the gateway has no tokenizer for '{name}': set models.{name}.tokenizer", parameter="model"
+            )
+        return self.codec
 
 
 class Catalog:
@@ -53,6 +63,8 @@ class Catalog:
         self._config = config
         self._repository = repository
         self._refreshing = asyncio.Lock()
+        self._sequences: defaultdict[str, Sequences] = defaultdict(Sequences)
+        self._complained: set[str] = set()
 
     async def get(self, name: str) -> Model:
         if (model := self.models.get(name)) and model.loaded:
@@ -71,27 +83,33 @@ class Catalog:
 
     async def refresh(self, reloaded: str | None = None) -> None:
         async with self._refreshing:
-            if reloaded in self.models:
-                self.models[reloaded].load = next(_loads)
+            if reloaded:
+                self._outdate(reloaded)
             index = await self._upstream.ask("RepositoryIndex", ready=True)
             ready = {each.name for each in index.models if self._serves(each.name)}
             for name in sorted(ready):
                 try:
-                    await self._update(await self._describe(name))
-                except grpc.aio.AioRpcError as error:
-                    if not isinstance(from_triton(error), NotFound):
+                    await self._update(await self._describe(name), reloaded)
+                except (grpc.aio.AioRpcError, HeadwayError) as error:
+                    if isinstance(as_request_error(error), Unavailable):
                         raise
                     ready.remove(name)
+                    if isinstance(error, HeadwayError) and name not in self._complained:
+                        self._complained.add(name)
+                        _log.warning("%s: %s; serving without it", name, error)
             for name, model in self.models.items():
-                if model.loaded and name not in ready:
-                    model.load = next(_loads)
                 model.loaded = name in ready
+
+    def _outdate(self, name: str) -> None:
+        for model in self.models.values():
+            if name == model.info.name or name in model.info.needs:
+                model.load = next(_loads)
 
     async def keep_current(self) -> None:
         while True:
             await asyncio.sleep(REFRESH_S)
             # While Triton is away, what was last known stays, and requests learn of the outage themselves.
-            with contextlib.suppress(grpc.aio.AioRpcError, RequestError, HeadwayError):
+            with contextlib.suppress(grpc.aio.AioRpcError):
                 await self.refresh()
 
     def _serves(self, name: str) -> bool:
@@ -111,10 +129,11 @@ class Catalog:
         members = [await self._describe(step.model_name) for step in config.ensemble_scheduling.step]
         return ModelInfo(name, config, tuple(versions), tuple(members))
 
-    async def _update(self, info: ModelInfo) -> None:
+    async def _update(self, info: ModelInfo, reloaded: str | None) -> None:
         earlier = self.models.get(info.name)
-        if earlier and earlier.info == info and earlier.loaded:
+        if earlier and earlier.info == info and earlier.loaded and reloaded not in (info.name, *info.needs):
             return
+        self._outdate(info.name)
         file = self._config.file
         capacity = info.capacity(file.model(info.name).max_in_flight)
         if earlier and (earlier.turnstile.gate.capacity, earlier.info.may_stall) == (
@@ -127,7 +146,9 @@ class Catalog:
             limits = QueueLimits(file.limits.queue_requests, file.limits.queue_size, len(file.tenants) > 1)
             turnstile = Turnstile(info.name, Gate(capacity, limits), may_stall=info.may_stall)
         codec, context_tokens = await asyncio.to_thread(self._read_text_facts, info)
-        self.models[info.name] = Model(info, turnstile, codec, context_tokens)
+        self.models[info.name] = Model(
+            info, turnstile, codec, context_tokens, self._sequences[info.state_holder]
+        )
 
     def _read_text_facts(self, info: ModelInfo) -> tuple[TextCodec | None, int | None]:
         source = self._config.file.model(info.name).tokenizer

@@ -26,7 +26,6 @@ class RequestError(Exception):
         super().__init__(message.encode(errors="backslashreplace").decode()[:1500])
         self.retry_after = None if retry_after_s is None else str(max(1, math.ceil(retry_after_s)))
         self.parameter = parameter
-        self.counted = False  # in the metrics
 
 
 class Failed(RequestError):

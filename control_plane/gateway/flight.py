@@ -27,16 +27,17 @@ async def run_together(parts: Iterable[Coroutine[Any, Any, None]]) -> None:
 
 
 class Flight:
-    def __init__(self, source: Source, priority: int, history_bytes: int = 0) -> None:
+    def __init__(self, source: Source, sla: str, history_bytes: int = 0) -> None:
         """Up to `history_bytes` of events are kept, for callers who join late and for the cache."""
         self.source = source
-        self.priority = priority
+        self.sla = sla
         self.history: list[Event] | None = [] if history_bytes else None
         self.size_bytes = 0
         self.answering = False
         self.sent_at: float | None = None
         self.ended = False
         self._history_bytes = history_bytes
+        self._prompt_claimed, self._unclaimed_tokens = False, 0
         self._replies: list[Reply] = []
 
     def start(
@@ -49,6 +50,7 @@ class Flight:
 
     def publish(self, event: Event) -> None:
         self.answering = True
+        self._unclaimed_tokens += event.tokens
         self.size_bytes += event.size_bytes
         if self.history is not None:
             self.history.append(event)
@@ -57,10 +59,17 @@ class Flight:
         for reply in self._replies.copy():
             reply.receive(event)
 
+    def claim_usage(self) -> tuple[int, int]:
+        """The prompt and output tokens that no caller has been charged for yet."""
+        unpaid = self.sent_at is not None and not self._prompt_claimed
+        usage = sum(self.source.prompt_tokens) if unpaid else 0, self._unclaimed_tokens
+        self._prompt_claimed, self._unclaimed_tokens = self.sent_at is not None, 0
+        return usage
+
     def join(self, reply: "Reply") -> None:
         self._replies.append(reply)
         for event in self.history or ():
-            reply.receive(event)
+            reply.buffer(event)
 
     def leave(self, reply: "Reply") -> None:
         self._replies.remove(reply)
@@ -122,6 +131,9 @@ class Reply:
                 SlowReader(f"the client left more than {MAX_UNREAD_BYTES >> 20} MB of the answer unread")
             )
             return
+        self.buffer(event)
+
+    def buffer(self, event: Event) -> None:
         self._on_event(event)
         self._unread.append(event)
         self._unread_bytes += event.size_bytes

@@ -23,6 +23,7 @@ from control_plane.gateway.upstream import SERVICE
 # Past this many unanswered requests, a stream is not read until some are answered.
 MAX_OPEN_ON_A_STREAM = 4096
 Context = Any
+_FINAL = "triton_final_response"
 
 
 def grpc_server(pipeline: Pipeline) -> grpc.aio.Server:
@@ -98,7 +99,7 @@ class _Front:
         if self._pipeline.cache or reply.flight.source.model != request.model_name:
             await context.send_initial_metadata(metadata)
         context.set_trailing_metadata(metadata)
-        return bytes(kserve.response_for(request, event).SerializeToString())
+        return bytes(kserve.response_for(request.id, event).SerializeToString())
 
     async def stream(self, requests: AsyncIterator[bytes], context: Context) -> None:
         headers = dict(context.invocation_metadata())
@@ -149,12 +150,13 @@ class _Stream:
                 timeout_s=self._context.time_remaining(),
             )
         except RequestError as error:
-            outcome: Reply | RequestError = error
+            # Its traceback would keep the whole request alive until the error is written.
+            outcome: Reply | RequestError = error.with_traceback(None)
         else:
             outcome = reply
         model = self._pipeline.catalog.models.get(request.model_name)
         in_order = not (model and model.info.decoupled)
-        task = group.create_task(self._answer(request, outcome, self._last_in_order if in_order else None))
+        task = group.create_task(self._answer(request.id, outcome, self._last_in_order if in_order else None))
         if in_order:
             self._last_in_order = task
         # A task that is cancelled before its first step runs none of its own clean-up.
@@ -166,7 +168,7 @@ class _Stream:
             reply.close()
 
     async def _answer(
-        self, request: InferRequest, outcome: Reply | RequestError, after: asyncio.Task[None] | None
+        self, request_id: str, outcome: Reply | RequestError, after: asyncio.Task[None] | None
     ) -> None:
         if after and not after.done():
             await asyncio.wait([after])
@@ -176,8 +178,11 @@ class _Stream:
                 raise outcome
             async for event in outcome:
                 message = service_pb2.ModelStreamInferResponse(
-                    infer_response=kserve.response_for(request, event)
+                    infer_response=kserve.response_for(request_id, event)
                 )
+                # Triton marks the answers of a stream, but not those of the unary calls made to it.
+                if _FINAL not in message.infer_response.parameters:
+                    message.infer_response.parameters[_FINAL].bool_param = True
                 # A stream's metadata cannot speak for each of its requests.
                 if outcome.cache != "miss":
                     message.infer_response.parameters["x-headway-cache"].string_param = outcome.cache
@@ -189,8 +194,8 @@ class _Stream:
             message = service_pb2.ModelStreamInferResponse(
                 error_message=f"{error.grpc_code.name}: {error}{retry}"
             )
-            message.infer_response.id = request.id
-            message.infer_response.parameters["triton_final_response"].bool_param = True
+            message.infer_response.id = request_id
+            message.infer_response.parameters[_FINAL].bool_param = True
             await self._write(message, None)
 
     async def _write(self, message: Any, reply: Reply | None) -> None:

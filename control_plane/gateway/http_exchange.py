@@ -28,6 +28,8 @@ _UPLOADS_AT_ONCE = 8
 # An upload slower than this, over its whole length, counts as stalled.
 _SLOWEST_UPLOAD_BYTES_A_SECOND = 10_000
 _INLINE_BYTES = 256 * 1024
+MAX_JSON_VALUES = 3_000_000
+MAX_JSON_CONTAINERS = 300_000
 ErrorBody = Callable[[RequestError], dict[str, Any]]
 
 
@@ -36,6 +38,14 @@ def to_json(value: object) -> bytes:
 
 
 def parse_json_object(raw: bytes) -> dict[str, Any]:
+    # Parsing holds up every other request, for a time that goes with the values more than the bytes.
+    if len(raw) > MAX_JSON_CONTAINERS and (
+        raw.count(b"[") + raw.count(b"{") > MAX_JSON_CONTAINERS or raw.count(b",") > MAX_JSON_VALUES
+    ):
+        raise TooLarge(
+            f"the JSON has more than the limit of {MAX_JSON_VALUES:,} values or {MAX_JSON_CONTAINERS:,} "
+            "lists and objects: send tensors as binary data"
+        )
     try:
         value = json.loads(raw)
     except RecursionError:
@@ -66,6 +76,7 @@ class Exchange:
         self.target: str = scope["path"]
         self.tenant: Tenant | None = None
         self.responding = False
+        self.counted = False  # in the metrics
         self.watcher: asyncio.Task[None] | None = None
         self._uploads, self._scope, self._receive, self._send = uploads, scope, receive, send
 
@@ -193,7 +204,7 @@ class Endpoint:
 
     async def _refuse(self, exchange: Exchange, failure: Exception) -> None:
         error = as_request_error(failure)
-        if exchange.method == "POST":
+        if exchange.method == "POST" and not exchange.counted:
             error = self._pipeline.turned_away(error, exchange.tenant, None, exchange.path.get("model", ""))
         headers = {"retry-after": error.retry_after} if error.retry_after else {}
         if error.http_status == 401:

@@ -24,10 +24,10 @@ async def submit(
     caller = None
     build = kserve_builder(request)
 
-    async def build_checked(model: Model) -> Work:
+    async def build_checked(model: Model, asked: Model) -> Work:
         if streaming_hint and model.info.decoupled:
             raise Invalid(f"'{model.info.name}' is a decoupled model: use {streaming_hint}")
-        return await build(model)
+        return await build(model, asked)
 
     try:
         caller = pipeline.callers.caller(
@@ -40,11 +40,11 @@ async def submit(
         raise pipeline.turned_away(error, tenant, caller, request.model_name) from None
 
 
-def response_for(request: InferRequest, event: Event) -> InferResponse:
+def response_for(request_id: str, event: Event) -> InferResponse:
     """A shared or cached response bears the id of the request that it first answered."""
-    if event.response.id == request.id:
+    if event.response.id == request_id:
         return event.response
     response = type(event.response)()
     response.CopyFrom(event.response)
-    response.id = request.id
+    response.id = request_id
     return response

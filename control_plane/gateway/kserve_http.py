@@ -35,7 +35,7 @@ async def infer(exchange: Exchange) -> None:
     del body, arguments
     with await _submit(exchange, request, "generate, generate_stream or a gRPC stream") as reply:
         (event,) = await reply.collect()
-    head, attached = json_tensors.write_response(kserve.response_for(request, event), wishes)
+    head, attached = json_tensors.write_response(kserve.response_for(request.id, event), wishes)
     if not attached:
         await exchange.respond(head, headers=reply.headers)
         return
@@ -53,7 +53,7 @@ async def generate(exchange: Exchange) -> None:
         events = await reply.collect()
     if len(events) != 1:
         raise Failed(f"generate expects one response, but the model gave {len(events)}: use generate_stream")
-    await exchange.respond(_generated(kserve.response_for(request, events[0])), headers=reply.headers)
+    await exchange.respond(_generated(kserve.response_for(request.id, events[0])), headers=reply.headers)
 
 
 async def generate_stream(exchange: Exchange) -> None:
@@ -62,7 +62,7 @@ async def generate_stream(exchange: Exchange) -> None:
 
         async def events() -> AsyncIterator[bytes]:
             async for event in reply:
-                yield _generated(kserve.response_for(request, event))
+                yield _generated(kserve.response_for(request.id, event))
 
         await reply.ready()
         await exchange.send_events(events(), reply.headers, error_body)
@@ -76,6 +76,7 @@ def _new_request(exchange: Exchange) -> InferRequest:
 
 async def _submit(exchange: Exchange, request: InferRequest, streaming_hint: str | None) -> Reply:
     assert exchange.tenant
+    exchange.counted = True
     return await kserve.submit(
         exchange.pipeline,
         request,

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
+from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
 from control_plane.engine.settings import DecoderSettings
@@ -13,6 +15,7 @@ from control_plane.scheduling.gate import Capacity, batcher_in_flight, decoder_i
 from control_plane.triton.configs import Engine, ModelConfig, engine_of, instance_count, parameter, parameters
 
 IN_FLIGHT_PARAMETER = "max_in_flight"
+QUEUE_POLICY_PARAMETER = "gateway_queue_policy"
 # A decoupled model queues inside itself, where its config says nothing. This is vLLM's default cap.
 _DECOUPLED_IN_FLIGHT = 256
 
@@ -81,6 +84,37 @@ class ModelInfo:
         """Whether Triton joins requests into batches, so that what is in flight counts in rows."""
         batches = self.config.HasField("dynamic_batching") or self.stateful
         return self.batched and (batches or any(member.merges_rows for member in self.members))
+
+    @cached_property
+    def needs(self) -> frozenset[str]:
+        """The other models that its answers depend on."""
+        called = {parameter(self.config, "encoder")} - {""}
+        return frozenset(called.union(*({member.name, *member.needs} for member in self.members)))
+
+    @cached_property
+    def state_holder(self) -> str:
+        """The model that keeps its sequences' state."""
+        return next((member.state_holder for member in self.members if member.stateful), self.name)
+
+    @cached_property
+    def sequence_idle_s(self) -> float:
+        own_s: float = (self.config.sequence_batching.max_sequence_idle_microseconds or 1_000_000) / 1e6
+        return max([own_s, *(member.sequence_idle_s for member in self.members)])
+
+    @cached_property
+    def _queue_policy(self) -> Any:
+        policy = self.config.dynamic_batching.default_queue_policy
+        moved = parameter(self.config, QUEUE_POLICY_PARAMETER)
+        return text_format.Parse(moved, type(policy)()) if moved else policy
+
+    def queue_timeout_s(self, request: InferRequest) -> float | None:
+        """The config's timeout applies to the gateway's queue, as it would have to Triton's."""
+        policy = self._queue_policy
+        timeouts_us = [policy.default_timeout_microseconds]
+        if policy.allow_timeout_override and "timeout" in request.parameters:
+            timeouts_us.append(request.parameters["timeout"].int64_param)
+        timeout_us = min((each for each in timeouts_us if each > 0), default=0)
+        return timeout_us / 1e6 if timeout_us and policy.timeout_action == policy.REJECT else None
 
     def capacity(self, max_in_flight: int | None = None) -> Capacity:
         instances = instance_count(self.config)

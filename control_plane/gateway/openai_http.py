@@ -1,5 +1,6 @@
 """OpenAI's routes: chat, completions, embeddings and models."""
 
+import asyncio
 import base64
 import time
 import uuid
@@ -17,6 +18,8 @@ from control_plane.gateway.work import Builder, Event
 
 Json = dict[str, Any]
 _STARTED_AT = int(time.time())
+# Writing thousands of vectors as JSON in one go would stall every stream.
+_ROWS_A_TURN = 8
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
@@ -53,7 +56,9 @@ async def completions(exchange: Exchange) -> None:
     echoes = [""] * len(body.prompt)
     if body.echo:
         model = await exchange.pipeline.model(body.model)
-        echoes = [each if isinstance(each, str) else openai_work.decoded(model, each) for each in body.prompt]
+        echoes = [
+            each if isinstance(each, str) else model.required_codec.decode(each) for each in body.prompt
+        ]
     with await _submit(exchange, body, partial(openai_work.completion_work, body)) as reply:
         await _Answer(body, reply, [echo for echo in echoes for _ in range(body.n)], is_chat=False).send(
             exchange
@@ -64,7 +69,7 @@ async def embeddings(exchange: Exchange) -> None:
     body = await _read(exchange, Embeddings)
     with await _submit(exchange, body, partial(openai_work.embedding_work, body)) as reply:
         events = await reply.collect()
-    data: list[Json] = []
+    data: list[bytes] = []
     for event in sorted(events, key=lambda each: each.part):
         tensor = next(output for output in event.response.outputs if output.name == "embedding")
         if body.dimensions not in (None, tensor.shape[-1]):
@@ -76,11 +81,13 @@ async def embeddings(exchange: Exchange) -> None:
         for row in (raw[at : at + width] for at in range(0, len(raw), width)):
             as_base64 = body.encoding_format == "base64"
             vector = base64.b64encode(row).decode() if as_base64 else json_tensors.decode_values(row, "FP32")
-            data.append({"object": "embedding", "index": len(data), "embedding": vector})
+            data.append(to_json({"object": "embedding", "index": len(data), "embedding": vector}))
+            if len(data) % _ROWS_A_TURN == 0:
+                await asyncio.sleep(0)
     source = reply.flight.source
     usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(source.prompt_tokens))
-    answer = {"object": "list", "model": source.model, "data": data, "usage": usage}
-    await exchange.respond(to_json(answer), headers=reply.headers)
+    head = to_json({"object": "list", "model": source.model, "usage": usage})
+    await exchange.respond(b'%b,"data":[%b]}' % (head[:-1], b",".join(data)), headers=reply.headers)
 
 
 async def _read(exchange: Exchange, kind: type[Body]) -> Body:
@@ -91,6 +98,7 @@ async def _read(exchange: Exchange, kind: type[Body]) -> Body:
 async def _submit(exchange: Exchange, body: Generation | Embeddings, build: Builder) -> Reply:
     pipeline, tenant, caller = exchange.pipeline, exchange.tenant, None
     assert tenant
+    exchange.counted = True
     try:
         caller = pipeline.callers.caller(tenant, exchange.headers, exchange.arrived_at, body.priority)
         return await pipeline.submit(caller, body.model, build)

@@ -7,7 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from control_plane.errors import brief
 from control_plane.gateway.errors import Invalid
 from control_plane.gateway.tensors import utf8
-from control_plane.gateway.tokenizing import Message
+from control_plane.gateway.tokenizing import BYTES_A_TOKEN, Message
 
 MAX_CHOICES = 128
 MAX_INPUTS = 2048
@@ -123,13 +123,17 @@ def _message(written: Any) -> Message:
     return message | ({"name": written["name"]} if isinstance(written.get("name"), str) else {})
 
 
-def _check_texts(texts: list[str], name: str) -> None:
-    if sum(map(len, texts)) > MAX_TEXT_CHARACTERS:
+def _check_texts(texts: list[Any], name: str, copies: int = 1) -> None:
+    """Each is a string, or a list of token ids."""
+    size = sum(len(text) if isinstance(text, str) else BYTES_A_TOKEN * len(text) for text in texts)
+    if size * copies > MAX_TEXT_CHARACTERS:
         raise Invalid(
-            f"{name} is longer than the limit of {MAX_TEXT_CHARACTERS:,} characters", parameter=name
+            f"{name}, in all its choices, is longer than the limit of {MAX_TEXT_CHARACTERS:,} characters",
+            parameter=name,
         )
     for text in texts:
-        utf8(text, name)
+        if isinstance(text, str):
+            utf8(text, name)
 
 
 class Chat(Generation):
@@ -141,7 +145,7 @@ class Chat(Generation):
 
     @model_validator(mode="after")
     def _valid_text(self) -> Self:
-        _check_texts([text for message in self.messages for text in message.values()], "messages")
+        _check_texts([text for message in self.messages for text in message.values()], "messages", self.n)
         return self
 
 
@@ -159,7 +163,6 @@ def _several(written: Any) -> Any:
             raise ValueError("must hold strings, or lists of token ids")
         if not item:
             raise ValueError("must not be empty")
-    _check_texts([item for item in items if isinstance(item, str)], "the text")
     return items
 
 
@@ -174,6 +177,7 @@ class Completion(Generation):
     def _few_enough(self) -> Self:
         if len(self.prompt) * self.n > MAX_CHOICES:
             raise ValueError(f"prompts times n must be at most {MAX_CHOICES}")
+        _check_texts(self.prompt, "prompt", self.n)
         return self
 
 
@@ -181,6 +185,11 @@ class Embeddings(_Body):
     input: Texts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
+
+    @model_validator(mode="after")
+    def _valid_text(self) -> Self:
+        _check_texts(self.input, "input")
+        return self
 
 
 Body = TypeVar("Body", bound=_Body)

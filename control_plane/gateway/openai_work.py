@@ -2,6 +2,7 @@
 
 import json
 import struct
+from collections.abc import Iterator
 
 from control_plane.engine.sampling import DEFAULT_MAX_TOKENS
 from control_plane.gateway import tensors
@@ -9,24 +10,23 @@ from control_plane.gateway.catalog import Model
 from control_plane.gateway.errors import Invalid
 from control_plane.gateway.openai_requests import Chat, Completion, Embeddings, Generation
 from control_plane.gateway.tokenizing import BYTES_A_TOKEN, Message, TextCodec
-from control_plane.gateway.work import Part, Work, make_part
+from control_plane.gateway.work import Part, Work, make_part, takes_ids
 
 # When turns are dropped for an answer of no stated length, this share of the context is kept free for it.
 _ANSWER_SHARE = 0.25
+_PART_TOKENS = 512
 
 
-async def chat_work(body: Chat, truncate: bool, model: Model) -> Work:
+async def chat_work(body: Chat, truncate: bool, model: Model, _: Model) -> Work:
     _require_llm(model)
-    codec, messages = _codec(model), body.messages
+    codec, messages = model.required_codec, body.messages
     max_tokens = body.max_completion_tokens or body.max_tokens
     text, tokens = await codec.chat_prompt(messages)
     if model.context_tokens and truncate and len(tokens) + (max_tokens or 1) > model.context_tokens:
         room = model.context_tokens - (max_tokens or int(_ANSWER_SHARE * model.context_tokens))
         messages = await _latest_turns(codec, messages, room)
         text, tokens = await codec.chat_prompt(messages)
-    parts = [
-        await _generation_part(model, body, max_tokens, choice, text, tokens) for choice in range(body.n)
-    ]
+    parts = await _choices(model, body, max_tokens, text, tokens)
     return Work(parts, messages, len(body.messages) - len(messages))
 
 
@@ -47,25 +47,21 @@ async def _latest_turns(codec: TextCodec, messages: list[Message], room_tokens: 
     return kept(low)
 
 
-async def completion_work(body: Completion, model: Model) -> Work:
+async def completion_work(body: Completion, model: Model, asked: Model) -> Work:
     _require_llm(model)
     parts = []
     for prompt in body.prompt:
         if isinstance(prompt, str):
             text, tokens = prompt, None
+        elif takes_ids(model, asked):
+            text, tokens = model.codec.decode(prompt) if model.codec else "", prompt
         else:
-            takes_ids = "input_ids" in model.info.inputs and not model.codec
-            text, tokens = "" if takes_ids else decoded(model, prompt), prompt
-        for choice in range(body.n):
-            parts.append(
-                await _generation_part(
-                    model, body, body.max_tokens or DEFAULT_MAX_TOKENS, choice, text, tokens
-                )
-            )
+            text, tokens = asked.required_codec.decode(prompt), None
+        parts += await _choices(model, body, body.max_tokens or DEFAULT_MAX_TOKENS, text, tokens)
     return Work(parts)
 
 
-async def embedding_work(body: Embeddings, model: Model) -> Work:
+async def embedding_work(body: Embeddings, model: Model, _: Model) -> Work:
     info = model.info
     if not info.is_embedder:
         raise Invalid(f"'{info.name}' is not an embedding model", parameter="model")
@@ -77,28 +73,51 @@ async def embedding_work(body: Embeddings, model: Model) -> Work:
         if model.codec
         else [1 + len(t) // BYTES_A_TOKEN for t in body.input]
     )
-    rows = max(1, min(info.config.max_batch_size, model.turnstile.gate.capacity.limit_rows))
     parts = []
-    for start in range(0, len(body.input), rows):
-        texts = body.input[start : start + rows]
+    for start, end in _splits(counts, model):
+        texts = body.input[start:end]
         request = tensors.new_request(info.name)
         shape = [len(texts), *[1] * (len(info.inputs["text"].dims) - 1)]
         tensors.add_input(
             request, "text", "BYTES", shape, tensors.pack_strings(text.encode() for text in texts)
         )
-        parts.append(await make_part(model, request, sum(counts[start : start + rows])))
+        parts.append(await make_part(model, request, sum(counts[start:end])))
     return Work(parts)
 
 
-def decoded(model: Model, tokens: list[int]) -> str:
-    codec = _codec(model)
-    if max(tokens) >= codec.vocabulary:
-        raise Invalid(f"token ids must be from 0 to {codec.vocabulary - 1}", parameter="prompt")
-    return codec.decode(tokens)
+def _splits(token_counts: list[int], model: Model) -> Iterator[tuple[int, int]]:
+    """Small parts, which Triton's batcher joins again, so that urgent requests can go between them."""
+    rows = min(model.info.config.max_batch_size, model.turnstile.gate.capacity.parallel_rows)
+    start = tokens = 0
+    for index, count in enumerate(token_counts):
+        if index > start and (index - start >= rows or tokens + count > _PART_TOKENS):
+            yield start, index
+            start, tokens = index, 0
+        tokens += count
+    yield start, len(token_counts)
+
+
+async def _choices(
+    model: Model, body: Generation, max_tokens: int | None, text: str, tokens: list[int] | None
+) -> list[Part]:
+    parts = [
+        await _generation_part(model, body, max_tokens, 0, text, tokens, len(tokens) if tokens else None)
+    ]
+    for choice in range(1, body.n):
+        parts.append(
+            await _generation_part(model, body, max_tokens, choice, text, tokens, parts[0].prompt_tokens)
+        )
+    return parts
 
 
 async def _generation_part(
-    model: Model, body: Generation, max_tokens: int | None, choice: int, text: str, tokens: list[int] | None
+    model: Model,
+    body: Generation,
+    max_tokens: int | None,
+    choice: int,
+    text: str,
+    tokens: list[int] | None,
+    prompt_tokens: int | None,
 ) -> Part:
     inputs = model.info.inputs
     request = tensors.new_request(model.info.name)
@@ -119,7 +138,7 @@ async def _generation_part(
     for name in ("stream", "return_finish_reason", "return_num_input_tokens", "return_num_output_tokens"):
         if name in inputs:
             tensors.add_flag(request, name, ones(name))
-    part = await make_part(model, request, len(tokens) if tokens else None)
+    part = await make_part(model, request, prompt_tokens)
     part.prompt_text = text
     return part
 
@@ -127,12 +146,3 @@ async def _generation_part(
 def _require_llm(model: Model) -> None:
     if not model.info.is_llm:
         raise Invalid(f"'{model.info.name}' is not a text generation model", parameter="model")
-
-
-def _codec(model: Model) -> TextCodec:
-    if model.codec is None:
-        name = model.info.name
-        raise Invalid(
-            f"the gateway has no tokenizer for '{name}': set models.{name}.tokenizer", parameter="model"
-        )
-    return model.codec

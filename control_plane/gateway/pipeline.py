@@ -1,19 +1,21 @@
 """The one path of every inference request, whichever protocol it came by."""
 
 import asyncio
+import contextlib
+import math
 import time
 from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any
 
-from control_plane.gateway.account import Account
+from control_plane.gateway.account import Account, refuse_if_short, too_late
 from control_plane.gateway.cache import Cache, CacheKey
 from control_plane.gateway.callers import Caller, Callers, Tenant
 from control_plane.gateway.catalog import Catalog, Model
 from control_plane.gateway.errors import RequestError, Unavailable, as_request_error
-from control_plane.gateway.executor import Executor, source_of
 from control_plane.gateway.flight import Flight, Reply
 from control_plane.gateway.metrics import Metrics
+from control_plane.gateway.routing import Router
 from control_plane.gateway.tracing import Tracer
 from control_plane.gateway.upstream import Upstream
 from control_plane.gateway.work import Builder, Work
@@ -32,23 +34,30 @@ class Pipeline:
         self.metrics = Metrics(upstream, self.catalog, self.cache)
         self.draining = False
         self._tracer = Tracer(config.file.tracing)
-        self._executor = Executor(config, upstream, self.catalog)
+        self._router = Router(config, upstream, self.catalog)
         self._open_replies: set[Reply] = set()
         self.metrics.open_requests.set_function(lambda: len(self._open_replies))
 
     async def model(self, name: str) -> Model:
         # A model that has been unloaded is still known, and its fallbacks can stand in for it.
-        return (
-            self._executor.has_fallback(name) and self.catalog.models.get(name)
-        ) or await self.catalog.get(name)
+        return (self._router.has_fallback(name) and self.catalog.models.get(name)) or await self.catalog.get(
+            name
+        )
 
     async def submit(self, caller: Caller, model_name: str, build: Builder) -> Reply:
         """Raises if the request is refused before it is queued; later errors come from the reply."""
         if self.draining:
             raise Unavailable("the gateway is shutting down", retry_after_s=1)
-        model = await self.model(model_name)
-        work = await build(model)
-        if work.too_long and not self._executor.has_fallback(model_name):
+        # Before any tokenizing, so that a tenant over its quota costs the others nothing.
+        refuse_if_short(caller.tenant, caller.tenant.quota.shortfall(1, time.monotonic()), 1)
+        left_s = caller.deadline_at - time.monotonic()
+        try:
+            async with asyncio.timeout(left_s) if left_s < math.inf else contextlib.nullcontext():
+                model = await self.model(model_name)
+                work = await build(model, model)
+        except TimeoutError:
+            raise too_late(caller) from None
+        if work.too_long and not self._router.has_fallback(model_name):
             raise work.too_long
         account = Account(caller, model, work, self.metrics, self._tracer)
 
@@ -58,16 +67,16 @@ class Pipeline:
 
         key = self._cache_key(caller, model, work)
         account.cacheable = key is not None
-        found = self.cache.find(key, caller.sla.priority, time.monotonic()) if self.cache and key else None
+        found = self.cache.find(key, caller.sla.name, time.monotonic()) if self.cache and key else None
         if found:
             reply = Reply(found, "hit" if found.ended else "shared", account.saw, close)
         else:
             flight = Flight(
-                source_of(model_name, work),
-                caller.sla.priority,
+                work.source(model_name),
+                caller.sla.name,
                 self.cache.max_bytes if self.cache and key else 0,
             )
-            execution = self._executor.execute(flight, caller, model, work, build, account.trace_metadata)
+            execution = self._router.run(flight, caller, model, work, build, account.trace_metadata)
             self._start(flight, execution, key)
             reply = Reply(flight, "miss", account.saw, close)
         if reply.flight.ended:
@@ -82,9 +91,6 @@ class Pipeline:
     ) -> RequestError:
         """Counts a request that was refused before it had a reply."""
         error = as_request_error(failure)
-        if error.counted:
-            return error
-        error.counted = True
         known_model = model if model in self.catalog.models else ""
         labels = (known_model, caller.sla.name if caller else "", tenant.name if tenant else "")
         self.metrics.refused(labels, error.reason)
@@ -105,7 +111,7 @@ class Pipeline:
                 )
 
     async def close(self) -> None:
-        await self._executor.remote.close()
+        await self._router.close()
         await self.upstream.close()
         await asyncio.to_thread(self._tracer.close)
 

@@ -170,10 +170,15 @@ class _Call:
             for name, output in extras.items()
             if tensors.input_flag(self._part.request, f"return_{name}") and name != self._part.hidden_output
         }
-        self._publish({"text_output": ("BYTES", [1], tensors.pack_strings([text.encode()])), **asked}, tokens)
+        self._publish(
+            {"text_output": ("BYTES", [1], tensors.pack_strings([text.encode()])), **asked},
+            tokens,
+            final=finish_reason is not None,
+        )
 
-    def _publish(self, outputs: Outputs, tokens: int) -> None:
+    def _publish(self, outputs: Outputs, tokens: int, *, final: bool = True) -> None:
         response = service_pb2.ModelInferResponse(model_name=self._remote.model, id=self._part.request.id)
+        response.parameters["triton_final_response"].bool_param = final
         for name, (datatype, shape, raw) in outputs.items():
             response.outputs.add(name=name, datatype=datatype, shape=shape)
             response.raw_output_contents.append(raw)

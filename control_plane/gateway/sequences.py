@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from control_plane.gateway.errors import Forbidden, QueueFull
 
 MAX_SEQUENCES = 100_000
-MAX_PENDING = 10_000
+MAX_PENDING_BYTES = 128_000_000
 
 
 @dataclass(frozen=True)
@@ -31,10 +31,12 @@ class _Sequence:
 class Sequences:
     def __init__(self) -> None:
         self._live: OrderedDict[int | str, _Sequence] = OrderedDict()
-        self._pending = 0
+        self._pending_bytes = 0
 
     @asynccontextmanager
-    async def turn(self, step: SequenceStep, tenant: str, idle_s: float) -> AsyncIterator[None]:
+    async def turn(
+        self, step: SequenceStep, tenant: str, size_bytes: int, idle_s: float
+    ) -> AsyncIterator[None]:
         """Held until the request is answered, since separate calls to Triton may overtake each other."""
         self._forget_expired()
         sequence = self._live.setdefault(step.identity, _Sequence(tenant))
@@ -42,10 +44,12 @@ class Sequences:
             if sequence.pending or sequence.expires_at > time.monotonic():
                 raise Forbidden("that sequence_id is in use by another tenant: choose another")
             sequence.tenant = tenant
-        if self._pending >= MAX_PENDING:
-            raise QueueFull(f"{MAX_PENDING} requests of sequences are already waiting", retry_after_s=1)
+        if self._pending_bytes and self._pending_bytes + size_bytes > MAX_PENDING_BYTES:
+            raise QueueFull(
+                "the model is overloaded: its queue of sequence requests is full", retry_after_s=1
+            )
         sequence.pending += 1
-        self._pending += 1
+        self._pending_bytes += size_bytes
         ended = False
         try:
             async with sequence.order:
@@ -53,7 +57,7 @@ class Sequences:
                 ended = step.ends
         finally:
             sequence.pending -= 1
-            self._pending -= 1
+            self._pending_bytes -= size_bytes
             # Triton forgets a sequence some time after its idle limit.
             sequence.expires_at = 0.0 if ended else time.monotonic() + 2 * idle_s
             self._live.move_to_end(step.identity, last=not ended)

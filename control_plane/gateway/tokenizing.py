@@ -48,7 +48,7 @@ class TextCodec:
         self._special_ids = {token.content: index for index, token in added.items() if token.special}
         longest_first = sorted(self._special_ids, key=len, reverse=True)
         self._special = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
-        self.vocabulary: int = self._tokenizer.get_vocab_size()
+        self._vocabulary: int = self._tokenizer.get_vocab_size()
 
     @classmethod
     def find(cls, name_or_folder: str, relative_to: Path) -> "TextCodec":
@@ -71,6 +71,8 @@ class TextCodec:
         return [len(encoded) for encoded in await self._encode(self._tokenizer, texts, True)]
 
     def decode(self, tokens: list[int]) -> str:
+        if tokens and not 0 <= min(tokens) <= max(tokens) < self._vocabulary:
+            raise Invalid(f"token ids must be from 0 to {self._vocabulary - 1}")
         return str(self._tokenizer.decode(tokens, skip_special_tokens=False))
 
     async def chat_prompt(self, messages: Sequence[Message]) -> tuple[str, list[int]]:
@@ -104,7 +106,8 @@ class TextCodec:
         ):
             tokens += encoded.ids
             tokens += [self._special_ids[special]] if special else []
-        return "".join(pieces), tokens
+        # A model that takes only text gets it with the breaks left in.
+        return marked, tokens
 
     @cached_property
     def _plain(self) -> Any:

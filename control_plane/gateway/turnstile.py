@@ -5,7 +5,7 @@ import math
 import time
 from collections import deque
 
-from control_plane.gateway.errors import QueueFull, RequestError, Shed
+from control_plane.gateway.errors import DeadlinePassed, QueueFull, RequestError, Shed
 from control_plane.scheduling.gate import Gate
 from control_plane.scheduling.tickets import Refusal, Stage, Ticket
 
@@ -25,7 +25,7 @@ class Turnstile:
         if refusal := self.gate.offer(ticket):
             raise self._refusal(ticket, refusal)
 
-    async def wait(self, ticket: Ticket) -> None:
+    async def wait(self, ticket: Ticket, timeout_s: float | None) -> None:
         self.dispatch()
         if ticket.stage is Stage.IN_FLIGHT:
             return
@@ -34,17 +34,20 @@ class Turnstile:
         lost_in_s = self.gate.lost_at(ticket) - time.monotonic()
         timer = loop.call_later(lost_in_s, self._give_up, ticket) if lost_in_s < math.inf else None
         try:
-            await turn
+            async with asyncio.timeout(timeout_s):
+                await turn
+        except TimeoutError:
+            raise DeadlinePassed(f"Request timeout expired in the queue of '{self._model}'") from None
         finally:
             del self._turns[ticket]
             if timer:
                 timer.cancel()
 
-    def leave(self, ticket: Ticket, output_tokens: int | None) -> None:
+    def leave(self, ticket: Ticket, succeeded: bool) -> None:
         now = time.monotonic()
         if self._waker and ticket.stage is Stage.IN_FLIGHT:
             self._waker.answered(ticket, now)
-        self.gate.end(ticket, now, output_tokens)
+        self.gate.end(ticket, now, succeeded)
         self.dispatch()
 
     def dispatch(self, *, all_of_them: bool = False) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from array import array
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
@@ -18,6 +19,7 @@ from control_plane.gateway.tokenizing import BYTES_A_TOKEN, Message
 _OPEN_ENDED_TOKENS = 256
 # A longer prompt is not tokenized by the gateway, only estimated.
 _MOST_COUNTED_BYTES = 1_000_000
+MAX_PROMPT_IDS = 1_000_000
 # These decide when a request runs, never what it answers.
 _SCHEDULING_PARAMETERS = ("priority", "timeout")
 
@@ -56,6 +58,9 @@ class Work:
     def too_long(self) -> TooLong | None:
         return next((part.too_long for part in self.parts if part.too_long), None)
 
+    def source(self, model: str) -> "Source":
+        return Source(model, [part.prompt_tokens for part in self.parts], self.dropped_messages)
+
     def digest(self) -> bytes:
         """Of everything in the requests that can affect their answers."""
         digest = hashlib.sha256(str(self.dropped_messages).encode())
@@ -89,8 +94,8 @@ class Source:
     dropped_messages: int = 0
 
 
-# Makes the work for whichever model is to be tried.
-Builder = Callable[[Model], Awaitable[Work]]
+# Makes the work for the model that is to be tried, given the one that was asked for.
+Builder = Callable[[Model, Model], Awaitable[Work]]
 
 
 def uses_shared_memory(request: InferRequest) -> bool:
@@ -101,18 +106,44 @@ def kserve_builder(request: InferRequest) -> Builder:
     for key in [key for key in request.parameters if key.startswith(PREFIX)]:
         # A client must not name its own urgency to the engine.
         del request.parameters[key]
-    asked_model = request.model_name
 
-    async def build(model: Model) -> Work:
+    async def build(model: Model, asked: Model) -> Work:
         own = request
-        if model.info.name != asked_model or model.info.is_llm:
+        if model is not asked or model.info.is_llm:
             own = type(request)()
             own.CopyFrom(request)
-        if model.info.name != asked_model:
+        if model is not asked:
             own.model_name, own.model_version = model.info.name, ""
+        if model.info.is_llm and not takes_ids(model, asked):
+            _ids_to_text(own, model, asked)
         return Work([await make_part(model, own)])
 
     return build
+
+
+def takes_ids(model: Model, asked: Model) -> bool:
+    """Token ids are in the vocabulary of the model that was asked for."""
+    return model is asked and "input_ids" in model.info.inputs
+
+
+def _ids_to_text(request: InferRequest, model: Model, asked: Model) -> None:
+    for index, tensor in enumerate(request.inputs):
+        if tensor.name != "input_ids":
+            continue
+        raw = request.raw_input_contents
+        if tensor.datatype != "INT32" or (raw and (index >= len(raw) or len(raw[index]) % 4)):
+            raise Invalid("input_ids must hold INT32 values")
+        ids = array("i", raw[index]) if raw else tensor.contents.int_contents
+        if len(ids) > MAX_PROMPT_IDS:
+            raise TooLong(f"input_ids is longer than the limit of {MAX_PROMPT_IDS:,} tokens")
+        text = asked.required_codec.decode(list(ids)).encode()
+        tensor.Clear()
+        tensor.name, tensor.datatype = "text_input", "BYTES"
+        tensor.shape[:] = [1] * len(model.info.inputs["text_input"].dims)
+        if raw:
+            raw[index] = tensors.pack_strings([text])
+        else:
+            tensor.contents.bytes_contents.append(text)
 
 
 async def make_part(model: Model, request: InferRequest, prompt_tokens: int | None = None) -> Part:

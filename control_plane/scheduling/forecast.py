@@ -10,6 +10,10 @@ _MEMORY_S = 2.0
 _LEAST_MEMORY_REQUESTS = 8
 
 
+def _blend(mean: float, sample: float) -> float:
+    return mean + 0.1 * (sample - mean) if mean else sample
+
+
 class Forecast(ABC):
     def __init__(self, limit_rows: int) -> None:
         self.limit_rows = limit_rows
@@ -33,8 +37,7 @@ class Forecast(ABC):
     def first_output(self, ticket: Ticket, now: float) -> None:
         self._pass_time(now)
 
-    def ended(self, ticket: Ticket, now: float, output_tokens: int | None) -> None:
-        """`output_tokens` is None for a request that failed or was cancelled."""
+    def ended(self, ticket: Ticket, now: float, succeeded: bool) -> None:
         self._pass_time(now)
         self.rows -= ticket.rows
         self.work -= ticket.work
@@ -57,6 +60,11 @@ class BatchForecast(Forecast):
         self._done_work = self._busy_s = self._unsettled_s = self._done = 0.0
         self._alone = OnlineFit(features=2, memory=20)
 
+    @property
+    def floor_s(self) -> float:
+        """About what the smallest request takes alone."""
+        return self._alone.predict((1, 1))
+
     def alone_s(self, ticket: Ticket) -> float:
         return max(self._alone.predict((1, ticket.work)), self._seconds_for(ticket.work))
 
@@ -64,15 +72,15 @@ class BatchForecast(Forecast):
         return self._seconds_for(self.work + queued_work + ticket.work)
 
     def sent(self, ticket: Ticket, now: float) -> None:
-        ticket.prefill_ahead = self.rows
+        ticket.work_ahead = self.work if self.rows else 0
         super().sent(ticket, now)
 
-    def ended(self, ticket: Ticket, now: float, output_tokens: int | None) -> None:
-        super().ended(ticket, now, output_tokens)
+    def ended(self, ticket: Ticket, now: float, succeeded: bool) -> None:
+        super().ended(ticket, now, succeeded)
         spent_s, self._unsettled_s = self._unsettled_s, 0.0
-        if output_tokens is None:
+        if not succeeded:
             return
-        if not ticket.prefill_ahead:
+        if not ticket.work_ahead:
             self._alone.observe((1, ticket.work), now - ticket.sent_at)
         keep = max(math.exp(-spent_s / _MEMORY_S), 1 - 1 / _LEAST_MEMORY_REQUESTS)
         self._busy_s = keep * self._busy_s + spent_s
@@ -96,65 +104,70 @@ class StreamForecast(Forecast):
     _AIM = 0.85
     # Just above the pace that bulk work fills steps to, which is no sign of crowding.
     _ROOM_TO_GROW = 0.88
+    # One slow stream alone may have been a cold start.
+    _LONE_MISSES_TO_GIVE_UP = 2
     _GROWTH = 0.15
 
     def __init__(self, limit_rows: int) -> None:
         super().__init__(limit_rows)
         self._most_rows = limit_rows
         self._allowed = float(limit_rows)
-        self._too_slow_alone = False
+        self._lone_misses = 0
         self._prefill_work = 0.0
         self._crowding = 0.0  # stream-seconds so far
         self._first_output = OnlineFit(features=2, memory=50)
-        self._stream_s = self._stream_work = 0.0
+        self._stream_s = self._charged_work = self._prompt_work = 0.0
 
     def alone_s(self, ticket: Ticket) -> float:
         return self._first_output.predict((1, ticket.prompt_work))
 
     def behind_s(self, ticket: Ticket, queued_work: float) -> float:
-        queued = queued_work / ticket.work
-        prefill_s = self._first_output.predict((1, self._prefill_work + (1 + queued) * ticket.prompt_work))
-        slots_short = self.rows + queued + 1 - self.limit_rows
-        if slots_short <= 0 or not self._stream_work:
-            return prefill_s
-        slot_s = slots_short * ticket.work * self._stream_s / self._stream_work / self.limit_rows
-        return max(prefill_s, slot_s + self.alone_s(ticket))
+        # Those ahead are taken to be like recent ones, whatever this one's own length.
+        queued = queued_work / (self._charged_work or ticket.work)
+        prefill_work = self._prefill_work + queued * self._prompt_work + ticket.prompt_work
+        slots_short = max(0.0, self.rows + queued + 1 - self.limit_rows)
+        slot_s = slots_short * self._stream_s / self.limit_rows
+        return max(self._first_output.predict((1, prefill_work)), slot_s + self.alone_s(ticket))
 
     def sent(self, ticket: Ticket, now: float) -> None:
         super().sent(ticket, now)
-        self._prefill_work += ticket.prompt_work
-        ticket.prefill_ahead, ticket.crowding_before = self._prefill_work, self._crowding
+        self._charged_work = _blend(self._charged_work, ticket.work)
+        self._prompt_work = _blend(self._prompt_work, ticket.prompt_work)
+        # Without a first token to mark it, the end of a prefill cannot be seen.
+        if ticket.streams:
+            self._prefill_work += ticket.prompt_work
+        ticket.work_ahead, ticket.crowding_before = self._prefill_work, self._crowding
 
     def first_output(self, ticket: Ticket, now: float) -> None:
         super().first_output(ticket, now)
         self._prefill_work -= ticket.prompt_work
-        self._first_output.observe((1, ticket.prefill_ahead), now - ticket.sent_at)
+        self._first_output.observe((1, ticket.work_ahead), now - ticket.sent_at)
 
-    def ended(self, ticket: Ticket, now: float, output_tokens: int | None) -> None:
-        super().ended(ticket, now, output_tokens)
-        if ticket.first_output_at is None:
+    def ended(self, ticket: Ticket, now: float, succeeded: bool) -> None:
+        super().ended(ticket, now, succeeded)
+        if ticket.streams and ticket.first_output_at is None:
             self._prefill_work -= ticket.prompt_work
-        if output_tokens is None or now <= ticket.sent_at:
+        if not succeeded or now <= ticket.sent_at:
             return
-        self._stream_s += 0.1 * (now - ticket.sent_at - self._stream_s)
-        self._stream_work += 0.1 * (ticket.work - self._stream_work)
-        if output_tokens > 1 and ticket.tpot_target_s < math.inf:
+        self._stream_s = _blend(self._stream_s, now - ticket.sent_at)
+        if ticket.produced_tokens > 1 and ticket.tpot_target_s < math.inf:
             began_at = ticket.first_output_at or ticket.sent_at + self.alone_s(ticket)
             streams = (self._crowding - ticket.crowding_before) / (now - ticket.sent_at)
-            self._adapt((now - began_at) / (output_tokens - 1) / ticket.tpot_target_s, streams)
+            self._adapt((now - began_at) / (ticket.produced_tokens - 1) / ticket.tpot_target_s, streams)
 
     def _adapt(self, strain: float, streams: float) -> None:
         if strain <= 1:
-            self._too_slow_alone = False
+            self._lone_misses = 0
             if strain <= self._ROOM_TO_GROW:
                 self._allowed = min(self._allowed + self._GROWTH, self._most_rows)
         elif streams < 1.5:
-            # No limit would help, and a request that would miss anyway is served.
-            self._too_slow_alone = True
+            self._lone_misses += 1
         else:
             # One short stream that met a long prompt says little, so it can only do so much.
             self._allowed = max(min(self._allowed, streams * self._AIM / strain), 0.8 * self._allowed, 1)
-        self.limit_rows = self._most_rows if self._too_slow_alone else int(self._allowed)
+        # Where no limit would help, requests are served and counted as misses.
+        too_slow_alone = self._lone_misses >= self._LONE_MISSES_TO_GIVE_UP
+        self.limit_rows = self._most_rows if too_slow_alone else int(self._allowed)
 
     def _elapse(self, seconds: float) -> None:
         self._crowding += seconds * self.rows

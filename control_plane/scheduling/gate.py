@@ -2,6 +2,7 @@
 
 Its rules:
 - Only enough is in flight to keep Triton's batches full. A request larger than that goes alone.
+- Less urgent work in flight is also bounded in time, since an urgent arrival must wait for it.
 - A higher class goes first, but one that is kept waiting earns a small share.
 - On a model that preempts, a class need not wait for less urgent work to leave.
 - Each class's queue is bounded, and no one tenant can fill it.
@@ -18,6 +19,8 @@ from control_plane.scheduling.tickets import OUTPUT_TOKEN_WORK, Refusal, Stage, 
 
 # Of the time that a request can wait, this much is promised; the rest covers the forecast's error.
 _PROMISED_SHARE = 0.85
+# Of an urgent request's target, what the less urgent work in flight may take.
+_BULK_SHARE_OF_TARGET = 0.6
 # With other tenants about, one may hold this many times the queue's free room.
 _ROOM_FACTOR = 8
 
@@ -123,8 +126,8 @@ class Gate:
         ticket.first_output_at = now
         self._levels[ticket.priority].forecast.first_output(ticket, now)
 
-    def end(self, ticket: Ticket, now: float, output_tokens: int | None = None) -> None:
-        """For every way out, from any stage. `output_tokens` is given when the request succeeded."""
+    def end(self, ticket: Ticket, now: float, succeeded: bool = False) -> None:
+        """For every way out, from any stage."""
         stage, ticket.stage = ticket.stage, Stage.ENDED
         if stage is Stage.QUEUED:
             self._levels[ticket.priority].queue.remove(ticket)
@@ -133,9 +136,11 @@ class Gate:
             level = self._levels[ticket.priority]
             self.rows_in_flight -= ticket.rows
             level.rows_in_flight -= ticket.rows
-            level.forecast.ended(ticket, now, output_tokens)
-            if output_tokens is not None and ticket.output_tokens:
-                level.queue.charge(ticket.tenant, OUTPUT_TOKEN_WORK * (output_tokens - ticket.output_tokens))
+            level.forecast.ended(ticket, now, succeeded)
+            if ticket.output_tokens:
+                level.queue.charge(
+                    ticket.tenant, OUTPUT_TOKEN_WORK * (ticket.produced_tokens - ticket.output_tokens)
+                )
 
     def _level(self, priority: int) -> _Level:
         if priority not in self._levels:
@@ -185,4 +190,14 @@ class Gate:
             rows + ticket.rows <= self.capacity.limit_rows
             and level.rows_in_flight + ticket.rows <= level.forecast.limit_rows
         )
-        return ticket if fits or not rows else None
+        return ticket if not rows or (fits and self._leaves_time(ticket)) else None
+
+    def _leaves_time(self, ticket: Ticket) -> bool:
+        """Rows are not time: a window of long bulk requests could outlast an urgent one's whole target."""
+        if self.capacity.streams or ticket.urgent_target_s == math.inf:
+            return True
+        allowed_s = _BULK_SHARE_OF_TARGET * ticket.urgent_target_s
+        # On a model that is too slow even for one, holding back would help nobody.
+        return (
+            self._batch_forecast.behind_s(ticket, 0) <= allowed_s or self._batch_forecast.floor_s > allowed_s
+        )

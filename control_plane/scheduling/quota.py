@@ -46,13 +46,18 @@ class Quota:
         )
         self._tokens = _Allowance("tokens_per_minute", tokens_per_minute) if tokens_per_minute else None
 
-    def take(self, tokens: int, now: float) -> Exceeded | None:
-        """Takes a request, its expected tokens and a slot; or, if any is short, nothing."""
+    def shortfall(self, tokens: int, now: float) -> Exceeded | None:
         if self._max_concurrent and self.concurrent >= self._max_concurrent:
             return Exceeded("max_concurrent", self._max_concurrent, 1.0)
         for allowance, amount in ((self._tokens, tokens), (self._requests, 1)):
             if allowance and (exceeded := allowance.shortfall(amount, now)):
                 return exceeded
+        return None
+
+    def take(self, tokens: int, now: float) -> Exceeded | None:
+        """Takes a request, its expected tokens and a slot; or, if any is short, nothing."""
+        if exceeded := self.shortfall(tokens, now):
+            return exceeded
         self.concurrent += 1
         self._spend(1, tokens, now)
         return None

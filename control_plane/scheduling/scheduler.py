@@ -6,7 +6,7 @@ Its rules:
 - One that does not fit waits, and holds back those behind it, so that it cannot starve.
 - Classes fill the step in order of priority. A lower one gets only the time that those above can spare.
 - An urgent request that does not fit evicts less urgent ones, which are computed again later.
-- A class that is kept waiting earns a share, and spends it by having a request promoted to the top.
+- A class that is kept waiting earns a share, and spends it by having a request promoted for a while.
 """
 
 import math
@@ -23,6 +23,8 @@ from control_plane.scheduling.steps import Request, Step, StepLimits
 
 # max_tokens may be far above what an answer takes, so a promotion is paid for in advance only this far.
 _PREPAID_OUTPUT_TOKENS = 64
+# A promoted prompt goes in small chunks, so that the urgent requests beside it keep their TPOT.
+_PROMOTED_CHUNK_TOKENS = 16
 
 
 @dataclass(slots=True)
@@ -44,6 +46,7 @@ class StepScheduler:
         self.timer = StepTimer()
         self._policy = policy
         self._levels: dict[int, _Level] = {}  # those with requests, most urgent first
+        self._promoted: dict[Request, None] = {}  # an ordered set
 
     @property
     def idle(self) -> bool:
@@ -64,18 +67,18 @@ class StepScheduler:
 
     def add(self, request: Request) -> None:
         assert request.kv_tokens <= self.limits.kv_tokens, "it would wait for ever"
-        request.level = priority = request.urgency.priority
-        if priority not in self._levels:
-            self._levels = dict(sorted({**self._levels, priority: _Level(priority)}.items()))
-        self._levels[priority].waiting[request] = None
+        self._own_level(request).waiting[request] = None
 
     def remove(self, request: Request) -> None:
         """For a request that has finished, failed or been cancelled."""
         self._leave_level(request)
         self.ledger.release(request)
+        self._promoted.pop(request, None)
 
     def plan(self, now: float) -> Step:
         step = Step()
+        if self._promoted:
+            self._end_promotions()
         if len(self._levels) > 1:
             self._promote_the_starved()
         used_tokens, limit_s = 0, math.inf
@@ -117,6 +120,8 @@ class StepScheduler:
                     if len(step.chunks) < limits.max_chunks
                     else 0
                 )
+            if tokens > _PROMOTED_CHUNK_TOKENS and request in self._promoted:
+                tokens = _PROMOTED_CHUNK_TOKENS
             if tokens and (limit_s < math.inf or request.urgency.longest_step_s < math.inf):
                 tokens = self._tokens_in_time(request, tokens, step, limit_s)
             if not decoding and request in level.waiting:
@@ -169,6 +174,12 @@ class StepScheduler:
         level.running.append(request)
         self.ledger.reserve(request, request.kv_tokens)
 
+    def _own_level(self, request: Request) -> _Level:
+        request.level = priority = request.urgency.priority
+        if priority not in self._levels:
+            self._levels = dict(sorted({**self._levels, priority: _Level(priority)}.items()))
+        return self._levels[priority]
+
     def _leave_level(self, request: Request) -> None:
         level = self._levels[request.level]
         if request in level.waiting:
@@ -186,6 +197,12 @@ class StepScheduler:
             own = sum(tokens for priority, tokens in served if priority == level.priority)
             level.credit_tokens = max(0.0, level.credit_tokens + earned(urgent) - own)
 
+    def _end_promotions(self) -> None:
+        for request in [each for each in self._promoted if each.generated >= each.promoted_until]:
+            del self._promoted[request]
+            self._leave_level(request)
+            self._own_level(request).running.insert(0, request)
+
     def _promote_the_starved(self) -> None:
         top, *lower = self._levels.values()
         for level in lower:
@@ -196,7 +213,8 @@ class StepScheduler:
             level.credit_tokens = 0.0
             has_slot = request not in level.waiting
             self._leave_level(request)
-            request.level = top.priority
+            request.level, request.promoted_until = top.priority, request.generated + output_tokens
+            self._promoted[request] = None
             if has_slot:
                 top.running.append(request)
             else:

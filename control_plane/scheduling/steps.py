@@ -26,6 +26,7 @@ class Request:
     generated: int = 0
     first_token_at: float = 0.0
     level: int = 0  # the priority that it is scheduled at, which a promotion can raise
+    promoted_until: int = 0  # generated tokens
 
     @property
     def uncomputed(self) -> int:

@@ -30,6 +30,9 @@ class Ticket:
     output_tokens: int = 0  # expected
     rows: int = 1  # what it takes of the in-flight limit
     size_bytes: int = 0
+    streams: bool = False  # whether its first token will be seen before its last
+    # The tightest target of the more urgent classes that may arrive while it runs.
+    urgent_target_s: float = math.inf
     # Infinite for a request that would rather wait than be refused.
     first_output_target_s: float = math.inf
     tpot_target_s: float = math.inf
@@ -37,8 +40,9 @@ class Ticket:
     stage: Stage = Stage.NEW
     sent_at: float = 0.0
     first_output_at: float | None = None
+    produced_tokens: int = 0
     # What the forecast knew when it was sent.
-    prefill_ahead: float = 0.0
+    work_ahead: float = 0.0
     crowding_before: float = 0.0
 
     @property

@@ -29,6 +29,9 @@ def backend(tiny_repository, tmp_path_factory):
     shutil.copytree(root / "chat", root / "chat_short")
     config = root / "chat_short/config.pbtxt"
     config.write_text(config.read_text().replace('"4096"', '"64"'))
+    shutil.copytree(root / "chat", root / "text_only")
+    lines = (root / "chat/config.pbtxt").read_text().splitlines()
+    (root / "text_only/config.pbtxt").write_text("\n".join(line for line in lines if "input_ids" not in line))
     models.add_python_model(root, "sleeper")
     models.add_python_model(root, "spare")
     models.add_python_model(root, "echo", models.ECHO, config=models.ECHO_CONFIG)

@@ -28,6 +28,7 @@ def strict(in_front):
         (INFER, b"\xff\xfe\xfd", {}, 400, "not valid JSON"),
         (INFER, b"[]", {}, 400, "JSON object"),
         pytest.param(INFER, b"[" * 200_000, {}, 400, "nested too deeply", id="deep"),
+        pytest.param(INFER, b"[" + b"[]," * 300_000, {}, 413, "lists and objects", id="many"),
         (INFER, {"inputs": [3]}, {}, 400, "each input"),
         (INFER, infer_body(shape=[2]), {}, 400, "must have the shape [-1, -1]"),
         (INFER, infer_body(shape=[1, 3]), {}, 400, "has 2 values"),

@@ -75,6 +75,9 @@ def test_the_admin_clears_by_model_or_tenant_and_a_reload_clears_too(cached):
     assert origins() == ["miss", "miss", "hit", "hit"]
     cached.request("/v2/repository/models/spare/load", {}, key="root")
     assert origins() == ["hit", "hit", "miss", "miss"]
+    assert [origin(cached, "embed", {"text": "bus"}) for _ in range(2)] == ["miss", "hit"]
+    cached.request("/v2/repository/models/embed_encoder/load", {}, key="root")
+    assert origin(cached, "embed", {"text": "bus"}) == "miss"
 
 
 def test_identical_requests_share_one_execution_that_outlives_the_first_caller(cached, holds):
@@ -99,18 +102,18 @@ def test_entries_expire_and_the_least_recently_used_make_room():
     keys = [CacheKey("a", "m", 0, bytes([number])) for number in range(3)]
 
     def store(key, now):
-        cache.begin(key, flight := Flight(Source("m"), 1, history_bytes=99))
+        cache.begin(key, flight := Flight(Source("m"), "chat", history_bytes=99))
         cache.end(key, flight, True, now)
 
     store(keys[0], 0)
     store(keys[1], 0)
-    assert cache.find(keys[0], 1, now=1)
+    assert cache.find(keys[0], "chat", now=1)
     store(keys[2], 2)
-    assert [bool(cache.find(key, 1, now=9)) for key in keys] == [True, False, True]
-    assert [bool(cache.find(key, 1, now=11)) for key in keys] == [False, False, True]
+    assert [bool(cache.find(key, "chat", now=9)) for key in keys] == [True, False, True]
+    assert [bool(cache.find(key, "chat", now=11)) for key in keys] == [False, False, True]
 
 
-def test_an_urgent_request_does_not_join_a_less_urgent_one():
+def test_a_request_joins_only_one_of_its_own_class():
     cache, key = Cache(CacheSettings()), CacheKey("a", "m", 0, b"")
-    cache.begin(key, Flight(Source("m"), priority=2, history_bytes=99))
-    assert [bool(cache.find(key, priority, 0)) for priority in (1, 2, 3)] == [False, True, True]
+    cache.begin(key, Flight(Source("m"), "chat", history_bytes=99))
+    assert [bool(cache.find(key, sla, 0)) for sla in ("chat", "analytics")] == [True, False]

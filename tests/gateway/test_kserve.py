@@ -12,7 +12,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from tritonclient.utils import InferenceServerException, shared_memory
 
 from tests.support.clients import generate, greedy, tensor
-from tests.support.gateway import fetch
+from tests.support.gateway import fetch, serving
 
 ARRAYS = {
     "BOOL": np.array([[True, False]] * 2),
@@ -124,6 +124,7 @@ def test_one_stream_keeps_its_order_and_survives_an_error(gateway):
         gateway, [(m, seconds(s), {"request_id": str(i)}) for i, (m, s) in enumerate(requests)]
     )
     assert [results[index].get_response().id for index in (0, 1, 4)] == ["0", "1", "4"]
+    assert results[0].get_response().parameters["triton_final_response"].bool_param
     assert "time runs forwards" in results[2].message() and "NOT_FOUND" in results[3].message()
 
 
@@ -173,3 +174,21 @@ def test_shared_memory_and_loading(gateway, protocol):
     client.load_model("spare", config=json.dumps(config | {"max_batch_size": 1}))
     with pytest.raises(InferenceServerException, match="from 1 to 1"):
         client.infer("spare", three_rows)
+
+
+def test_token_ids_are_decoded_for_a_model_that_takes_only_text(gateway, reference):
+    ids = reference.tokenizer("the bus").input_ids
+    expected = reference.greedy(ids, 5)
+    assert generate(gateway.grpc_address, ids, greedy(5), model="text_only").ids == expected
+    answer = gateway.request("/v1/completions", {"model": "text_only", "prompt": ids} | greedy(5)).json()
+    assert answer["choices"][0]["text"] == reference.text(expected)
+
+
+def test_a_gateway_behind_a_gateway_learns_the_class(gateway, tmp_path):
+    def served():
+        return gateway.metric("headway_requests_total", model="spare", sla="analytics", outcome="ok")
+
+    before = served()
+    with serving(tmp_path, "--triton", gateway.grpc_address) as outer:
+        assert outer.request("/v2/models/spare/generate", {"seconds": 0}, sla="analytics").status == 200
+    assert served() == before + 1

@@ -2,11 +2,13 @@
 
 import signal
 
+import numpy as np
 import pytest
+from tritonclient.utils import InferenceServerException
 
 from control_plane.triton.host import free_ports
 from tests.support import models
-from tests.support.clients import eventually
+from tests.support.clients import eventually, tensor
 from tests.support.commands import assert_refused, descendants, headway, wait_until_gone
 from tests.support.gateway import serving
 
@@ -78,3 +80,14 @@ def test_without_a_triton_it_answers_503(tmp_path):
 
 def test_serving_beyond_loopback_needs_keys(tmp_path):
     assert_refused(headway("serve", "--host", "0.0.0.0", cwd=tmp_path), 2, "--allow-anonymous")
+
+
+def test_a_configs_queue_timeout_applies_to_the_gateways_queue(tmp_path):
+    policy = "dynamic_batching { default_queue_policy { allow_timeout_override: true } }"
+    models.add_python_model(tmp_path / "model_repository", "timed", more=policy)
+    with serving(tmp_path, config={"models": {"timed": {"max_in_flight": 1}}}) as gateway:
+        client = gateway.grpc()
+        client.async_infer("timed", [tensor("seconds", np.float32([[100]]))], lambda result, error: None)
+        eventually(lambda: gateway.metric("headway_in_flight_rows") == 1)
+        with pytest.raises(InferenceServerException, match="timeout expired"):
+            client.infer("timed", [tensor("seconds", np.float32([[0]]))], timeout=50_000)

@@ -125,6 +125,8 @@ def test_harmless_options_are_taken_and_wrong_models_are_not(gateway):
     assert client.chat.completions.create(model="chat", messages=MESSAGES, **harmless).choices
     with pytest.raises(openai.BadRequestError, match="not a text generation model"):
         client.completions.create(model="embed", prompt="x")
+    with pytest.raises(openai.BadRequestError, match="4,000,000 characters"):
+        client.completions.create(model="chat", prompt=[5] * 10_000, n=128)
     with pytest.raises(openai.BadRequestError, match="dimensions"):
         client.embeddings.create(model="embed", input="x", dimensions=8)
 

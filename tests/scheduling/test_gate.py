@@ -25,7 +25,7 @@ def serve_in_turn(gate, count):
     served = []
     for _ in range(count):
         (one,) = gate.dispatch(0)
-        gate.end(one, 0, 0)
+        gate.end(one, 0, True)
         served.append(one)
     return served
 
@@ -64,12 +64,14 @@ def test_idle_time_is_not_banked():
     assert Counter(each.tenant for each in serve_in_turn(gate, 20))["late"] in (10, 11)
 
 
-def test_unused_output_tokens_are_given_back():
+@pytest.mark.parametrize("succeeded", [True, False])
+def test_unused_output_tokens_are_given_back(succeeded):
     tickets = [ticket(name, output_tokens=n) for _ in range(100) for name, n in (("wary", 500), ("exact", 5))]
     gate, served = gate_with(tickets), Counter()
     for _ in range(100):
         (one,) = gate.dispatch(0)
-        gate.end(one, 0, output_tokens=5)
+        one.produced_tokens = 5
+        gate.end(one, 0, succeeded)
         served[one.tenant] += 1
     assert served == {"wary": 50, "exact": 50}
 
@@ -103,7 +105,7 @@ def batch_server(gate, arrivals, batch_s, rows):
         else:
             busy = False
             for done in event:
-                gate.end(done, now, 0)
+                gate.end(done, now, True)
                 latencies[done] = now - done.arrived_at
         inside += gate.dispatch(now)
         if inside and not busy:
@@ -146,7 +148,9 @@ def test_best_effort_work_and_work_that_would_miss_anyway_are_served():
 @pytest.mark.parametrize(("alone_s", "can_keep_tpot"), [(0.02, True), (0.2, False)])
 def test_streams_are_limited_to_as_many_as_keep_their_tpot_unless_none_could(alone_s, can_keep_tpot):
     gate = Gate(Capacity(64, 64, streams=True, preempts=True), ROOMY)
-    arrivals = poisson(18, 120, work=30, output_tokens=30, first_output_target_s=0.5, tpot_target_s=0.1)
+    arrivals = poisson(
+        18, 120, work=30, output_tokens=30, streams=True, first_output_target_s=0.5, tpot_target_s=0.1
+    )
     now, tokens, met = 0.0, {}, []
     while now < 120:
         while arrivals and arrivals[0].arrived_at <= now:
@@ -158,13 +162,53 @@ def test_streams_are_limited_to_as_many_as_keep_their_tpot_unless_none_could(alo
             if tokens[each] == 1:
                 gate.first_output(each, now)
             elif tokens[each] == 30:
-                gate.end(each, now, tokens.pop(each))
+                each.produced_tokens = tokens.pop(each)
+                gate.end(each, now, True)
                 met.append((now - each.first_output_at) / 29 <= 0.1)
     if can_keep_tpot:
         # Sixteen streams keep the TPOT, and finish 5.3 requests a second.
         assert sum(met) / 120 > 0.85 * 5.3
     else:
         assert len(tokens) > 16
+
+
+def warmed_stream_gate(slots):
+    """Its streams take 2 s, and a millisecond for each prompt token."""
+    gate = Gate(Capacity(slots, slots, streams=True), ROOMY)
+    for at in range(0, 100, 5):
+        gate.offer(one := ticket(work=50 + at, at=at, output_tokens=32, streams=True))
+        gate.dispatch(at)
+        gate.first_output(one, at + one.prompt_work / 1000)
+        gate.end(one, at + 2, True)
+    return gate
+
+
+def test_the_wait_for_a_slot_does_not_depend_on_a_newcomers_max_tokens():
+    gate = warmed_stream_gate(18)
+    for _ in range(18):
+        gate.offer(ticket(work=50, output_tokens=32))
+    gate.dispatch(200)
+    (wait_s,) = {gate.wait_s(ticket(work=50, output_tokens=tokens, streams=True)) for tokens in (32, 1000)}
+    assert wait_s == pytest.approx(2 / 18 + 0.05, rel=0.1)
+
+
+def test_generations_that_do_not_stream_are_not_taken_for_endless_prefills():
+    gate = warmed_stream_gate(16)
+    for at in range(200, 210):
+        assert gate.offer(ticket(work=150, at=at, output_tokens=32, first_output_target_s=0.5)) is None
+        gate.dispatch(at)
+
+
+def test_long_bulk_requests_in_flight_leave_time_for_an_urgent_one():
+    gate = Gate(Capacity(16, 1), ROOMY)
+    for at, work in enumerate([10, 100] * 5):
+        gate.offer(one := ticket(work=work))
+        gate.dispatch(at)
+        gate.end(one, at + work / 1000, True)
+    for _ in range(16):
+        gate.offer(ticket(priority=3, work=90, urgent_target_s=0.5))
+    assert len(gate.dispatch(20)) == 3
+    assert gate.offer(ticket(work=10, at=20, first_output_target_s=0.5)) is None
 
 
 @given(seed=st.integers(0, 2**32), limit=st.integers(1, 8), streams=st.booleans(), preempts=st.booleans())
@@ -176,7 +220,8 @@ def test_every_request_ends_exactly_once_and_nothing_leaks(seed, limit, streams,
 
     def finish(one, output_tokens):
         live.remove(one)
-        gate.end(one, now, output_tokens)
+        one.produced_tokens = output_tokens or 0
+        gate.end(one, now, output_tokens is not None)
         quotas[one.tenant].settle(5, dice.randint(0, 9), now)
         endings[one] += 1
 
@@ -186,6 +231,7 @@ def test_every_request_ends_exactly_once_and_nothing_leaks(seed, limit, streams,
         assert flying or not live, "work is queued while the model is idle"
         if turn < 200 and dice.random() < 0.6:
             one = ticket(dice.choice("abc"), dice.randint(1, 3), dice.randint(1, 50), at=now, output_tokens=3)
+            one.streams, one.urgent_target_s = streams, dice.choice([0.2, math.inf])
             one.rows, one.size_bytes = dice.choice([1, 1, 3]), dice.randint(1, 90)
             one.first_output_target_s, one.tpot_target_s = dice.choice([(0.3, 0.05), (math.inf, math.inf)])
             offered.append(one)

@@ -1,0 +1,66 @@
+"""Tries a model and its fallbacks in turn, for as long as no byte of an answer has been sent."""
+
+from control_plane.gateway.callers import Caller
+from control_plane.gateway.catalog import Catalog, Model
+from control_plane.gateway.errors import Invalid, NotFound, RequestError
+from control_plane.gateway.executor import Executor
+from control_plane.gateway.flight import Flight
+from control_plane.gateway.remote import RemoteModels
+from control_plane.gateway.upstream import Metadata, Upstream
+from control_plane.gateway.work import Builder, Work
+from control_plane.spec.gateway import Fallback, GatewayConfig, GatewayFile
+
+
+class Router:
+    def __init__(self, config: GatewayConfig, upstream: Upstream, catalog: Catalog) -> None:
+        self._remote = RemoteModels()
+        self._executor = Executor(config, upstream)
+        self._catalog = catalog
+        self._routes = {
+            name: _route(config.file, name) for name, model in config.file.models.items() if model.fallback
+        }
+
+    async def close(self) -> None:
+        await self._remote.close()
+
+    def has_fallback(self, model: str) -> bool:
+        return model in self._routes
+
+    async def run(
+        self, flight: Flight, caller: Caller, asked: Model, work: Work, build: Builder, trace: Metadata
+    ) -> None:
+        """`work` was built for the model that was asked for."""
+        route = self._routes.get(asked.info.name)
+        # A sequence's state is in one model.
+        if route is None or asked.info.stateful:
+            await self._executor.run(flight, caller, asked, work, trace)
+            return
+        errors: list[RequestError] = []
+        for candidate in route:
+            try:
+                if candidate.url:
+                    flight.source = work.source(candidate.model)
+                    await self._remote.run(flight, candidate, asked.info, work, trace)
+                    return
+                try:
+                    model = await self._catalog.get(candidate.model)
+                    own_work = work if candidate.model == asked.info.name else await build(model, asked)
+                except (NotFound, Invalid):
+                    # A fallback that does not suit the request is not the client's fault.
+                    continue
+                flight.source = own_work.source(candidate.model)
+                await self._executor.run(flight, caller, model, own_work, trace)
+                return
+            except RequestError as error:
+                if flight.answering or not error.try_fallback:
+                    raise
+                errors.append(error)
+        # What may pass is worth more to the client than what will not.
+        raise min(errors, key=lambda error: error.retry_after is None)
+
+
+def _route(file: GatewayFile, name: str) -> list[Fallback]:
+    candidates = file.candidates(name)
+    if file.model(name).route == "cost":
+        candidates.sort(key=lambda each: each[1] or 0)
+    return [candidate for candidate, _ in candidates]
