@@ -1,6 +1,7 @@
 """The `headway` command. An error is a line or two and an exit status, never a traceback."""
 
 import importlib.metadata
+import io
 import os
 import signal
 import sys
@@ -50,6 +51,9 @@ def main() -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     signal.signal(signal.SIGTERM, _stop)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name that the terminal cannot show must not cost a result.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = app(prog_name="headway", standalone_mode=False)
     except HeadwayError as error:

@@ -120,7 +120,8 @@ class Tracing(Settings):
 
 
 class GatewayFile(Settings):
-    admin_key: KeyDigest | None = None
+    # Left out, there is none. Left empty, it is an error, not an open door.
+    admin_key: Annotated[bytes | None, BeforeValidator(_digest)] = None
     tenants: Annotated[dict[Name, TenantSettings], BeforeValidator(_named)] = Field(default_factory=dict)
     cache: Annotated[CacheSettings | None, BeforeValidator(_section)] = None
     slas: Annotated[tuple[str, ...], BeforeValidator(one_or_many)] = ()

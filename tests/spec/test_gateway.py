@@ -49,6 +49,7 @@ def test_the_cache_is_off_unless_present(tmp_path):
     [
         ("tenant: {}", "did you mean 'tenants'"),
         ("admin_key: env:HEADWAY_UNSET", "admin_key: the environment variable 'HEADWAY_UNSET' is not set"),
+        ("admin_key:", "admin_key: should be env:NAME"),
         ("admin_key: sha256:s3cret", "64 hexadecimal"),
         ("admin_key: s3cret with spaces", "without spaces"),
         ("tenants: {a: s3cret}", "tenants.a: should be a mapping"),

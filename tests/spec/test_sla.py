@@ -103,6 +103,11 @@ def test_a_bad_file_names_itself_the_key_and_the_fix(tmp_path, content, words):
     assert all(word in str(refusal.value) for word in ["gold.yaml", *words]), refusal.value
 
 
+def test_names_are_trimmed_and_their_accents_composed(tmp_path):
+    sla = read(tmp_path, "name: cafe\u0301\nlatency: 1s\nmodels: [' chat ']")
+    assert (sla.name, sla.models) == ("caf\u00e9", ("chat",))
+
+
 def test_an_unknown_preset_suggests_one():
     with pytest.raises(BadInput, match="did you mean 'documents'"):
         load_sla("document")
