@@ -1,6 +1,5 @@
 """Reads a user's YAML or JSON file into a settings class, or says what to fix."""
 
-import codecs
 import json
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -9,6 +8,7 @@ import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from control_plane.errors import BadInput, brief, suggest
+from control_plane.spec.text import decode_text, read_bytes
 
 MAX_FILE_BYTES = 1_000_000
 MAX_DEPTH = 16
@@ -42,39 +42,29 @@ class Settings(BaseModel):
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
+    return parse_mapping(read_bytes(path, MAX_FILE_BYTES), str(path))
+
+
+def parse_mapping(content: bytes, source: str) -> dict[str, Any]:
+    if len(content) > MAX_FILE_BYTES:
+        raise BadInput(f"{source}: is larger than the limit of 1 MB for a settings file")
+    # Editors leave trailing tabs, and web pages no-break spaces; YAML takes neither as a space.
+    lines = decode_text(content, source).replace("\u00a0", " ").split("\n")
     try:
-        written = _parse(_read_text(path))
-    except OSError as error:
-        raise BadInput(f"{path}: cannot be read ({error.strerror}); check the path") from None
+        written = _parse("\n".join(line.rstrip() for line in lines))
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        raise BadInput(f"{path}: {line}not valid YAML ({error.problem}); {_yaml_fix(error)}") from None
+        raise BadInput(f"{source}: {line}not valid YAML ({error.problem}); {_yaml_fix(error)}") from None
     except yaml.YAMLError:
-        raise BadInput(f"{path}: holds control characters; save it as plain UTF-8 text") from None
+        raise BadInput(f"{source}: holds control characters; save it as plain UTF-8 text") from None
     except ValueError as error:
-        raise BadInput(f"{path}: {error}") from None
+        raise BadInput(f"{source}: {error}") from None
     if not isinstance(written, dict):
         found = (
             "is empty" if written is None else "holds a list" if isinstance(written, list) else "has no keys"
         )
-        raise BadInput(f"{path}: {found}; write one 'key: value' a line, with a space after the colon")
+        raise BadInput(f"{source}: {found}; write one 'key: value' a line, with a space after the colon")
     return written
-
-
-def _read_text(path: Path) -> str:
-    with path.open("rb") as file:
-        raw = file.read(MAX_FILE_BYTES + 1)
-    if len(raw) > MAX_FILE_BYTES:
-        raise ValueError("is larger than the limit of 1 MB for a settings file")
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = raw.decode("utf-16")
-    else:
-        try:
-            text = raw.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = raw.decode("cp1252", errors="replace")
-    # Editors leave trailing tabs, and web pages no-break spaces; YAML takes neither as a space.
-    return "\n".join(line.rstrip() for line in text.replace("\u00a0", " ").split("\n"))
 
 
 def _parse(text: str) -> Any:
@@ -163,3 +153,7 @@ def not_a_flag(written: object) -> object:
     if isinstance(written, bool):
         raise ValueError(f"should be a number, not {written}")
     return written
+
+
+def lower_case(written: object) -> object:
+    return written.strip().lower() if isinstance(written, str) else written

@@ -1,16 +1,33 @@
-"""Workloads: how requests arrive and how long they are."""
+"""Workloads: how requests arrive and how long they are, from a description or a trace."""
 
-from pathlib import Path
-from typing import Annotated, Literal, Self
+import hashlib
+import json
+from pathlib import Path, PurePath
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
-from control_plane.spec.documents import Settings, not_a_flag, read_mapping
+from control_plane.errors import BadInput, brief, suggest
+from control_plane.spec.documents import Settings, lower_case, parse_mapping
+from control_plane.spec.text import read_bytes
+from control_plane.spec.trace_options import MAX_TOKENS, MAX_TRACE_BYTES, NO_COLUMN, Count, TraceOptions, flag
+from control_plane.spec.trace_sniffing import is_trace
+from control_plane.spec.units import format_duration, parse_duration_s
 
-MAX_TOKENS = 1_000_000
+if TYPE_CHECKING:
+    from control_plane.spec.trace import Trace
+
+__all__ = ["MAX_TOKENS", "Arrivals", "Lengths", "TraceOptions", "Workload", "load_workload", "parse_workload"]
+
+MAX_AUDIO_S = 3600
+# What a description writes takes the place of the trace's column.
+_COLUMN_OPTIONS = {
+    "arrivals": "time_column",
+    "prompt_tokens": "prompt_column",
+    "output_tokens": "output_column",
+}
 
 Arrivals = Literal["poisson", "constant", "bursty"]
-Count = Annotated[int, BeforeValidator(not_a_flag), Field(ge=1, le=MAX_TOKENS)]
 
 
 class Lengths(Settings):
@@ -25,6 +42,9 @@ class Lengths(Settings):
             raise ValueError(f"p95 ({self.p95}) is below the median ({self.median}); swap them or raise p95")
         return self
 
+    def __str__(self) -> str:
+        return f"{self.median:,} tokens" + (f" (p95 {self.p95:,})" if self.p95 > self.median else "")
+
 
 def _lengths(written: object) -> object:
     if isinstance(written, dict | Lengths):
@@ -38,21 +58,135 @@ def _lengths(written: object) -> object:
     return {"median": written, "p95": written}
 
 
-def _lower_case(written: object) -> object:
-    return written.strip().lower() if isinstance(written, str) else written
+def _dimensions(written: object) -> object:
+    return written if isinstance(written, list | tuple) else [written]
+
+
+def _audio_length_s(written: object) -> float:
+    seconds = parse_duration_s(written)
+    if not 0 < seconds <= MAX_AUDIO_S:
+        raise ValueError("must be more than zero, and at most 1h")
+    return seconds
 
 
 TokenLengths = Annotated[Lengths, BeforeValidator(_lengths)]
+Dimensions = Annotated[tuple[Count, ...], BeforeValidator(_dimensions)]
 
 
 class Workload(Settings):
-    """The defaults are short chat turns, which a two-core CPU can answer within the `chat` preset."""
+    """The defaults are short chat turns, which a two-core CPU can answer within the `chat` preset.
 
-    arrivals: Annotated[Arrivals, BeforeValidator(_lower_case)] = "poisson"
+    Where a trace has lengths, `prompt_tokens` and `output_tokens` hold their median and p95.
+    """
+
+    arrivals: Annotated[Arrivals, BeforeValidator(lower_case)] = "poisson"
     prompt_tokens: TokenLengths = Lengths(median=32, p95=64)
     output_tokens: TokenLengths = Lengths(median=24, p95=64)
-    shapes: dict[str, tuple[Count, ...]] = Field(default_factory=dict)
+    shapes: dict[str, Dimensions] = Field(default_factory=dict)
+    # In seconds.
+    audio_length: Annotated[float, BeforeValidator(_audio_length_s)] = 10.0
+
+    _trace: "Trace | None" = PrivateAttr(default=None)
+    # The workload as it was written, before a trace's lengths replaced its own.
+    _written: "Workload | None" = PrivateAttr(default=None)
+
+    @property
+    def replay(self) -> "Trace | None":
+        return self._trace
+
+    def with_trace(self, trace: "Trace") -> "Workload":
+        from control_plane.spec.trace import median_and_p95
+
+        lengths = {}
+        for key, column in (("prompt_tokens", trace.prompt_tokens), ("output_tokens", trace.output_tokens)):
+            if column is not None:
+                median, p95 = median_and_p95(column)
+                lengths[key] = Lengths(median=round(median), p95=round(p95))
+        workload = self.model_copy(update=lengths)
+        workload._trace, workload._written = trace, self
+        return workload
+
+    def for_model(self, name: str) -> "Workload":
+        """With only that model's requests, if the trace has some that are marked as such."""
+        if self._trace is None or self._written is None:
+            return self
+        if (trace := self._trace.for_model(name)) is self._trace:
+            return self
+        # Lengths from the whole trace must not stand in for those that this model's rows lack.
+        traced = [key for key in ("prompt_tokens", "output_tokens") if getattr(self._trace, key) is not None]
+        kept = {key: getattr(self, key) for key in self.model_fields_set.difference(traced)}
+        return self._written.model_copy(update=kept).with_trace(trace)
+
+    @property
+    def states_lengths(self) -> bool:
+        return "prompt_tokens" in self.model_fields_set
+
+    @property
+    def description(self) -> str:
+        trace = self._trace
+        parts = [] if trace is None else [f"{len(trace):,} requests from {PurePath(trace.source).name}"]
+        if trace is not None and trace.duration_s is not None:
+            parts[0] += f" over {format_duration(trace.duration_s)}"
+        else:
+            parts.append(f"{'Poisson' if self.arrivals == 'poisson' else self.arrivals} arrivals")
+        stated = self.model_fields_set
+        # The default lengths mean nothing to a model that takes tensors or audio.
+        if stated & {"prompt_tokens", "output_tokens"} or not stated & {"shapes", "audio_length"}:
+            parts += [f"prompts of {self.prompt_tokens}", f"outputs of {self.output_tokens}"]
+        parts += [f"{name} of shape {list(shape)}" for name, shape in self.shapes.items()]
+        if "audio_length" in stated:
+            parts.append(f"{format_duration(self.audio_length)} of audio")
+        return " ".join(", ".join(parts).split())
+
+    @property
+    def fingerprint(self) -> str:
+        trace = None if self._trace is None else self._trace.fingerprint
+        everything = json.dumps([self.model_dump(), self.states_lengths, trace], sort_keys=True)
+        return hashlib.sha256(everything.encode()).hexdigest()[:16]
 
 
-def load_workload(path: Path) -> Workload:
-    return Workload.from_mapping(read_mapping(path), path)
+_KEYS = (*Workload.model_fields, "trace", *TraceOptions.model_fields)
+
+
+def load_workload(path: Path, options: TraceOptions | None = None) -> Workload:
+    """`options` go before those that a description has."""
+    return _workload(read_bytes(path, MAX_TRACE_BYTES), str(path), options or TraceOptions(), path.parent)
+
+
+def parse_workload(content: bytes, name: str, options: TraceOptions | None = None) -> Workload:
+    """Opens no file, whatever the content says, so it may come from a remote caller."""
+    return _workload(content, name, options or TraceOptions(), None)
+
+
+def _workload(content: bytes, source: str, options: TraceOptions, folder: Path | None) -> Workload:
+    if is_trace(content, source, _KEYS):
+        return Workload().with_trace(_parse_trace(content, source, options))
+    written = parse_mapping(content, source)
+    for key in written:
+        if key not in _KEYS and ":" not in str(key):
+            raise BadInput(f"{source}: unknown key {brief(key)}: {suggest(str(key), _KEYS)}")
+    names_trace, trace_name = "trace" in written, written.pop("trace", None)
+    written_options = {key: written.pop(key) for key in TraceOptions.model_fields if key in written}
+    workload = Workload.from_mapping(written, source)
+    if not names_trace:
+        if stray := [*written_options, *map(flag, options.given)]:
+            raise BadInput(f"{source}: {stray[0]} is for a trace, and this names none; remove it, or add one")
+        return workload
+    if folder is None:
+        raise BadInput(f"{source}: trace: no file can be named here; send the trace itself as the workload")
+    if not isinstance(trace_name, str) or not trace_name.strip() or "\0" in trace_name:
+        raise BadInput(f"{source}: trace: should be a file's name, such as requests.csv")
+    merged: dict[str, Any] = written_options | options.given
+    for key, option in _COLUMN_OPTIONS.items():
+        if key in written and merged.setdefault(option, NO_COLUMN) != NO_COLUMN:
+            raise BadInput(f"{source}: {key} takes the place of the trace's {option}; give only one of them")
+    options = TraceOptions.from_mapping(merged, source)
+    path = folder / trace_name
+    return workload.with_trace(_parse_trace(read_bytes(path, MAX_TRACE_BYTES), str(path), options))
+
+
+def _parse_trace(content: bytes, source: str, options: TraceOptions) -> "Trace":
+    # Imported here, so that a command with no trace need not wait for NumPy.
+    from control_plane.spec.trace_reader import parse_trace
+
+    return parse_trace(content, source, options)
