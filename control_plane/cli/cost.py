@@ -1,0 +1,98 @@
+"""The options that price a result, and the command that prices a stored one again."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from control_plane.cli.common import JsonOption, parse_option, print_json
+from control_plane.errors import BadInput, Infeasible
+from control_plane.spec.prices import (
+    BUNDLED_PRICES,
+    Pricing,
+    load_price_list,
+    parse_daily_requests,
+)
+
+PricePerHourOption = Annotated[
+    float | None,
+    typer.Option(
+        "--price-per-hour",
+        metavar="DOLLARS",
+        help="What one machine like the measured one costs. Default: $0.05 a core, assumed.",
+    ),
+]
+DailyRequestsOption = Annotated[
+    str | None,
+    typer.Option(
+        "--daily-requests",
+        metavar="N",
+        help="The volume to price, such as 2M. Default: the trace's, else 1M.",
+    ),
+]
+PeakFactorOption = Annotated[
+    float | None,
+    typer.Option(
+        "--peak-factor", metavar="X", help="The busiest rate over the mean. Default: the trace's, else 1."
+    ),
+]
+PricesOption = Annotated[
+    Path | None,
+    typer.Option(
+        "--prices",
+        metavar="FILE",
+        help="Hosted APIs' prices. 'headway cost --print-prices' shows the default.",
+    ),
+]
+
+
+def pricing(
+    price_per_hour: PricePerHourOption = None,
+    daily_requests: DailyRequestsOption = None,
+    peak_factor: PeakFactorOption = None,
+    prices: PricesOption = None,
+) -> Pricing:
+    volume = None
+    if daily_requests is not None:
+        volume = parse_option("--daily-requests", parse_daily_requests, daily_requests)
+    given = Pricing(price_per_hour, volume, peak_factor)
+    return replace(given, hosted=load_price_list(prices)) if prices else given
+
+
+def cost(
+    result: Annotated[
+        Path | None,
+        typer.Argument(metavar="RESULT.json", help="The file beside a report, or the output of --json."),
+    ] = None,
+    price_per_hour: PricePerHourOption = None,
+    daily_requests: DailyRequestsOption = None,
+    peak_factor: PeakFactorOption = None,
+    prices: PricesOption = None,
+    print_prices: Annotated[
+        bool, typer.Option("--print-prices", help="Print the bundled price list, to copy and edit.")
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Price a stored result again, for another volume or price, without tuning."""
+    from control_plane.report.cost import estimate_cost
+    from control_plane.report.cost_text import cost_summary
+    from control_plane.report.stored import read_results
+
+    if print_prices:
+        print(BUNDLED_PRICES.read_text(encoding="utf-8"), end="")
+        return
+    if result is None:
+        raise BadInput("name a result to price, such as model_repository/chat/reports/chat.json")
+    given = pricing(price_per_hour, daily_requests, peak_factor, prices)
+    results = read_results(result)
+    if not any(each.cost for each in results):
+        raise Infeasible(f"{result}: no rate met the SLA, so there is nothing to price; tune again first")
+    documents = []
+    for each in results:
+        estimate = estimate_cost(each.cost.basis, each.cost.completing(given)) if each.cost else None
+        documents.append({"model": each.model, "cost": estimate and estimate.as_json()})
+        Console(stderr=as_json).print(cost_summary(each.model, estimate))
+    if as_json:
+        print_json(models=documents)

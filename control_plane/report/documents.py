@@ -1,0 +1,168 @@
+"""Results as JSON and CSV."""
+
+import csv
+import io
+import json
+import math
+import re
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+
+from control_plane.report import findings
+from control_plane.report.formats import keys_of, printable
+from control_plane.report.stored import SCHEMA
+from control_plane.spec.prices import Pricing
+from control_plane.tuning.result import ClassResult, Setup, SweepPoint, SweepResult, Trial, TuneResult
+
+_POINT_COLUMNS = ("rate_rps", "concurrency", "throughput_rps", "requests", "met", "attainment", "passed")
+# Some spreadsheets split a line at semicolons or tabs, whatever its quotes, and so start a cell there.
+_FORMULA_START = re.compile(r"(^|[;\t\n])(?=[\s\"]*[=+\-@])")
+
+
+def result_path(setup: Setup, suffix: str) -> Path:
+    return setup.report_stem.with_name(setup.report_stem.name + suffix)
+
+
+def tune_document(result: TuneResult, pricing: Pricing) -> dict[str, object]:
+    proof, unbatched = result.proof, result.comparisons.get(findings.NO_BATCHING)
+    cost = findings.tune_cost(result, pricing)
+    return _plain_mapping(
+        {
+            "model": result.setup.model,
+            "sla": result.setup.sla,
+            "feasible": result.feasible,
+            "config": result.config,
+            "report": result_path(result.setup, ".html"),
+            "json": result_path(result.setup, ".json"),
+            "settings": result.settings,
+            "goodput_rps": proof.rate_rps if proof else 0.0,
+            "predicted_rps": result.predicted_rps,
+            "attainment": proof and proof.attainment,
+            "attainment_interval": proof and proof.attainment_interval,
+            "requests": proof.requests if proof else 0,
+            "small_sample": result.small_sample,
+            "latencies_ms": proof.latencies_ms if proof else {},
+            "classes": [_class_json(each) for each in proof.classes] if proof else [],
+            "unbatched": {"goodput_rps": unbatched.goodput_rps if unbatched else 0.0, "simulated": True},
+            "comparisons": {
+                name: {"settings": each.settings, "goodput_rps": each.goodput_rps, "simulated": True}
+                for name, each in result.comparisons.items()
+            },
+            "nearest_targets_ms": {name: round(s * 1e3, 6) for name, s in result.nearest_targets_s.items()},
+            "simulations": result.simulations,
+            "trials": [
+                {"settings": each.settings, **_trial_json(each.trial), "predicted_ms": each.predicted_ms}
+                for each in result.trials
+            ],
+            "warnings": findings.tune_warnings(result),
+            "cost": cost and cost.as_json(),
+            **_circumstances(result),
+        }
+    )
+
+
+def sweep_document(result: SweepResult, pricing: Pricing, csv_path: Path) -> dict[str, object]:
+    cost = findings.sweep_cost(result, pricing)
+    return _plain_mapping(
+        {
+            "model": result.setup.model,
+            "sla": result.setup.sla,
+            "report": result_path(result.setup, ".html"),
+            "csv": csv_path,
+            "json": result_path(result.setup, ".json"),
+            "points": [_point_json(each) for each in result.points],
+            "best": result.best and _point_json(result.best),
+            "existing": result.existing,
+            "warnings": findings.sweep_warnings(result),
+            "cost": cost and cost.as_json(),
+            **_circumstances(result),
+        }
+    )
+
+
+def sweep_csv(result: SweepResult) -> str:
+    """One row for each point."""
+    setup, trials = result.setup, [each.trial for each in result.points]
+    setting_keys = keys_of([each.settings for each in result.points])
+    latency_keys = keys_of([each.latencies_ms for each in trials]) or findings.latency_keys(setup)
+    classes = [each.name for each in setup.mix.classes] if len(setup.mix.classes) > 1 else []
+    measures = [
+        *_POINT_COLUMNS,
+        *(f"{key}_ms" for key in latency_keys),
+        *(f"attainment_{name}" for name in classes),
+        "verdict",
+        "driver_trouble",
+    ]
+    taken = {"schema", "model", "sla", *measures}
+    text = io.StringIO()
+    writer = csv.writer(text)
+    setting_names = [f"setting_{key}" if key in taken else key for key in setting_keys]
+    writer.writerow(map(_cell, ["schema", "model", "sla", *setting_names, *measures]))
+    for point in result.points:
+        flat, trial = _point_json(point), point.trial
+        attainments = {each.name: each.attainment for each in trial.classes if each.requests}
+        row = [
+            *(SCHEMA, setup.model, setup.sla),
+            *map(point.settings.get, setting_keys),
+            *(flat[key] for key in _POINT_COLUMNS),
+            *map(trial.latencies_ms.get, latency_keys),
+            *map(attainments.get, classes),
+            *(trial.verdict, trial.driver_trouble),
+        ]
+        writer.writerow(map(_cell, row))
+    return text.getvalue()
+
+
+def _cell(value: object) -> str:
+    value = _plain(value)
+    if isinstance(value, int | float):
+        return json.dumps(value)
+    if value is None:
+        return ""
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return _FORMULA_START.sub(r"\1'", printable(text))
+
+
+def _circumstances(result: TuneResult | SweepResult) -> dict[str, object]:
+    return {
+        "notes": result.notes,
+        "error": str(result.error) if result.error else None,
+        "targets": str(result.setup.mix),
+        "workload": result.setup.traffic.description,
+        "hardware": result.setup.hardware,
+        "triton_version": result.setup.triton_version,
+        "seconds": round(result.seconds, 1),
+    }
+
+
+def _class_json(result: ClassResult) -> dict[str, object]:
+    return {**asdict(result), "attainment": result.attainment}
+
+
+def _trial_json(trial: Trial) -> dict[str, object]:
+    return {**asdict(trial), "attainment": trial.attainment, "classes": list(map(_class_json, trial.classes))}
+
+
+def _point_json(point: SweepPoint) -> dict[str, object]:
+    flat = {"settings": point.settings, "rate_rps": None, "concurrency": point.concurrency}
+    # A closed loop offers no rate, and its throughput says what it reached.
+    return {**flat, **_trial_json(point.trial), "rate_rps": point.rate_rps}
+
+
+def _plain_mapping(mapping: dict[str, object]) -> dict[str, object]:
+    return {str(key): _plain(value) for key, value in mapping.items()}
+
+
+def _plain(value: object) -> object:
+    """Only what strict JSON holds: a number that is not finite becomes null."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, dict):
+        return _plain_mapping(value)
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if value is None or isinstance(value, str | int) else str(value)

@@ -1,0 +1,124 @@
+"""Results for the terminal. Everything is `Text`, so that no name is read as markup."""
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from control_plane.load.statistics import CONFIDENCE
+from control_plane.report import findings
+from control_plane.report.cost import Estimate
+from control_plane.report.cost_text import cost_line, terminal_table, terms_line
+from control_plane.report.documents import result_path
+from control_plane.report.formats import (
+    counted,
+    duration,
+    latencies,
+    percent,
+    printable,
+    rate,
+    settings,
+    varying_keys,
+)
+from control_plane.report.sweep_page import brief_table
+from control_plane.spec.prices import Pricing
+from control_plane.tuning.result import Setup, SweepResult, Trial, TuneResult
+
+Rows = list[tuple[str, str]]
+
+
+def tune_summary(result: TuneResult, pricing: Pricing) -> Group:
+    setup, proof = result.setup, result.proof
+    rows: Rows = [("targets", str(setup.mix))]
+    if proof:
+        headline = f"{rate(proof.rate_rps)} within the SLA '{setup.sla}'"
+        rows += [
+            ("settings", settings(result.settings)),
+            ("goodput", f"{rate(proof.rate_rps)}, passed live"),
+            ("predicted", f"{rate(result.predicted_rps)}, the best of {result.simulations:,} simulations"),
+            *_trial_rows(setup, proof),
+        ]
+        for label, name in (("previous config", "previous"), ("without batching", findings.NO_BATCHING)):
+            if other := result.comparisons.get(name):
+                carried = (
+                    rate(other.goodput_rps) if other.goodput_rps else "misses even under a very light load"
+                )
+                rows.append((label, f"{carried} (simulated only)"))
+        rows += _cost_rows(findings.tune_cost(result, pricing))
+        rows.append(("config", str(result.config or "not written")))
+    elif result.error:
+        trials = counted(len(result.trials), "live trial")
+        headline = f"the tune for the SLA '{setup.sla}' ended early, after {trials}"
+    else:
+        headline = f"the SLA '{setup.sla}' cannot be met"
+        rows.append(("nearest target", findings.nearest_targets(result)))
+    rows.append(("report", str(result_path(setup, ".html"))))
+    return _summary(result, headline, proof is not None, rows, findings.tune_warnings(result))
+
+
+def sweep_summary(result: SweepResult, pricing: Pricing) -> Group:
+    setup, best = result.setup, result.best
+    rows: Rows = [("targets", str(setup.mix))]
+    if best:
+        headline = f"{rate(best.rate_rps)} within the SLA '{setup.sla}'"
+        rows += [("settings", settings(best.settings)), *_trial_rows(setup, best.trial)]
+        rows += _cost_rows(findings.sweep_cost(result, pricing))
+    elif any(each.rate_rps for each in result.points):
+        headline = f"no rate that was tried met the SLA '{setup.sla}'"
+    else:
+        headline = (
+            f"{counted(len(result.points), 'point')} measured, with no open-loop rate to judge by the SLA"
+        )
+    if result.error:
+        headline += " (the sweep is incomplete)"
+    rows += [("report", str(result_path(setup, ".html"))), ("table", str(result_path(setup, ".csv")))]
+    went_well = best is not None or not (result.error or any(each.rate_rps for each in result.points))
+    varying = varying_keys([each.settings for each in result.points])
+    tables: list[RenderableType] = []
+    for config in findings.swept_configs(result):
+        if varying:
+            name = settings(config.settings, varying) + (" (existing)" if config.is_existing else "")
+            tables.append(Text(printable(name), "bold"))
+        tables.append(terminal_table(brief_table(setup, config.points, best)))
+    return Group(*tables, _summary(result, headline, went_well, rows, findings.sweep_warnings(result)))
+
+
+def _summary(
+    result: TuneResult | SweepResult, headline: str, went_well: bool, rows: Rows, warnings: list[str]
+) -> Group:
+    rows = [*rows, ("took", duration(result.seconds * 1e3))]
+    lines: list[RenderableType] = [
+        Text(printable(f"{result.setup.model}: {headline}"), "bold green" if went_well else "bold red"),
+        *(
+            Text.assemble((printable(f"  {label:<17} "), "dim"), printable(text))
+            for label, text in rows
+            if text
+        ),
+        *(Text(printable(f"  {note}")) for note in result.notes),
+        *(Text(printable(f"  {warning}"), "yellow") for warning in warnings),
+    ]
+    return Group(*lines)
+
+
+def _trial_rows(setup: Setup, trial: Trial) -> Rows:
+    low, high = trial.attainment_interval
+    rows = [
+        (
+            "attainment",
+            f"{percent(trial.attainment)} of {trial.requests:,} requests "
+            f"({CONFIDENCE:.0%} confidence interval {low:.1%} to {high:.1%})",
+        )
+    ]
+    if len(setup.mix.classes) > 1:
+        wanted = {each.name: findings.wanted_share(each.targets) for each in setup.mix.classes}
+        rows += [
+            (
+                f"  {each.name}",
+                f"{percent(each.attainment)} of {each.requests:,} requests (SLA: {wanted[each.name]})",
+            )
+            for each in trial.classes
+            if each.name in wanted
+        ]
+    return [*rows, ("latency", latencies(trial.latencies_ms))]
+
+
+def _cost_rows(cost: Estimate | None) -> Rows:
+    return [("cost", cost_line(cost)), ("  for", terms_line(cost))] if cost else []
