@@ -6,8 +6,11 @@ import os
 import platform
 import re
 import signal
+import threading
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from types import FrameType
 
 _PR_SET_PDEATHSIG = 1
 # Limit, usage and reclaimable cache, as cgroup v2 and v1 name them.
@@ -47,6 +50,28 @@ def describe_hardware() -> str:
 def die_with_parent() -> None:
     """Has the kernel kill this process when the thread that started it ends."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def interrupt_on_sigterm() -> None:
+    """Makes SIGTERM act as Ctrl-C does, which an event loop turns into an orderly cancellation."""
+
+    def interrupt(_: int, frame: FrameType | None) -> None:
+        handler = signal.getsignal(signal.SIGINT)
+        (handler if callable(handler) else signal.default_int_handler)(signal.SIGINT, frame)
+
+    signal.signal(signal.SIGTERM, interrupt)
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """For clean-up that a second Ctrl-C must not leave half done. It must be bounded in time."""
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    handlers = {number: signal.signal(number, lambda *_: None) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

@@ -1,6 +1,7 @@
 """Options and printing that the commands share."""
 
 import json
+import re
 import sys
 import time
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import Annotated, TypeVar
 
 import typer
 
-from control_plane.errors import BadInput
+from control_plane.errors import BadInput, brief
 
 JSON_SCHEMA = 1
 _STARTED_AT = time.monotonic()
@@ -27,6 +28,9 @@ TritonBinaryOption = Annotated[
         metavar="PATH", help="The tritonserver to start. Default: the machine's own, else the embedded one."
     ),
 ]
+TritonMetricsOption = Annotated[
+    str | None, typer.Option(metavar="URL", help="A running Triton's metrics page.")
+]
 ConfigNameOption = Annotated[
     str | None, typer.Option(metavar="NAME", help="The tuned config's name. Default: the SLA's.")
 ]
@@ -40,6 +44,18 @@ def parse_option(flag: str, parse: Callable[[str], Parsed], written: str) -> Par
         return parse(written)
     except ValueError as error:
         raise BadInput(f"{flag}: {error}") from None
+
+
+def triton_address(written: str) -> str:
+    if not re.fullmatch(r"(\[[0-9a-fA-F:]+\]|[\w.-]+):\d{1,5}", written):
+        raise BadInput(f"--triton: {brief(written)} should be a gRPC address such as localhost:8001")
+    return written
+
+
+def metrics_url(written: str | None) -> str | None:
+    if written and not written.startswith(("http://", "https://")):
+        raise BadInput("--triton-metrics: should be a URL such as http://localhost:8002/metrics")
+    return written
 
 
 def progress(message: str) -> None:

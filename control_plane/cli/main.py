@@ -3,22 +3,25 @@
 import importlib.metadata
 import io
 import os
-import signal
 import sys
 from typing import Annotated, NoReturn
 
 import typer
 
+from control_plane.cli.cost import cost
 from control_plane.cli.doctor import doctor
 from control_plane.cli.export import export
 from control_plane.cli.serve import serve
+from control_plane.cli.sweep import sweep
 from control_plane.cli.tune import tune
+from control_plane.cli.workload import workload
 from control_plane.errors import HeadwayError
+from control_plane.machine import interrupt_on_sigterm
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in (tune, serve, export, doctor):
+for command in (tune, serve, sweep, workload, cost, export, doctor):
     app.command()(command)
 
 
@@ -42,15 +45,11 @@ def _fail(message: str, status: int) -> NoReturn:
     sys.exit(status)
 
 
-def _stop(*_: object) -> NoReturn:
-    raise KeyboardInterrupt
-
-
 def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    signal.signal(signal.SIGTERM, _stop)
+    interrupt_on_sigterm()
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name that the terminal cannot show must not cost a result.
         sys.stdout.reconfigure(errors="backslashreplace")

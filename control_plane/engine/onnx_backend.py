@@ -1,5 +1,6 @@
 """A Python-based `onnxruntime` backend, for servers that lack Triton's native one."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,16 +14,42 @@ from control_plane.engine.settings import thread_count
 from control_plane.errors import BadInput
 
 Tensors = dict[str, NDArray[Any]]
+# What Triton's own backend gives a model that can batch, and whose config does not say.
+_DEFAULT_MAX_BATCH_SIZE = 4
+_TYPES = {"float": "FP32", "double": "FP64", "float16": "FP16", "bfloat16": "BF16"}
 
 
 class OnnxModel:
+    @staticmethod
+    def auto_complete_config(completion: Any) -> Any:
+        """Reads from the graph the tensors that the config leaves out."""
+        config = completion.as_dict()
+        if config["input"] and config["output"]:
+            return completion
+        session = open_session(_graph_path(Path(pb_utils.get_model_dir()), config), threads=1)
+        declared = {"input": session.get_inputs(), "output": session.get_outputs()}
+        shapes = [_dims(tensor) for tensors in declared.values() for tensor in tensors]
+        can_batch = all(len(shape) > 1 and shape[0] == -1 for shape in shapes)
+        batched = config["max_batch_size"] > 0
+        if can_batch and not (batched or config["input"] or config["output"]):
+            batched = True
+            completion.set_max_batch_size(_DEFAULT_MAX_BATCH_SIZE)
+            if "sequence_batching" not in config:
+                completion.set_dynamic_batching()
+        for role, add in (("input", completion.add_input), ("output", completion.add_output)):
+            for tensor in () if config[role] else declared[role]:
+                element = tensor.type.removeprefix("tensor(").removesuffix(")")
+                data_type = f"TYPE_{_TYPES.get(element, element.upper())}"
+                if not (dims := _dims(tensor)[batched:]):
+                    raise BadInput(
+                        f"the {role} '{tensor.name}' is a scalar: list it in config.pbtxt, with a reshape"
+                    )
+                add({"name": tensor.name, "data_type": data_type, "dims": dims})
+        return completion
+
     def initialize(self, arguments: dict[str, str]) -> None:
         model = LoadedModel.from_arguments(arguments)
-        path = model.folder / (model.config.get("default_model_filename") or ONNX_FILE)
-        # Triton also takes a folder of that name, which holds the graph and its weights.
-        self._session = open_session(
-            path / ONNX_FILE if path.is_dir() else path, thread_count(model.parameters)
-        )
+        self._session = open_session(_graph_path(model.folder, model.config), thread_count(model.parameters))
         self._outputs = [output["name"] for output in model.config["output"]]
         self._batched = model.config["max_batch_size"] > 0
         for role, declared in (
@@ -63,6 +90,16 @@ class OnnxModel:
         return pb_utils.InferenceResponse(
             [pb_utils.Tensor(name, value) for name, value in zip(self._outputs, outputs, strict=True)]
         )
+
+
+def _graph_path(folder: Path, config: dict[str, Any]) -> Path:
+    path = folder / str(config.get("default_model_filename") or ONNX_FILE)
+    # Triton also takes a folder of that name, which holds the graph and its weights.
+    return path / ONNX_FILE if path.is_dir() else path
+
+
+def _dims(tensor: Any) -> list[int]:
+    return [size if isinstance(size, int) else -1 for size in tensor.shape]
 
 
 def _to_onnx(array: NDArray[Any]) -> NDArray[Any]:

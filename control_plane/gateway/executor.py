@@ -13,6 +13,7 @@ from control_plane.gateway.callers import Caller
 from control_plane.gateway.catalog import Model
 from control_plane.gateway.errors import from_triton
 from control_plane.gateway.flight import Flight, run_together
+from control_plane.gateway.model_info import ModelInfo
 from control_plane.gateway.tensors import InferResponse
 from control_plane.gateway.upstream import Metadata, Upstream
 from control_plane.gateway.work import Event, Part, Work
@@ -69,9 +70,7 @@ class Executor:
                 await turnstile.wait(ticket, info.queue_timeout_s(part.request))
                 flight.sent_at = flight.sent_at or ticket.sent_at
                 # Protobuf merges messages that are joined end to end.
-                request = part.request.SerializeToString() + (
-                    _urgency(ticket, targets) if info.is_own_decoder else b""
-                )
+                request = part.request.SerializeToString() + _scheduling_parameters(info, ticket, targets)
                 await self._call(flight, model, part, index, ticket, request, metadata)
                 succeeded = True
             except grpc.aio.AioRpcError as error:
@@ -138,9 +137,16 @@ class Executor:
         )
 
 
-def _urgency(ticket: Ticket, targets: Targets) -> bytes:
-    longest_step_s = STEP_SHARE_OF_TTFT * ticket.urgent_target_s
-    urgency = Urgency(ticket.priority, targets.first_output_s, targets.tpot_s or math.inf, longest_step_s)
+def _scheduling_parameters(info: ModelInfo, ticket: Ticket, targets: Targets) -> bytes:
+    if info.is_own_decoder:
+        longest_step_s = STEP_SHARE_OF_TTFT * ticket.urgent_target_s
+        values = urgency_parameters(
+            Urgency(ticket.priority, targets.first_output_s, targets.tpot_s or math.inf, longest_step_s)
+        )
+    elif info.follows_classes:
+        values = {"priority": ticket.priority}
+    else:
+        return b""
     carrier = service_pb2.ModelInferRequest()
-    tensors.set_parameter_values(carrier.parameters, urgency_parameters(urgency))
+    tensors.set_parameter_values(carrier.parameters, values)
     return bytes(carrier.SerializeToString())

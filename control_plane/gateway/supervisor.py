@@ -6,10 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from control_plane.errors import HeadwayError
-from control_plane.gateway.model_info import QUEUE_POLICY_PARAMETER, has_queue_policy
 from control_plane.gateway.pipeline import Pipeline
-from control_plane.triton.configs import config_text, set_parameters
 from control_plane.triton.provenance import changes_since_tuning
+from control_plane.triton.queue_policy import may_stall, moved_to_gateway
 from control_plane.triton.repository import Repository
 from control_plane.triton.server import TritonServer
 
@@ -90,19 +89,10 @@ class Supervisor:
             _log.info("%s: using configs/%s.pbtxt", model, self._config_name)
             if changes:
                 _log.warning("%s was tuned when %s; tune it again", model, ", and ".join(changes))
-        if not has_queue_policy(config):
+        if not may_stall(config):
             server.load(model)
             return
         _log.info(
             "%s: the gateway takes over its priority levels and queue policy, which can stall Triton", model
         )
-        policy = config_text(config.dynamic_batching.default_queue_policy)
-        set_parameters(config, **{QUEUE_POLICY_PARAMETER: policy})
-        for field in (
-            "priority_levels",
-            "default_priority_level",
-            "default_queue_policy",
-            "priority_queue_policy",
-        ):
-            config.dynamic_batching.ClearField(field)
-        server.load(model, config)
+        server.load(model, moved_to_gateway(config))

@@ -7,7 +7,7 @@ import grpc
 from tritonclient.grpc import service_pb2
 
 from control_plane.gateway.errors import Failed
-from control_plane.triton.server import CHANNEL_OPTIONS
+from control_plane.triton.connection import CHANNEL_OPTIONS
 
 SERVICE = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 Metadata = tuple[tuple[str, str], ...]

@@ -2,20 +2,23 @@
 
 import asyncio
 import gc
+import math
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import grpc
 
 from control_plane.errors import HeadwayError
 from control_plane.load.calls import Call, Outcome
-from control_plane.triton.server import CHANNEL_OPTIONS
+from control_plane.triton.connection import CHANNEL_OPTIONS
 
 CONNECT_TIMEOUT_S = 10
 # Past this, the server is hopelessly behind, and more requests would only use up memory.
 MAX_IN_FLIGHT = 10_000
+_WATCH_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -26,10 +29,22 @@ class Run:
     seconds: float
     driver_cpu_s: float
     cut_short: bool
+    went_silent: bool = False
+
+
+@dataclass(frozen=True)
+class Server:
+    address: str
+    # A run ends when requests are open, and nothing has been answered for this long.
+    patience_s: float = math.inf
+    # Asked while the server is silent, so that a crash need not be waited out.
+    is_alive: Callable[[], bool] = lambda: True
+    # How long open requests may go on when a run ends early, before they are cancelled.
+    drain_s: float = 0.0
 
 
 async def open_loop(
-    address: str,
+    server: Server,
     at_s: Sequence[float],
     calls: Sequence[Call],
     *,
@@ -37,80 +52,104 @@ async def open_loop(
     should_stop: Callable[[Outcome], bool] = lambda _: False,
 ) -> Run:
     """`should_stop` sees each request as it ends. Whatever is unfinished at `limit_s` is cancelled."""
-    outcomes: list[Outcome] = []
-    in_flight: set[asyncio.Task[None]] = set()
-    stop = asyncio.Event()
 
-    async def send(call: Call, outcome: Outcome) -> None:
-        await _send(channel, call, outcome)
-        if should_stop(outcome):
-            stop.set()
-
-    async def send_all() -> None:
+    async def send_all(sender: _Sender) -> None:
         for offset_s, call in zip(at_s, calls, strict=True):
-            outcome = Outcome(started_at + offset_s)
             # The loop's timers count whole milliseconds, and may fire early.
-            while (wait_s := outcome.scheduled_at - time.perf_counter()) > 0:
+            while (wait_s := sender.started_at + offset_s - time.perf_counter()) > 0:
                 await asyncio.sleep(max(wait_s, 0.001))
-            if len(in_flight) >= MAX_IN_FLIGHT:
+            if len(sender.open) >= MAX_IN_FLIGHT:
                 return
-            outcomes.append(outcome)
-            task = asyncio.create_task(send(call, outcome))
-            in_flight.add(task)
-            task.add_done_callback(in_flight.discard)
-            if len(outcomes) % 64 == 0:
+            sender.start(call, sender.started_at + offset_s)
+            if len(sender.outcomes) % 64 == 0:
                 await asyncio.sleep(0)  # a driver that is behind must still read its answers
-        if in_flight:
-            await asyncio.wait(in_flight)
+        if sender.open:
+            await asyncio.wait(sender.open)
 
-    async with _connected(address) as channel:
-        started_at, cpu_at_start_s = time.perf_counter(), time.process_time()
-        watched = [asyncio.create_task(send_all()), asyncio.create_task(stop.wait())]
-        try:
-            await asyncio.wait(watched, timeout=limit_s, return_when=asyncio.FIRST_COMPLETED)
-            cut_short = bool(in_flight) or len(outcomes) < len(calls)
-            return Run(
-                outcomes, time.perf_counter() - started_at, time.process_time() - cpu_at_start_s, cut_short
-            )
-        finally:
-            await _cancel([*watched, *in_flight])
+    async with _connected(server.address) as channel:
+        sender = _Sender(server, channel, should_stop)
+        return await sender.run(send_all(sender), limit_s, len(calls))
 
 
 async def closed_loop(
-    address: str, calls: Iterable[Call], callers: int, *, send_s: float, limit_s: float
+    server: Server, calls: Iterable[Call], callers: int, *, send_s: float, limit_s: float
 ) -> Run:
-    """Each caller sends again when it is answered, for `send_s`. This measures cost, never latency."""
-    outcomes: list[Outcome] = []
+    """Each caller sends again when it is answered, for `send_s`. Its latencies say little of an SLA."""
     remaining = iter(calls)
 
-    async def caller() -> None:
+    async def caller(sender: _Sender) -> None:
         for call in remaining:
-            outcomes.append(outcome := Outcome(time.perf_counter()))
-            await _send(channel, call, outcome)
-            if outcome.error or time.perf_counter() - started_at > send_s:
+            task = sender.start(call, time.perf_counter())
+            outcome = sender.open[task]
+            await asyncio.shield(task)
+            if outcome.error or time.perf_counter() - sender.started_at > send_s:
                 return
 
-    async with _connected(address) as channel:
-        started_at, cpu_at_start_s = time.perf_counter(), time.process_time()
-        tasks = [asyncio.create_task(caller()) for _ in range(callers)]
+    async def all_callers(sender: _Sender) -> None:
+        await asyncio.gather(*(caller(sender) for _ in range(callers)))
+
+    async with _connected(server.address) as channel:
+        sender = _Sender(server, channel, lambda _: False)
+        return await sender.run(all_callers(sender), limit_s, 0)
+
+
+class _Sender:
+    def __init__(
+        self, server: Server, channel: grpc.aio.Channel, should_stop: Callable[[Outcome], bool]
+    ) -> None:
+        self.outcomes: list[Outcome] = []
+        self.open: dict[asyncio.Task[None], Outcome] = {}
+        self.started_at = self._answered_at = time.perf_counter()
+        self._server, self._channel, self._should_stop = server, channel, should_stop
+        self._stop = asyncio.Event()
+
+    def start(self, call: Call, scheduled_at: float) -> asyncio.Task[None]:
+        self.outcomes.append(outcome := Outcome(scheduled_at))
+        task = asyncio.create_task(self._send(call, outcome))
+        self.open[task] = outcome
+        task.add_done_callback(self.open.pop)
+        return task
+
+    async def run(self, sending: Coroutine[Any, Any, None], limit_s: float, planned: int) -> Run:
+        cpu_at_start_s = time.process_time()
+        silence = asyncio.create_task(self._silence())
+        watched = [asyncio.create_task(sending), asyncio.create_task(self._stop.wait()), silence]
         try:
-            _, late = await asyncio.wait(tasks, timeout=limit_s)
+            await asyncio.wait(watched, timeout=limit_s, return_when=asyncio.FIRST_COMPLETED)
             return Run(
-                outcomes, time.perf_counter() - started_at, time.process_time() - cpu_at_start_s, bool(late)
+                self.outcomes,
+                time.perf_counter() - self.started_at,
+                time.process_time() - cpu_at_start_s,
+                cut_short=bool(self.open) or len(self.outcomes) < planned,
+                went_silent=silence.done(),
             )
         finally:
-            await _cancel(tasks)
+            await _cancel(watched)
+            if self.open and self._server.drain_s:
+                await asyncio.wait(self.open, timeout=self._server.drain_s)
+            await _cancel(list(self.open))
+
+    async def _send(self, call: Call, outcome: Outcome) -> None:
+        outcome.sent_at = time.perf_counter()
+        try:
+            await call(self._channel, outcome)
+        except grpc.aio.AioRpcError as error:
+            outcome.error = f"{error.code().name}: {error.details()}"
+        self._answered_at = max(self._answered_at, outcome.last_at)
+        if self._should_stop(outcome):
+            self._stop.set()
+
+    async def _silence(self) -> None:
+        while True:
+            await asyncio.sleep(_WATCH_S)
+            if not (oldest := next(iter(self.open.values()), None)):
+                continue
+            silent_s = time.perf_counter() - max(self._answered_at, oldest.scheduled_at, oldest.last_at)
+            if silent_s > self._server.patience_s or (silent_s > _WATCH_S and not self._server.is_alive()):
+                return
 
 
-async def _send(channel: grpc.aio.Channel, call: Call, outcome: Outcome) -> None:
-    outcome.sent_at = time.perf_counter()
-    try:
-        await call(channel, outcome)
-    except grpc.aio.AioRpcError as error:
-        outcome.error = f"{error.code().name}: {error.details()}"
-
-
-async def _cancel(tasks: Sequence[asyncio.Task[object]]) -> None:
+async def _cancel(tasks: Sequence[asyncio.Task[Any]]) -> None:
     for task in tasks:
         task.cancel()
     for result in await asyncio.gather(*tasks, return_exceptions=True):

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from scipy.special import betaincinv
 
 from control_plane.load.driver import Run
+from control_plane.spec.mix import Mix, TrafficClass
 from control_plane.spec.sla import Targets
 
 CONFIDENCE = 0.95
@@ -29,11 +30,42 @@ class Timings:
     at_s: NDArray[np.float64]
     first_output_s: NDArray[np.float64]
     tpot_s: NDArray[np.float64]
+    classes: NDArray[np.int64] | None = None  # for a mix
 
     @classmethod
     def of(cls, run: Run) -> "Timings":
         rows = np.array([(o.scheduled_at, o.first_output_s, o.tpot_s) for o in run.outcomes]).reshape(-1, 3)
-        return cls(*rows.T)
+        classes = np.array([each.class_index for each in run.outcomes], np.int64)
+        return cls(rows[:, 0], rows[:, 1], rows[:, 2], classes)
+
+    def by_class(self, mix: Mix) -> list[tuple[TrafficClass, "Timings"]]:
+        """Without the classes that had no request."""
+        if len(mix.classes) == 1:
+            return [(mix.classes[0], self)] if len(self.at_s) else []
+        masks = ((each, np.asarray(self.classes == index)) for index, each in enumerate(mix.classes))
+        return [
+            (each, Timings(self.at_s[mask], self.first_output_s[mask], self.tpot_s[mask]))
+            for each, mask in masks
+            if mask.any()
+        ]
+
+    def meets(self, mix: Mix) -> bool:
+        return all(own.passes(each.targets) for each, own in self.by_class(mix))
+
+    def worst_strain(self, mix: Mix) -> float:
+        return max(own.strain_at_share(each.targets) for each, own in self.by_class(mix))
+
+    def percentiles_ms(self, *, streaming: bool) -> dict[str, float]:
+        """Of the requests that finished."""
+        finished = np.isfinite(self.first_output_s)
+        return {
+            f"{name}_p{percentile}": round(
+                1e3 * quantile(self.by_target(name)[finished], percentile / 100), 3
+            )
+            for name in (("ttft", "tpot") if streaming else ("latency",))
+            for percentile in (50, 95, 99)
+            if finished.any()
+        }
 
     def by_target(self, name: str) -> NDArray[np.float64]:
         return self.tpot_s if name == "tpot" else self.first_output_s
@@ -92,12 +124,12 @@ def attainment_interval(met: int, requests: int) -> tuple[float, float]:
     return float(low), float(high)
 
 
-def driver_trouble(run: Run, targets: Targets) -> str | None:
+def driver_trouble(run: Run, target_s: float) -> str | None:
     """Says so if the run measured the load driver more than the server."""
     if run.driver_cpu_s > _DRIVER_BUSY_SHARE * run.seconds:
         return f"the load driver was the bottleneck: it used {run.driver_cpu_s / run.seconds:.0%} of a core"
     lags_s = np.array([o.sent_at - o.scheduled_at for o in run.outcomes if o.sent_at is not None])
-    late_s = max(_DRIVER_LATE_SHARE * min(targets.first_output_s, 10), _DRIVER_LATE_FLOOR_S)
+    late_s = max(_DRIVER_LATE_SHARE * min(target_s, 10), _DRIVER_LATE_FLOOR_S)
     if len(lags_s) and (lag_s := quantile(lags_s, 0.99)) > late_s:
         return f"the load driver was the bottleneck: it sent 1% of requests {lag_s * 1e3:.0f}ms late or more"
     return None

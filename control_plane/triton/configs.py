@@ -18,6 +18,13 @@ class Engine(enum.Enum):
 
     DECODER = "decoder"
     EMBEDDER = "embedder"
+    RERANKER = "reranker"
+    TRANSCRIBER = "transcriber"
+    IMAGE_CLASSIFIER = "image_classifier"
+
+
+# These are Python models that call the plain ONNX model named by their `encoder` parameter.
+ENCODER_CALLERS = frozenset((Engine.EMBEDDER, Engine.RERANKER, Engine.TRANSCRIBER))
 
 
 def parse_config(text: str, source: object) -> ModelConfig:
@@ -29,6 +36,12 @@ def parse_config(text: str, source: object) -> ModelConfig:
 
 def read_config(path: Path) -> ModelConfig:
     return parse_config(path.read_text(encoding="utf-8-sig", errors="replace"), path)
+
+
+def copy_of(config: ModelConfig) -> ModelConfig:
+    copy = type(config)()
+    copy.CopyFrom(config)
+    return copy
 
 
 def config_text(config: ModelConfig) -> str:

@@ -4,7 +4,7 @@ import hashlib
 
 from control_plane.errors import HeadwayError
 from control_plane.machine import describe_hardware
-from control_plane.triton.configs import ModelConfig, engine_of, parameter
+from control_plane.triton.configs import ModelConfig, copy_of, engine_of, parameter
 from control_plane.triton.repository import Repository
 
 FORMAT = 1
@@ -16,17 +16,27 @@ _MEANINGS = {
 }
 
 
-def provenance(repository: Repository, model: str, triton_version: str) -> dict[str, str]:
-    base = repository.config(model)
+def provenance(repository: Repository | None, model: str, triton_version: str) -> dict[str, str]:
     facts = {
         "tuned_format": str(FORMAT),
         "tuned_hardware": describe_hardware(),
         "tuned_triton_version": triton_version,
-        "tuned_base_config": hashlib.sha256(base.SerializeToString(deterministic=True)).hexdigest()[:16],
     }
-    if engine_of(base):
-        facts["tuned_weights"] = repository.manifest(model).fingerprint
+    if repository and model in repository.models():
+        base = repository.config(model)
+        facts["tuned_base_config"] = hashlib.sha256(base.SerializeToString(deterministic=True)).hexdigest()[
+            :16
+        ]
+        if engine_of(base) and not repository.needs_export(model):
+            facts["tuned_weights"] = repository.manifest(model).fingerprint
     return facts
+
+
+def without_provenance(config: ModelConfig) -> ModelConfig:
+    plain = copy_of(config)
+    for key in (*_MEANINGS, "tuned_format", "tuned_sla", "tuned_goodput_rps", "tuned_requests"):
+        plain.parameters.pop(key, None)
+    return plain
 
 
 def changes_since_tuning(

@@ -6,15 +6,42 @@ import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from control_plane.engine.manifest import MANIFEST_FILE, ONNX_FILE, Manifest
+from control_plane.engine.manifest import LABELS_FILE, MANIFEST_FILE, ONNX_FILE, ImageShape, Manifest
 from control_plane.errors import BadInput, brief, suggest
 from control_plane.files import write_atomically
-from control_plane.triton.configs import Engine, ModelConfig, engine_of, parameter, parse_config, read_config
+from control_plane.triton.configs import (
+    ENCODER_CALLERS,
+    Engine,
+    ModelConfig,
+    engine_of,
+    parameter,
+    parse_config,
+    read_config,
+)
 
 DEFAULT_ROOT = Path("model_repository")
 DEFAULT_MODELS = ("chat", "embed")
 CONFIG_FILE = "config.pbtxt"
-_TEMPLATES = {Engine.DECODER: "chat", Engine.EMBEDDER: "embed"}
+_TEMPLATES = {
+    Engine.DECODER: "chat",
+    Engine.EMBEDDER: "embed",
+    Engine.RERANKER: "rerank",
+    Engine.TRANSCRIBER: "transcribe",
+}
+# The labels lie with the weights, so that one export replaces both at once.
+_CLASSIFIER_CONFIG = """\
+# An image classifier: resized and normalized pixels to a logit for each label.
+backend: "onnxruntime"
+max_batch_size: 32
+dynamic_batching {{}}
+instance_group [{{ count: 1 kind: KIND_CPU }}]
+
+input [{{ name: "pixel_values" data_type: TYPE_FP32 dims: {pixels} }}]
+output [{{ name: "logits" data_type: TYPE_FP32 dims: [{labels}] label_filename: "1/{labels_file}" }}]
+
+parameters {{ key: "engine" value {{ string_value: "image_classifier" }} }}
+parameters {{ key: "checkpoint" value {{ string_value: {checkpoint} }} }}
+"""
 
 
 def bundled_root() -> Path:
@@ -59,7 +86,7 @@ class Repository:
         )
 
     def default_models(self) -> list[str]:
-        """The bundled models that are here."""
+        """The bundled models that are here, and that are made ready without being asked for."""
         return [model for model in DEFAULT_MODELS if model in self.models() and engine_of(self.config(model))]
 
     def ready_models(self, warn: Callable[[str], None]) -> list[str]:
@@ -98,14 +125,14 @@ class Repository:
         ordered: list[str] = []
         for model in models:
             config = self.config(model)
-            if engine_of(config) is Engine.EMBEDDER:
+            if engine_of(config) in ENCODER_CALLERS:
                 ordered.append(parameter(config, "encoder"))
             ordered.append(model)
         self.require(ordered)
         return list(dict.fromkeys(ordered))
 
     def owner(self, model: str) -> str:
-        """The model whose export makes this one: an encoder's text model, or else itself."""
+        """The model whose export makes this one: an encoder's caller, or else itself."""
         for name in self.models():
             # Another model's broken config is not this one's trouble.
             with contextlib.suppress(BadInput):
@@ -130,7 +157,7 @@ class Repository:
         text = (template / CONFIG_FILE).read_text()
         pattern = parse_config(text, template)
         values = {"checkpoint": checkpoint}
-        if engine is Engine.EMBEDDER:
+        if engine in ENCODER_CALLERS:
             values["encoder"] = encoder = f"{model}_encoder"
             encoder_text = (bundled_root() / parameter(pattern, "encoder") / CONFIG_FILE).read_text()
             if encoder not in self.models():
@@ -145,3 +172,13 @@ class Repository:
             text = text.replace(f'"{parameter(pattern, key)}"', json.dumps(value, ensure_ascii=False))
         write_atomically(self.root / model / CONFIG_FILE, text)
         write_atomically(self.root / model / "1/model.py", (template / "1/model.py").read_text())
+
+    def add_classifier(self, model: str, shape: ImageShape, checkpoint: str) -> None:
+        """Creates an image classifier, without weights. None is bundled, since each has its own shape."""
+        text = _CLASSIFIER_CONFIG.format(
+            pixels=shape.pixel_dims,
+            labels=shape.labels,
+            labels_file=LABELS_FILE,
+            checkpoint=json.dumps(checkpoint, ensure_ascii=False),
+        )
+        write_atomically(self.root / model / CONFIG_FILE, text)

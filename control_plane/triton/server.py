@@ -11,26 +11,15 @@ from pathlib import Path
 from typing import Self
 
 import psutil
-import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
 
 from control_plane.errors import HeadwayError
 from control_plane.triton import keeper
-from control_plane.triton.configs import ModelConfig, config_json
+from control_plane.triton.connection import LOAD_TIMEOUT_S, Triton
 from control_plane.triton.host import free_ports
 from control_plane.triton.launch import prepare
 
 START_TIMEOUT_S = 120
-LOAD_TIMEOUT_S = 300
-# Some proxy settings would send even loopback calls away.
-CHANNEL_OPTIONS = [
-    ("grpc.enable_http_proxy", 0),
-    ("grpc.max_send_message_length", -1),
-    ("grpc.max_receive_message_length", -1),
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.min_reconnect_backoff_ms", 1000),
-    ("grpc.max_reconnect_backoff_ms", 500),
-]
 
 
 @dataclass(frozen=True)
@@ -50,7 +39,7 @@ class Ports:
         return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-class TritonServer:
+class TritonServer(Triton):
     def __init__(
         self,
         repository: Path | None,
@@ -60,7 +49,7 @@ class TritonServer:
         ports: Ports | None = None,
     ) -> None:
         self.ports = ports or Ports.free()
-        self.grpc_address = self.ports.address(self.ports.grpc)
+        super().__init__(self.ports.address(self.ports.grpc))
         self.http_address = self.ports.address(self.ports.http)
         self.metrics_url = f"http://{self.ports.address(self.ports.metrics or 0)}/metrics"
         self._repository = repository
@@ -100,9 +89,7 @@ class TritonServer:
                 start_new_session=True,  # Ctrl-C reaches Headway alone, which stops Triton in order
             )
             stack.callback(lambda: self._keeper.communicate(keeper.AT_ONCE if self._at_once else None))
-            self.client = stack.enter_context(
-                tritonclient.grpc.InferenceServerClient(self.grpc_address, channel_args=CHANNEL_OPTIONS)
-            )
+            stack.enter_context(self.connect())
             self._wait_until_live()
             self._stack = stack.pop_all()
 
@@ -126,23 +113,6 @@ class TritonServer:
             time.sleep(0.1)
         return not any(map(psutil.pid_exists, dead))
 
-    @property
-    def version(self) -> str:
-        return str(self.client.get_server_metadata().version)
-
-    def load(self, model: str, config: ModelConfig | None = None) -> None:
-        try:
-            self.client.load_model(
-                model, config=config and config_json(config), client_timeout=LOAD_TIMEOUT_S
-            )
-        except InferenceServerException as error:
-            if "DEADLINE" in str(error.status()):
-                raise HeadwayError(f"the model '{model}' did not load within {LOAD_TIMEOUT_S}s") from None
-            self.require_running(wait_s=1 if "UNAVAILABLE" in str(error.status()) else 0)
-            raise HeadwayError(
-                f"the model '{model}' failed to load: {_model_error(error.message())}"
-            ) from None
-
     def unload(self, model: str) -> None:
         """Returns once its memory is free. Triton 2.51 may never let go of a model after a cancelled call."""
         self.client.unload_model(model)
@@ -162,6 +132,9 @@ class TritonServer:
         if status == 128 + 9:
             raise HeadwayError("Triton was killed, perhaps for lack of memory")
         raise HeadwayError(f"Triton stopped with status {status}: {_cause(self.log())}")
+
+    def last_words(self) -> str:
+        return _cause(self.log())
 
     def log(self) -> str:
         self._log.seek(0)
@@ -201,12 +174,6 @@ class TritonServer:
 
 def _children(pid: int) -> list[int]:
     return [child.pid for child in psutil.Process(pid).children()]
-
-
-def _model_error(message: str) -> str:
-    """A model's own error, without Triton's preamble or the stack that follows it."""
-    cause = re.sub(r"^.*? state: (Internal: )?", "", message.partition("\n\nAt:")[0], count=1)
-    return " ".join(cause.split()).rstrip(";")[:600]
 
 
 def _cause(log: str) -> str:

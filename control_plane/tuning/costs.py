@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,14 +17,21 @@ Floats = NDArray[np.float64]
 class Curve:
     """Seconds against size: straight between its knots, never falling, and proportional past the last."""
 
-    knots: Sequence[float]
-    seconds: Sequence[float]
+    knots: tuple[float, ...]
+    seconds: tuple[float, ...]
 
     def table(self, largest: int, per_unit: float = 1.0) -> list[float]:
         """The seconds for 0 to `largest` units, of which `per_unit` make a size of one."""
-        sizes = np.arange(largest + 1) / per_unit
-        table = np.interp(sizes, self.knots, self.seconds) * np.maximum(sizes / self.knots[-1], 1)
-        return [float(seconds) for seconds in table]
+        return _table(self, largest, per_unit)
+
+    def at(self, sizes: Floats | float) -> Floats:
+        return np.asarray(np.interp(sizes, self.knots, self.seconds) * np.maximum(sizes / self.knots[-1], 1))
+
+
+@lru_cache(maxsize=64)
+def _table(curve: Curve, largest: int, per_unit: float) -> list[float]:
+    table: list[float] = curve.at(np.arange(largest + 1) / per_unit).tolist()
+    return table
 
 
 def fit_curve(
@@ -47,7 +55,7 @@ def fit_curve(
         terms = nnls(features / scale * row_weights[:, None], seconds * row_weights)[0] / scale
         expected = (features @ terms).clip(min=1e-9)
     at_knots = terms[0] + np.concatenate([[0], (terms[1 : len(knots)] * widths).cumsum()])
-    return Curve(knots, at_knots.tolist()), terms[len(knots) :]
+    return Curve(tuple(knots), tuple(at_knots.tolist())), terms[len(knots) :]
 
 
 @dataclass(frozen=True)
@@ -59,7 +67,7 @@ class StepCost:
     decode_context_s: float
     chunk_attention_s: float
     # Measured over predicted, in the order measured: replaying them keeps the machine's slow spells.
-    jitter: Sequence[float]
+    jitter: list[float]
     # From a client's send to the engine, and from the engine to the client.
     transport_s: float = 0.0
 
@@ -84,8 +92,7 @@ def _smoothed(seconds: Floats, steps: int = 5) -> Floats:
 
 @dataclass(frozen=True)
 class BatchCost:
-    """A batch on one instance, while all are busy: a curve in rows of the workload's mean length."""
+    """A batch on one instance, while all are busy: a curve in requests of the workload's mean size."""
 
     rows: Curve
-    mean_tokens: float
-    transport_s: float
+    mean_size: float

@@ -1,98 +1,234 @@
-"""A Triton with the gateway in front of it, as users run them, for one set of configs."""
+"""Where a model runs while it is measured: a Triton of Headway's own, or a borrowed one."""
 
-import json
-import subprocess
-import sys
-import tempfile
+import contextlib
+import time
+from abc import ABC, abstractmethod
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from pathlib import Path
-from typing import Self
 
-from control_plane.errors import HeadwayError
-from control_plane.machine import die_with_parent
-from control_plane.spec.sla import Targets
-from control_plane.triton.configs import ModelConfig
-from control_plane.triton.server import Ports, TritonServer
+from tritonclient.utils import InferenceServerException
 
-# The class of requests that measure cost: as urgent as any, and never refused.
-PROBE_METADATA = (("x-headway-sla", "probe"),)
+from control_plane.errors import BadInput, HeadwayError
+from control_plane.machine import uninterrupted
+from control_plane.spec.mix import Mix
+from control_plane.triton.configs import ModelConfig, copy_of, engine_of, parameter
+from control_plane.triton.connection import CONTROL_TIMEOUT_S, LoadFailed, Triton
+from control_plane.triton.provenance import without_provenance
+from control_plane.triton.queue_policy import moved_to_gateway
+from control_plane.triton.server import TritonServer
+from control_plane.tuning.batch_configs import Configs, Parts
+from control_plane.tuning.job import Job
+from control_plane.tuning.trial_gateway import TrialGateway
+
+_RESTORE_TRIES = 3
 
 
-class Deployment:
-    def __init__(
-        self, repository: Path, configs: dict[str, ModelConfig], targets: Targets, binary: Path | None
-    ) -> None:
-        self.configs = configs
-        self.triton = TritonServer(repository, binary=binary)
-        self._repository = repository
-        self._targets = targets
+class Deployment(ABC):
+    triton: Triton
+    metrics_url: str | None
+    # How long open requests may finish when a run ends early.
+    drain_s = 0.0
 
-    def __enter__(self) -> Self:
-        with ExitStack() as stack:
-            self.triton.start()
-            # Nothing in it is worth an orderly stop, which takes seconds.
-            stack.callback(self.triton.stop, at_once=True)
-            pool = ThreadPoolExecutor()
-            stack.callback(pool.shutdown, wait=False)
-            list(pool.map(self.triton.load, self.configs, self.configs.values()))
-            self._start_gateway(stack)
-            self._stack = stack.pop_all()
-        return self
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.gateway: TrialGateway | None = None
+        self._front = ExitStack()
 
-    def __exit__(self, *_: object) -> None:
-        self._stack.close()
+    @abstractmethod
+    def inspect(self, timeout_s: float) -> Parts:
+        """Starts or connects, and reads the configs of the model and of all that it calls."""
+
+    @abstractmethod
+    def deploy(self, configs: Configs, mix: Mix | None, timeout_s: float) -> None:
+        """With a mix, behind a gateway."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @property
+    def address(self) -> str:
+        return self.gateway.address if self.gateway else self.triton.grpc_address
 
     def require_running(self) -> None:
         self.triton.require_running()
         if not self.triton.healthy:
-            raise HeadwayError("a model's process in Triton has died, perhaps for lack of memory")
-        if self._gateway.poll() is not None:
-            raise HeadwayError(f"the gateway stopped with status {self._gateway.returncode}")
-
-    def _start_gateway(self, stack: ExitStack) -> None:
-        """In a process of its own, so that it does not share an event loop with the load driver."""
-        ports = Ports.free()
-        self.address = ports.address(ports.grpc)
-        attainment = "best effort" if self._targets.attainment is None else self._targets.attainment
-        limits = {name: f"{limit_s:.9f}s" for name, limit_s in self._targets.limits_s.items()}
-        files = {
-            "tuned.json": {"attainment": attainment, **limits},
-            "probe.json": {"attainment": "best effort", "latency": "1h"},
-            "gateway.json": {"slas": ["probe.json"]},
-        }
-        with tempfile.TemporaryDirectory() as folder:
-            for name, content in files.items():
-                Path(folder, name).write_text(json.dumps(content))
-            options = {
-                "sla": Path(folder, "tuned.json"),
-                "config": Path(folder, "gateway.json"),
-                "repository": self._repository,
-                "triton": self.triton.grpc_address,
-                "http-port": ports.http,
-                "grpc-port": ports.grpc,
-                "metrics-port": ports.metrics,
-            }
-            self._gateway = stack.enter_context(
-                subprocess.Popen(
-                    [
-                        sys.executable,
-                        "-P",
-                        "-m",
-                        "control_plane",
-                        "serve",
-                        *(f"--{k}={v}" for k, v in options.items()),
-                    ],
-                    stdin=subprocess.DEVNULL,
-                    stderr=subprocess.PIPE,
-                    text=True,
-                    start_new_session=True,
-                    preexec_fn=die_with_parent,
-                )
+            words = self.triton.last_words()
+            raise HeadwayError(
+                f"a process of '{self.job.model}' in Triton has died, by a crash or for lack of memory"
+                + (f"; Triton's last words: {words}" if words else "")
             )
-            stack.callback(self._gateway.kill)
-            line = ""
-            for line in self._gateway.stderr or ():
-                if " on http://" in line:
-                    return
-        raise HeadwayError(f"the gateway did not start: {line.strip()}")
+        if self.gateway:
+            self.gateway.require_running()
+
+    def _start_gateway(self, mix: Mix | None) -> None:
+        if mix:
+            root = self.job.repository.root if self.job.repository else None
+            self.gateway = TrialGateway(self.triton.grpc_address, mix, root, self._front)
+
+    def _stop_gateway(self) -> None:
+        self.gateway = None
+        self._front.close()
+
+    def _served(self, model: str) -> Configs:
+        config = self.triton.config(model)
+        called = [step.model_name for step in config.ensemble_scheduling.step]
+        called += [encoder] if engine_of(config) and (encoder := parameter(config, "encoder")) else []
+        configs: Configs = {}
+        for name in called:
+            configs |= self._served(name)
+        return configs | {model: config}
+
+
+class OwnDeployment(Deployment):
+    """Starts afresh for each config, since a reload would hold two copies of the model, and can hang."""
+
+    _server: TritonServer | None = None
+    _used = False
+
+    def inspect(self, timeout_s: float) -> Parts:
+        repository, model = self.job.repository, self.job.model
+        assert repository
+        self._start()
+        files = {name: repository.config(name) for name in repository.with_dependencies([model])}
+        if engine_of(files[model]):
+            return Parts(files, files)
+        self._used = True
+        self.triton.load(model, timeout_s=timeout_s)
+        served = self._served(model)
+        return Parts(
+            {name: _to_write(repository.config(name), each) for name, each in served.items()}, served
+        )
+
+    def deploy(self, configs: Configs, mix: Mix | None, timeout_s: float) -> None:
+        if self._used:
+            self.close()
+            self._start()
+        self._used = True
+        self._start_gateway(mix)
+
+        def load(name: str) -> None:
+            # As `serve` would load it.
+            config = moved_to_gateway(configs[name]) if mix else configs[name]
+            self.triton.load(name, _uncached(config), timeout_s)
+
+        ensembles = [name for name, config in configs.items() if config.HasField("ensemble_scheduling")]
+        pool = ThreadPoolExecutor()
+        try:
+            list(pool.map(load, [name for name in configs if name not in ensembles]))
+        finally:
+            pool.shutdown(wait=False)
+        for name in ensembles:
+            load(name)
+        if self.gateway:
+            self.gateway.wait_until_serving(self.job.model)
+
+    def close(self) -> None:
+        self._stop_gateway()
+        if self._server:
+            # Nothing in it is worth an orderly stop, which takes seconds.
+            self._server.stop(at_once=True)
+
+    def _start(self) -> None:
+        assert self.job.repository
+        self._server = TritonServer(self.job.repository.root, binary=self.job.order.triton_binary)
+        self.triton, self.metrics_url = self._server, self._server.metrics_url
+        self._server.start()
+
+
+class BorrowedDeployment(Deployment):
+    """Gives every model its original config back, however the work ends."""
+
+    # Triton 2.51 may never let go of a model after a cancelled call.
+    drain_s = 5.0
+
+    def __init__(self, job: Job, address: str) -> None:
+        super().__init__(job)
+        self.triton, self.metrics_url = Triton(address), job.order.triton_metrics
+        self._client = self.triton.connect()
+        self._original: Configs = {}
+        self._loaded: Configs = {}
+        self._were_unloaded: list[str] = []
+
+    def inspect(self, timeout_s: float) -> Parts:
+        before = self.triton.models()
+        if not before[self.job.model]:
+            self._were_unloaded.append(self.job.model)
+            self.triton.load(self.job.model, timeout_s=timeout_s)
+            encoder = parameter(config := self.triton.config(self.job.model), "encoder")
+            if engine_of(config) and encoder and not before.get(encoder):
+                self._were_unloaded.append(encoder)
+                self.triton.load(encoder, timeout_s=timeout_s)
+        self._original = self._served(self.job.model)
+        self._were_unloaded = [name for name in reversed(self._original) if not before.get(name)]
+        served = {name: _portable(config) for name, config in self._original.items()}
+        self._loaded = dict(served)
+        return Parts(served, served)
+
+    def deploy(self, configs: Configs, mix: Mix | None, timeout_s: float) -> None:
+        self._stop_gateway()
+        for name, config in configs.items():
+            if (wanted := _uncached(config)) != (earlier := self._loaded[name]):
+                # Noted first, since a load goes on in the server after its caller is interrupted.
+                self._loaded[name] = wanted
+                try:
+                    self.triton.load(name, wanted, timeout_s)
+                except BadInput:
+                    self._loaded[name] = earlier
+                    raise
+                except LoadFailed:
+                    self._loaded[name] = None
+                    raise
+        self._start_gateway(mix)
+        if self.gateway:
+            self.gateway.wait_until_serving(self.job.model)
+
+    def close(self) -> None:
+        with uninterrupted(), self._client:
+            self._stop_gateway()
+            changed = [
+                name
+                for name, config in self._original.items()
+                if name not in self._were_unloaded and self._loaded.get(name) != _portable(config)
+            ]
+            errors = [error for name in changed if (error := self._restore(name))]
+            for name in self._were_unloaded:
+                with contextlib.suppress(InferenceServerException):
+                    self._client.unload_model(name, client_timeout=CONTROL_TIMEOUT_S)
+        if errors:
+            raise HeadwayError(
+                f"the server did not take its original config back, so load it again: {errors[0]}"
+            )
+
+    def _restore(self, name: str) -> HeadwayError | None:
+        for tries in range(1, _RESTORE_TRIES + 1):
+            try:
+                self.triton.load(name, self._original[name], self.job.order.load_timeout_s)
+                return None
+            except HeadwayError as error:
+                if tries == _RESTORE_TRIES or not isinstance(error, LoadFailed):
+                    return error
+                time.sleep(1)
+        return None
+
+
+def _to_write(file: ModelConfig, served: ModelConfig) -> ModelConfig:
+    """A file that leaves its tensors or its batch size to Triton cannot take tuned settings as it is."""
+    is_whole = file.input and file.output and (file.backend or file.platform)
+    return file if is_whole and file.max_batch_size == served.max_batch_size else _portable(served)
+
+
+def _portable(config: ModelConfig) -> ModelConfig:
+    """Without an earlier tune's record, or the name of the embedded server's stand-in for a backend."""
+    portable = without_provenance(config)
+    if portable.backend == "onnxruntime" and portable.runtime == "model.py":
+        portable.ClearField("runtime")
+    return portable
+
+
+def _uncached(config: ModelConfig) -> ModelConfig:
+    """Inputs may repeat, and a cache hit would flatter the model."""
+    if not config.response_cache.enable:
+        return config
+    uncached = copy_of(config)
+    uncached.ClearField("response_cache")
+    return uncached

@@ -6,10 +6,17 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Generic
 
-from control_plane.load.schedule import Schedule
-from control_plane.load.statistics import quantile
+import numpy as np
+
+from control_plane.load.schedule import Schedule, draw_schedule
+from control_plane.load.statistics import Timings, quantile
+from control_plane.spec.mix import Mix
+from control_plane.spec.workload import Workload
 from control_plane.tuning.budget import Budget
-from control_plane.tuning.subject import Settings, Subject
+from control_plane.tuning.result import Candidate, SimulatedPoint
+from control_plane.tuning.settings import Settings
+from control_plane.tuning.trial import class_results
+from control_plane.tuning.twin import Twin
 
 MIN_SIMULATIONS = 1000
 # Below this share of a model's capacity, requests rarely meet: a lower rate would not help.
@@ -19,8 +26,11 @@ STABLE_SHARE = 0.97
 # Goodputs this close are a tie, which the earlier candidate wins.
 _TIE = 0.01
 _MOST_REQUESTS = 20_000
-_BUDGET_SHARE = 0.08
-_MOST_S = 18
+_MOST_BISECTIONS = 40
+_FINAL_BISECTIONS = 7
+_DRAWS = 7
+# Past this many requests, one draw is much like another.
+_LARGE_SAMPLE = 20_000
 
 
 @dataclass(frozen=True)
@@ -33,91 +43,123 @@ class Prediction(Generic[Settings]):
 
 
 class Search(Generic[Settings]):
-    def __init__(self, subject: Subject[Settings], budget: Budget) -> None:
+    def __init__(
+        self, twin: Twin[Settings], workload: Workload, mix: Mix, seed: int | None, seconds: float
+    ) -> None:
+        self.twin, self.mix = twin, mix
         self.simulations = 0
-        self._subject = subject
-        self._budget = budget
-        self._seconds = min(_BUDGET_SHARE * budget.total_s, _MOST_S)
+        self.random = np.random.default_rng(seed)
+        self.frontier: list[Candidate] = []
+        self.common_rate_rps = 0.0
+        self._workload = workload
+        self._seconds = seconds
+        # Kept, so that predictions differ only by their settings and by what was learnt.
+        self._schedules: dict[int, Schedule] = {}
+        schedule = self.draw(200)
+        schedule = schedule.at_rate(twin.capacity_rps(twin.base, schedule, mix) / 2)
+        started_at = time.perf_counter()
+        self.simulate(twin.base, schedule)
+        self._seconds_per_request = (time.perf_counter() - started_at) / len(schedule)
+        self.long_run_requests = self._affordable(0.25, 4 * (_FINAL_BISECTIONS + 1))
 
-    def finalists(self) -> list[Prediction[Settings]]:
-        candidates = self._subject.candidates()
-        self._time_simulator(candidates[0])
-        # The existing settings are simulated whatever else is true of them.
-        candidates = [candidates[0], *filter(self._subject.admits, candidates[1:])]
-        steps = max(6, math.ceil(MIN_SIMULATIONS / len(candidates)) - 1)
-        for share, round_steps, per_family, kept in ((0.5, steps, 6, 18), (0.3, 6, 1, 3)):
-            schedule = self._schedule(share, len(candidates) * (round_steps + 1))
+    def draw(self, count: int, rate_rps: float = 1.0) -> Schedule:
+        shares = [each.share for each in self.mix.classes]
+        return draw_schedule(self._workload, self.twin.limits, count, rate_rps, self.random, shares)
+
+    def typical(self, settings: Settings, count: int, rate_rps: float) -> Schedule:
+        """The middling one of several draws, so that a run is neither lucky nor unlucky."""
+        if count > _LARGE_SAMPLE:
+            return self.draw(count, rate_rps)
+        draws = [self.draw(count, rate_rps) for _ in range(_DRAWS)]
+        draws.sort(key=lambda draw: self.simulate(settings, draw).worst_strain(self.mix))
+        return draws[_DRAWS // 2]
+
+    def simulate(self, settings: Settings, schedule: Schedule) -> Timings:
+        return self.twin.simulate(settings, schedule, self.mix)
+
+    def finalists(self, candidates: list[Settings], budget: Budget) -> list[Prediction[Settings]]:
+        first_steps = min(max(6, math.ceil(MIN_SIMULATIONS / len(candidates)) - 1), _MOST_BISECTIONS)
+        for share, steps, per_family, kept in ((0.45, first_steps, 8, 20), (0.3, 7, 1, 3)):
+            count = self._affordable(share, len(candidates) * (steps + 1))
             predictions = []
             for settings in candidates:
-                if self._budget.left_s < 0:
-                    raise self._budget.exhausted("was simulated")
-                predictions.append(self._predict(settings, schedule, round_steps))
-            candidates = self._best_of_families(self._rank(predictions), per_family, kept, candidates)
-        candidates = list(filter(self._subject.admits, candidates)) or candidates
-        # Kept, so that later predictions differ only by what was learnt.
-        self._final_schedule = self._schedule(0.2, len(candidates) * 8)
+                if budget.left_s < 0:
+                    raise budget.exhausted("was simulated")
+                predictions.append(self._predict(settings, self._schedule(settings, count), steps))
+            if not self.frontier:
+                self._draw_frontier(predictions, count)
+            # The existing settings are the ones to beat, on a run long enough to tell.
+            spared = candidates[:1] if per_family > 1 else []
+            best = {*spared, *self._best_of_families(self._rank(predictions), per_family)[:kept]}
+            candidates = [each for each in candidates if each in best]
         return self._rank([self.predict(each) for each in candidates])
 
     def predict(self, settings: Settings) -> Prediction[Settings]:
-        return self._predict(settings, self._final_schedule, 7)
+        return self._predict(settings, self._schedule(settings, self.long_run_requests), _FINAL_BISECTIONS)
+
+    def point(self, settings: Settings, rate_rps: float) -> SimulatedPoint:
+        timings = self.simulate(settings, self._schedule(settings, self.long_run_requests).at_rate(rate_rps))
+        streaming = self.twin.streams
+        return SimulatedPoint(
+            rate_rps,
+            timings.meets(self.mix),
+            class_results(timings, self.mix, streaming=streaming),
+            timings.percentiles_ms(streaming=streaming),
+        )
 
     @property
     def prediction_s(self) -> float:
         """About how long `predict` takes."""
-        return 8 * len(self._final_schedule) * self._seconds_per_request
+        return (_FINAL_BISECTIONS + 1) * self.long_run_requests * self._seconds_per_request
 
-    @property
-    def long_run_requests(self) -> int:
-        return len(self._final_schedule)
+    def _affordable(self, share: float, simulations: int) -> int:
+        return min(int(share * self._seconds / simulations / self._seconds_per_request), _MOST_REQUESTS)
 
-    def _time_simulator(self, settings: Settings) -> None:
-        schedule = self._subject.draw(200)
-        schedule = schedule.at_rate(self._capacity_rps(settings, schedule) / 2)
-        started_at = time.perf_counter()
-        self._subject.simulate(settings, schedule)
-        self._seconds_per_request = (time.perf_counter() - started_at) / len(schedule)
-
-    def _schedule(self, share: float, simulations: int) -> Schedule:
-        count = int(share * self._seconds / simulations / self._seconds_per_request)
-        return self._subject.draw(min(max(count, 12), _MOST_REQUESTS))
-
-    def _capacity_rps(self, settings: Settings, schedule: Schedule) -> float:
-        flood = schedule.at_rate(1e9)
-        timings = self._subject.simulate(settings, flood)
-        return len(flood) / float(timings.whole_s(flood.output_tokens).max())
+    def _schedule(self, settings: Settings, count: int) -> Schedule:
+        least = max(self.twin.least_requests(settings), 6 * len(self.mix.classes))
+        count = count if count >= least else 1 << (least - 1).bit_length()
+        if count not in self._schedules:
+            self._schedules[count] = self.draw(count)
+        return self._schedules[count]
 
     def _predict(self, settings: Settings, schedule: Schedule, steps: int) -> Prediction[Settings]:
-        capacity_rps = self._capacity_rps(settings, schedule)
+        capacity_rps = self.twin.capacity_rps(settings, schedule, self.mix)
         self.simulations += 1 + steps
-        low, high = 0.0, STABLE_SHARE * capacity_rps
-        targets, passing = self._subject.job.targets, None
+        low, high, passing = 0.0, STABLE_SHARE * capacity_rps, None
         for _ in range(steps):
             rate_rps = (low + high) / 2 if low else max(high / 2, IDLE_SHARE * capacity_rps)
-            timings = self._subject.simulate(settings, schedule.at_rate(rate_rps))
-            if timings.passes(targets):
+            timings = self.simulate(settings, schedule.at_rate(rate_rps))
+            if timings.meets(self.mix):
                 low, passing = rate_rps, timings
             else:
                 high = rate_rps
         answer_s = quantile((passing or timings).whole_s(schedule.output_tokens), 0.95)
         return Prediction(
-            settings, low, capacity_rps, answer_s, 0.0 if low else timings.strain_at_share(targets)
+            settings, low, capacity_rps, answer_s, 0.0 if low else timings.worst_strain(self.mix)
         )
+
+    def _draw_frontier(self, predictions: list[Prediction[Settings]], count: int) -> None:
+        self.common_rate_rps = max(each.goodput_rps or 0.1 * each.capacity_rps for each in predictions) / 2
+        for each in predictions:
+            timings = self.simulate(
+                each.settings, self._schedule(each.settings, count).at_rate(self.common_rate_rps)
+            )
+            typical_ms = round(1e3 * quantile(timings.first_output_s, 0.5), 3)
+            self.frontier.append(Candidate(each.settings.describe(), each.goodput_rps, typical_ms))
 
     def _rank(self, predictions: list[Prediction[Settings]]) -> list[Prediction[Settings]]:
-        best_rps = max(each.goodput_rps for each in predictions)
-        return sorted(
-            predictions, key=lambda each: (-min(each.goodput_rps, best_rps * (1 - _TIE)), each.idle_strain)
-        )
+        merit = {
+            each: each.goodput_rps * self.twin.preference(each.settings, self.mix) for each in predictions
+        }
+        enough = max(merit.values()) * (1 - _TIE)
+        return sorted(predictions, key=lambda each: (-min(merit[each], enough), each.idle_strain))
 
-    def _best_of_families(
-        self, ranked: list[Prediction[Settings]], per_family: int, kept: int, order: list[Settings]
-    ) -> list[Settings]:
+    def _best_of_families(self, ranked: list[Prediction[Settings]], per_family: int) -> list[Settings]:
         taken: Counter[object] = Counter()
         best = []
         for each in ranked:
-            family = self._subject.family(each.settings)
+            family = self.twin.family(each.settings)
             taken[family] += 1
             if taken[family] <= per_family:
                 best.append(each.settings)
-        # The existing settings stay to the end, as the ones to beat.
-        return sorted({order[0], *best[:kept]}, key=order.index)
+        return best

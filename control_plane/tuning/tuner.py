@@ -1,124 +1,225 @@
-"""Tunes a model from start to finish: profile, simulate, verify, and write its config."""
+"""Tunes models from start to finish: profile, simulate, verify, and write their configs."""
 
-from collections.abc import Callable, Sequence
-from contextlib import closing
-from dataclasses import replace
-from pathlib import Path
-from typing import Any
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Generic
 
-from control_plane.errors import BadInput
-from control_plane.files import write_atomically
-from control_plane.load.schedule import LengthLimits
-from control_plane.spec.sla import Sla
-from control_plane.spec.workload import Workload
-from control_plane.triton.configs import Engine, config_text, engine_of, set_parameters
-from control_plane.triton.provenance import provenance
-from control_plane.triton.repository import DEFAULT_MODELS, Repository
+import numpy as np
+
+from control_plane.errors import BadInput, HeadwayError
+from control_plane.tuning.attempts import Attempt, Attempts
+from control_plane.tuning.batch_settings import BatchSettings
+from control_plane.tuning.batch_twin import BatchTwin
 from control_plane.tuning.budget import Budget
-from control_plane.tuning.decoder_subject import DecoderSubject
-from control_plane.tuning.embedder_subject import EmbedderSubject
-from control_plane.tuning.result import TuneResult
-from control_plane.tuning.search import Search
-from control_plane.tuning.subject import Job, Settings, Subject
-from control_plane.tuning.verification import MARGIN, Attempt, Verification
+from control_plane.tuning.decoder_twin import DecoderTwin, StepSettings
+from control_plane.tuning.job import Job, plan_jobs
+from control_plane.tuning.opening import notes_of, opened, setup_of
+from control_plane.tuning.order import LEAST_BUDGET_S, Order
+from control_plane.tuning.result import Comparison, LiveTrial, TuneResult
+from control_plane.tuning.search import Prediction, Search
+from control_plane.tuning.settings import Settings
+from control_plane.tuning.store import (
+    Profile,
+    Stored,
+    digest,
+    journal_path,
+    measurement_key,
+    model_key,
+    stored_profile,
+)
+from control_plane.tuning.subject import Subject
+from control_plane.tuning.tuned_configs import config_texts, write_configs
+from control_plane.tuning.verification import MARGIN, Verification
+
+Progress = Callable[[str], None]
+_SEARCH_SHARE = 0.08
+_REHEARSAL_SHARE = 0.06
+# Triton's own priority levels are worth a burst test only if they gain this much.
+_LEVELS_GAIN = 1.03
+_CURVE_POINTS = 12
 
 
-def plan_jobs(
-    repository: Repository,
-    sla: Sla,
-    workload: Workload,
-    models: Sequence[str],
-    config_name: str,
-    binary: Path | None,
-    seed: int | None,
-) -> list[Job]:
-    """Checks all that can be checked before anything is exported or started."""
-    named = list(dict.fromkeys(models or sla.models or ()))
-    repository.require(named)
-    try:
-        repository.require(sla.per_model.keys() - DEFAULT_MODELS)
-    except BadInput as error:
-        raise BadInput(f"the SLA '{sla.name}': per_model: {error}") from None
-    chosen = named or [model for model in DEFAULT_MODELS if model in repository.models()]
-    if not chosen:
-        raise BadInput(f"{repository.root} has neither 'chat' nor 'embed': name the model with --model")
-    jobs, complaint = [], ""
-    for model in chosen:
-        engine = engine_of(repository.config(model))
-        if engine is None:
-            owner = repository.owner(model)
-            fix = f"it is tuned along with '{owner}'" if owner != model else "make one with 'headway export'"
-            raise BadInput(f"'{model}' is not a chat or embedding model of Headway's: {fix}")
-        targets = sla.targets(model, streaming=engine is Engine.DECODER)
-        if targets.limits_s:
-            jobs.append(Job(repository, model, targets, workload, config_name, binary, seed))
-        else:
-            keys = "ttft or tpot, since it streams" if engine is Engine.DECODER else "latency"
-            complaint = f"the SLA '{sla.name}' sets no target for '{model}': add {keys}"
-    # Of the default models, those that the SLA does not speak of are simply left out.
-    if complaint and (named or not jobs):
-        raise BadInput(complaint)
-    return jobs
+@dataclass
+class _Journal:
+    profile: Profile
+    attempts: list[Attempt[BatchSettings]] | list[Attempt[StepSettings]]
 
 
-def refuse_oversized_workloads(jobs: list[Job]) -> None:
-    """For use once the models are exported, so that the last one's limit does not end a long tune."""
-    for job in jobs:
-        manifest = job.repository.manifest(job.model)
-        LengthLimits(manifest.max_tokens, manifest.kind == "decoder").refuse_oversized(
-            job.workload, job.model
+def tune_models(order: Order, budget_s: float, progress: Progress) -> Iterator[TuneResult]:
+    """One model's trouble is in its result, and does not cost the others theirs."""
+    if not LEAST_BUDGET_S <= budget_s < math.inf:
+        raise BadInput(
+            f"--budget: it is too short to load and measure a model: give {LEAST_BUDGET_S:g}s or more"
         )
+    finished = []
+    for job in plan_jobs(order, progress):
+        result = _tune(job, budget_s, job.reporting(progress))
+        finished += [] if result.error else [job]
+        yield result
+    # Only now, so that after an interruption the models that were done need no more trials.
+    for job in finished:
+        journal_path(job, "tune").unlink(missing_ok=True)
 
 
-def tune(job: Job, sla_name: str, budget_s: float, progress: Callable[[str], None]) -> TuneResult:
+def _tune(job: Job, budget_s: float, progress: Progress) -> TuneResult:
     budget = Budget(job.model, budget_s)
-    is_decoder = engine_of(job.repository.config(job.model)) is Engine.DECODER
-    subject: Subject[Any] = DecoderSubject(job) if is_decoder else EmbedderSubject(job)
-    with closing(subject):
-        return _tune(subject, sla_name, budget, lambda message: progress(f"{job.model}: {message}"))
+    tuning: _Tuning[Any] | None = None
+    progress(f"using the Triton at {job.order.triton}" if job.order.triton else "starting Triton")
+    result = TuneResult(setup_of(job, None, job.order.name), 0)
+    try:
+        with opened(job, budget) as subject:
+            tuning = _Tuning(subject, budget, progress)
+            result = tuning.run()
+    except HeadwayError as error:
+        result = replace(tuning.so_far() if tuning and not result.feasible else result, error=error)
+    return replace(result, seconds=budget.spent_s)
 
 
-def _tune(
-    subject: Subject[Settings], sla_name: str, budget: Budget, progress: Callable[[str], None]
-) -> TuneResult:
-    job = subject.job
-    progress(f"starting Triton and profiling, for {job.targets}")
-    subject.profile(budget)
+class _Tuning(Generic[Settings]):
+    def __init__(self, subject: Subject[Settings], budget: Budget, progress: Progress) -> None:
+        self._subject, self._budget, self._progress = subject, budget, progress
+        self._job, self._order, self._mix = subject.job, subject.job.order, subject.mix
+        self._setup = setup_of(self._job, subject, self._order.name)
+        self._key = measurement_key(subject)
+        run_key = digest(
+            model_key(self._job), self._key, self._mix, self._order.seed, self._order.lower_max_batch_size
+        )
+        self._journal = Stored(journal_path(self._job, "tune"), _Journal, run_key)
+        self._search: Search[Settings] | None = None
+        self._made: list[Attempt[Settings]] = []
 
-    progress(f"simulating {len(subject.candidates())} candidate settings")
-    search = Search(subject, budget)
-    finalists = search.finalists()
-    progress(f"{search.simulations:,} simulations predict {finalists[0].goodput_rps:.3g} requests/s")
+    def run(self) -> TuneResult:
+        subject, budget = self._subject, self._budget
+        profile = self._profile()
+        twin: Any = profile.twin
+        subject.maker.limits = twin.limits
+        seconds = min(_SEARCH_SHARE * budget.total_s, twin.search_s)
+        search = self._search = Search(twin, self._job.workload, self._mix, self._order.seed, seconds)
 
-    verification = Verification(subject, search, finalists, budget, progress)
-    proof = verification.prove()
-    trials = [(subject.describe(each.settings), each.trial) for each in verification.attempts]
-    result = TuneResult(job.model, sla_name, job.targets, budget.spent_s, search.simulations, trials)
-    if proof is None:
+        def keep() -> None:
+            made: Any = self._made
+            self._journal.write(_Journal(profile, made))
+            stored_profile(self._job).write(profile)
+
+        keep()
+        may_lower = self._order.lower_max_batch_size and not subject.parts.is_ensemble
+        candidates = twin.candidates(subject.previous, self._mix, may_lower=may_lower)
+        self._progress(f"simulating {len(candidates)} candidate settings")
+        finalists = search.finalists(candidates, budget)
+        if not self._made:
+            finalists = self._rehearsed(search, self._with_levels(search, finalists))
+        self._progress(
+            f"{search.simulations:,} simulations predict {finalists[0].goodput_rps:.3g} requests/s"
+        )
+
+        live = Attempts(subject, search, budget, self._progress, keep)
+        live.made = self._made
+        live.first_predictions_rps = {each.settings: each.goodput_rps for each in finalists}
+        live.first_predictions_rps |= {each.settings: each.predicted_rps for each in self._made}
+        verification = Verification(live, search, finalists, budget)
+        proof = verification.prove()
+        if proof is None:
+            return replace(
+                self.so_far(),
+                comparisons=self._comparisons(search, finalists[0].settings, 0),
+                nearest_targets_s=verification.nearest_targets_s(),
+                nearest_is_live=verification.tried_light_load,
+            )
+        texts = config_texts(subject, proof.settings)
         return replace(
-            result,
-            nearest_targets_s=verification.nearest_targets_s(),
-            nearest_is_live=verification.tried_light_load,
+            self.so_far(),
+            proof=proof.trial,
+            settings=proof.settings.describe(),
+            config=write_configs(subject, proof.settings, proof.trial),
+            predicted_rps=proof.predicted_rps,
+            comparisons=self._comparisons(search, proof.settings, proof.trial.rate_rps),
+            config_texts=texts,
         )
-    _write_configs(subject, proof, sla_name)
-    return replace(
-        result,
-        proof=proof.trial,
-        settings=subject.describe(proof.settings),
-        config=job.repository.tuned_path(job.model, job.config_name),
-        predicted_rps=next(each.goodput_rps for each in finalists if each.settings == proof.settings),
-        # By the corrected cost model and with a trial's margin, so that it compares with the goodput.
-        unbatched_rps=MARGIN * search.predict(subject.unbatched(proof.settings)).goodput_rps,
-    )
 
-
-def _write_configs(subject: Subject[Settings], proof: Attempt[Settings], sla_name: str) -> None:
-    job, trial = subject.job, proof.trial
-    for model, config in subject.configs(proof.settings).items():
-        set_parameters(
-            config, tuned_sla=sla_name, **provenance(job.repository, model, subject.triton_version)
+    def so_far(self) -> TuneResult:
+        search = self._search
+        return TuneResult(
+            self._setup,
+            self._budget.spent_s,
+            search.simulations if search else 0,
+            [LiveTrial(each.settings.describe(), each.trial, each.predicted_ms) for each in self._made],
+            notes_of(self._job, self._subject),
+            search.frontier if search else [],
+            search.common_rate_rps if search else 0.0,
         )
-        if model == job.model:
-            set_parameters(config, tuned_goodput_rps=f"{trial.rate_rps:.4g}", tuned_requests=trial.requests)
-        header = f"# Written by 'headway tune' from config.pbtxt, for {job.targets}.\n"
-        write_atomically(job.repository.tuned_path(model, job.config_name), header + config_text(config))
+
+    def _profile(self) -> Profile:
+        subject, profile = self._subject, None
+        if not self._order.fresh and (journal := self._journal.read()):
+            attempts: Any = journal.attempts
+            profile, self._made = journal.profile, attempts
+            said = f"resumed an unfinished tune, with its profile and {len(self._made)} trials"
+        # Without the model's files, nothing shows whether its weights have changed.
+        elif not self._order.fresh and self._job.repository:
+            profile = stored_profile(self._job).read()
+            said = "reused its stored profile, since the model and the machine are unchanged"
+        if profile and profile.measurement_key == self._key:
+            self._progress(said)
+            subject.notes += [*profile.notes, f"{said}; --fresh measures again"]
+            return profile
+        self._progress(f"profiling, for {self._mix}")
+        twin = subject.profile(self._budget)
+        assert isinstance(twin, BatchTwin | DecoderTwin)
+        for note in subject.notes:
+            self._progress(note)
+        return Profile(twin, self._key, list(subject.notes))
+
+    def _with_levels(
+        self, search: Search[Settings], finalists: list[Prediction[Settings]]
+    ) -> list[Prediction[Settings]]:
+        best = finalists[0]
+        for variant in map(search.predict, search.twin.variants(best.settings, self._mix)):
+            if variant.goodput_rps <= _LEVELS_GAIN * best.goodput_rps:
+                continue
+            self._progress("testing Triton's priority levels under bursts")
+            if self._subject.survives_bursts(variant.settings, self._budget):
+                return [variant, *finalists]
+            self._subject.notes.append(
+                "Triton's own priority levels are left out, since this server's batcher stalled with "
+                "them in a burst test; the gateway orders the classes"
+            )
+        return finalists
+
+    def _rehearsed(
+        self, search: Search[Settings], finalists: list[Prediction[Settings]]
+    ) -> list[Prediction[Settings]]:
+        """Corrects the costs by a short run of the best settings, on the machine as it is now."""
+        best = finalists[0]
+        rate_rps = MARGIN * best.goodput_rps
+        count = int(rate_rps * min(search.twin.rehearsal_s, _REHEARSAL_SHARE * self._budget.total_s))
+        # A full trial comes first, where there is time for only one of the two.
+        trial_s = self._mix.full_sample / rate_rps if rate_rps else math.inf
+        if count < 8 or 0 < self._budget.left_s - trial_s < 2 * search.twin.rehearsal_s + best.answer_s:
+            return finalists
+        self._subject.activate(best.settings, self._budget)
+        schedule = search.typical(best.settings, count, rate_rps)
+        search.twin.learn(best.settings, schedule, self._subject.rehearse(schedule, self._budget), self._mix)
+        return [search.predict(each.settings) for each in finalists]
+
+    def _comparisons(
+        self, search: Search[Settings], chosen: Settings, rate_rps: float
+    ) -> dict[str, Comparison]:
+        twin = search.twin
+        previous = self._subject.previous
+        rivals = {
+            "chosen": chosen,
+            "previous": previous if twin.knows(previous) else twin.base,
+            "no batching": twin.unbatched(chosen),
+            "rule of thumb": twin.rule_of_thumb(self._mix),
+        }
+        comparisons: dict[Settings, Comparison] = {}
+        for settings in dict.fromkeys(filter(None, rivals.values())):
+            prediction = search.predict(settings)
+            top_rps = max(prediction.capacity_rps, rate_rps if settings == chosen else 0)
+            if prediction.goodput_rps:
+                top_rps = min(top_rps, max(1.6 * prediction.goodput_rps, 1.1 * rate_rps))
+            rates_rps = top_rps * np.sqrt(np.linspace(0.005, 1, _CURVE_POINTS))
+            curve = [search.point(settings, each) for each in rates_rps.tolist()]
+            comparisons[settings] = Comparison(settings.describe(), MARGIN * prediction.goodput_rps, curve)
+        return {name: comparisons[settings] for name, settings in rivals.items() if settings}

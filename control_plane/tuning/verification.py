@@ -7,15 +7,12 @@
 
 import contextlib
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Generic
 
-from control_plane.load.statistics import Timings, quantile
+from control_plane.tuning.attempts import Attempt, Attempts, reached_s, target_name
 from control_plane.tuning.budget import Budget, OutOfTime
 from control_plane.tuning.search import Prediction, Search
-from control_plane.tuning.subject import Settings, Subject
-from control_plane.tuning.trial import Trial
+from control_plane.tuning.settings import Settings
 
 # A rate right at the predicted edge would miss half the time.
 MARGIN = 0.95
@@ -28,37 +25,29 @@ MOST_REQUESTS = 100_000
 LIGHT_LOAD_SHARE = 0.1
 NEAREST_TARGET_MARGIN = 1.3
 _FAILURES_TO_GIVE_UP = 3
+# One stall of the machine can make the cost model far too gloomy. So after this many failures, the next
+# rate is still at least this share of the first that failed.
+_FLOORS = {1: 0.85, 2: 0.65}
 # When time is short for a second try, a brief trial at a safe rate comes first, to fall back on.
 _FALLBACK_RATE_SHARE = 0.75
 _FALLBACK_TIME_SHARE = 0.15
 _MAKING_A_REQUEST_S = 1e-4
 
 
-@dataclass(frozen=True)
-class Attempt(Generic[Settings]):
-    settings: Settings
-    trial: Trial
-    timings: Timings
-    # One miss fails a small sample, and yet says little against its rate.
-    refutes_rate: bool
-
-
 class Verification(Generic[Settings]):
     def __init__(
         self,
-        subject: Subject[Settings],
+        live: Attempts[Settings],
         search: Search[Settings],
         finalists: list[Prediction[Settings]],
         budget: Budget,
-        progress: Callable[[str], None],
     ) -> None:
-        self.attempts: list[Attempt[Settings]] = []
+        self.attempts = live.made
         self._predictions = {each.settings: each for each in finalists}
-        self._subject = subject
-        self._search = search
-        self._budget = budget
-        self._progress = progress
-        self._targets = subject.job.targets
+        for earlier in self.attempts:
+            self._predictions.setdefault(earlier.settings, search.predict(earlier.settings))
+        self._live, self._search, self._budget = live, search, budget
+        self._twin, self._mix = search.twin, search.mix
         self._light_attempt: Attempt[Settings] | None = None
 
     def prove(self) -> Attempt[Settings] | None:
@@ -84,24 +73,22 @@ class Verification(Generic[Settings]):
     def nearest_targets_s(self) -> dict[str, float]:
         """Targets that a light load meets, both simulated and live, with some room."""
         settings, rate_rps = self._light_load()
-        seen = [
-            self._subject.simulate(settings, self._subject.draw(self._search.long_run_requests, rate_rps))
-        ]
-        seen += [self._light_attempt.timings] if self._light_attempt else []
-        limits_s = self._targets.limits_s
-        # The targets share the allowed misses between them.
-        share = 1 - (1 - (self._targets.attainment or 0.5)) / len(limits_s)
+        schedule = self._search.draw(max(self._search.long_run_requests, 50), rate_rps)
+        seen = [reached_s(self._search.simulate(settings, schedule), self._mix)]
+        seen += [self._light_attempt.reached_s] if self._light_attempt else []
         nearest = {}
-        for name, limit_s in limits_s.items():
-            reached_s = max(filter(math.isfinite, (quantile(each.by_target(name), share) for each in seen)))
-            nearest[name] = max(limit_s, _round_up(reached_s * NEAREST_TARGET_MARGIN))
+        for each in self._mix.classes:
+            for target, limit_s in each.targets.limits_s.items():
+                name = target_name(self._mix, each.name, target)
+                longest_s = max(reached.get(name, 0) for reached in seen)
+                nearest[name] = max(limit_s, _round_up(longest_s * NEAREST_TARGET_MARGIN))
         return nearest
 
     def _is_hopeless(self) -> bool:
         """Whether even a light load misses, in the simulator or live."""
         if any(map(self._is_proof, self.attempts)):
             return False
-        if not any(each.goodput_rps for each in self._predictions.values()):
+        if not any(map(self._target_rps, self._predictions)):
             return True
         refuted = [each.trial.rate_rps for each in self.attempts if each.refutes_rate]
         return (
@@ -117,18 +104,16 @@ class Verification(Generic[Settings]):
     def _try_light_load(self) -> None:
         settings, rate_rps = self._light_load()
         count = min(
-            self._affordable(settings, rate_rps), int(rate_rps * self._subject.trial_s / 2), MOST_REQUESTS
+            self._affordable(settings, rate_rps), int(rate_rps * self._twin.trial_s / 2), MOST_REQUESTS
         )
         if not self._light_attempt and count >= FEWEST_REQUESTS:
             self._light_attempt = self._run(settings, rate_rps, count, stop_early=False)
 
     def _is_proof(self, attempt: Attempt[Settings]) -> bool:
-        return attempt.trial.passed and attempt.trial.requests >= min(
-            self._targets.full_sample, MOST_REQUESTS
-        )
+        return attempt.trial.passed and attempt.trial.requests >= min(self._mix.full_sample, MOST_REQUESTS)
 
     def _target_rps(self, settings: Settings) -> float:
-        alike = [each for each in self.attempts if self._subject.shares_costs(each.settings, settings)]
+        alike = [each for each in self.attempts if self._twin.shares_costs(each.settings, settings)]
         refuted = [each.trial.rate_rps for each in alike if each.refutes_rate]
         lowest_rps = min(refuted, default=math.inf)
         if proven := [each.trial.rate_rps for each in alike if self._is_proof(each)]:
@@ -136,7 +121,11 @@ class Verification(Generic[Settings]):
         else:
             # Repeated failures mean that the cost model is missing something, so back off faster.
             ceiling_rps = lowest_rps * BACK_OFF ** len(refuted)
-        return min(MARGIN * self._predictions[settings].goodput_rps, ceiling_rps)
+        predicted_rps = MARGIN * self._predictions[settings].goodput_rps
+        failed_rps = [each.trial.rate_rps for each in alike if not each.trial.passed]
+        if len(failed_rps) in _FLOORS and alike[0].predicted_rps >= failed_rps[0]:
+            predicted_rps = max(predicted_rps, _FLOORS[len(failed_rps)] * failed_rps[0])
+        return min(predicted_rps, ceiling_rps)
 
     def _best(self) -> Attempt[Settings] | None:
         """The highest rate proven on a full sample; failing that, the largest sample."""
@@ -144,7 +133,7 @@ class Verification(Generic[Settings]):
         def merit(attempt: Attempt[Settings]) -> tuple[int, bool, float]:
             # A pass that the corrected model puts down to luck counts only if there is no other.
             credible, rate_rps = self._credible(attempt), attempt.trial.rate_rps
-            sample = min(attempt.trial.requests, self._targets.full_sample)
+            sample = min(attempt.trial.requests, self._mix.full_sample)
             return sample, credible, rate_rps if credible else -rate_rps
 
         return max((each for each in self.attempts if each.trial.passed), key=merit, default=None)
@@ -159,8 +148,8 @@ class Verification(Generic[Settings]):
         settings = next(
             each for each in (*tried, *self._predictions) if self._target_rps(each) >= 0.98 * top_rps
         )
-        rate_rps, full_sample = self._target_rps(settings), self._targets.full_sample
-        trial_s = min(self._subject.trial_s, self._budget.total_s / 8)
+        rate_rps, full_sample = self._target_rps(settings), self._mix.full_sample
+        trial_s = min(self._twin.trial_s, self._budget.total_s / 8)
         wanted = min(max(full_sample, math.ceil(rate_rps * trial_s)), MOST_REQUESTS)
         affordable = self._affordable(settings, rate_rps)
         count, best = min(wanted, affordable), self._best()
@@ -188,28 +177,15 @@ class Verification(Generic[Settings]):
 
     def _affordable(self, settings: Settings, rate_rps: float) -> int:
         """How many requests fit in what is left after loading, planning and the last answers."""
-        overhead_s = self._subject.activation_s(settings) + 2 * self._search.prediction_s + 0.5
+        overhead_s = self._live.activation_s(settings) + 2 * self._search.prediction_s + 0.5
         usable_s = self._budget.left_s - overhead_s - 1.5 * self._predictions[settings].answer_s
         return max(0, int(rate_rps * usable_s / (1 + rate_rps * _MAKING_A_REQUEST_S)))
 
     def _run(
         self, settings: Settings, rate_rps: float, count: int, *, stop_early: bool = True
     ) -> Attempt[Settings]:
-        described = ", ".join(f"{key} {value}" for key, value in self._subject.describe(settings).items())
-        self._progress(
-            f"trying {rate_rps:.3g} requests/s live, {count} requests, {count / rate_rps:.0f}s ({described})"
-        )
         limit_s = 2 * count / rate_rps + 15 * self._predictions[settings].answer_s + 10
-        trial, timings = self._subject.try_live(
-            settings, rate_rps, count, self._budget, limit_s, stop_early=stop_early
-        )
-        self._progress(f"{trial.verdict}; {trial.met} of {trial.requests} requests met the targets")
-        if trial.driver_trouble:
-            self._progress(trial.driver_trouble)
-        telling = count >= self._targets.full_sample or trial.attainment_interval[1] < (
-            self._targets.attainment or 1
-        )
-        self.attempts.append(attempt := Attempt(settings, trial, timings, telling and not trial.passed))
+        attempt = self._live.make(settings, rate_rps, count, limit_s, stop_early=stop_early)
         if self._budget.left_s > 2 * len(self._predictions) * self._search.prediction_s:
             self._predictions = {each: self._search.predict(each) for each in self._predictions}
         return attempt

@@ -4,6 +4,7 @@ import pytest
 from control_plane.load.calls import Outcome
 from control_plane.load.driver import Run
 from control_plane.load.statistics import Timings, attainment_interval, driver_trouble
+from control_plane.spec.mix import Mix, TrafficClass
 from control_plane.spec.sla import Targets
 
 TARGETS = Targets(0.99, ttft_s=5, tpot_s=0.1)
@@ -36,6 +37,19 @@ def test_a_growing_backlog_fails_even_with_no_miss(targets):
     assert timings(np.random.default_rng(0).uniform(0.1, 1, 300)).passes(targets)
 
 
+def test_each_class_of_a_mix_must_meet_its_own_share():
+    mix = Mix((TrafficClass("a", 1, 0.1, Targets(0.9, latency_s=1)), TrafficClass("b", 2, 0.9, TARGETS)))
+    classes = (np.arange(200) % 10 > 0).astype(np.int64)
+
+    def run(late_in_a):
+        waits_s = np.where(classes, 4.0, 0.5)
+        waits_s[: 10 * late_in_a : 10] = 2
+        return Timings(np.arange(200.0), waits_s, np.zeros(200), classes)
+
+    assert run(2).meets(mix) and not run(3).meets(mix)
+    assert mix.full_sample == 334
+
+
 def test_the_interval_is_clopper_and_pearsons():
     assert attainment_interval(300, 300) == pytest.approx((0.025 ** (1 / 300), 1))
     assert attainment_interval(5, 10) == pytest.approx((0.187086, 0.812914), abs=1e-6)
@@ -43,6 +57,6 @@ def test_the_interval_is_clopper_and_pearsons():
 
 def test_a_late_or_busy_driver_is_named():
     punctual, late = Outcome(scheduled_at=1, sent_at=1.001), Outcome(scheduled_at=1, sent_at=2)
-    assert driver_trouble(Run([punctual] * 100, 10, 2, False), TARGETS) is None
-    assert "1000ms late" in driver_trouble(Run([punctual] * 95 + [late] * 5, 10, 2, False), TARGETS)
-    assert "95% of a core" in driver_trouble(Run([punctual] * 100, 10, 9.5, False), TARGETS)
+    assert driver_trouble(Run([punctual] * 100, 10, 2, False), 5) is None
+    assert "1000ms late" in driver_trouble(Run([punctual] * 95 + [late] * 5, 10, 2, False), 5)
+    assert "95% of a core" in driver_trouble(Run([punctual] * 100, 10, 9.5, False), 5)

@@ -6,14 +6,20 @@ from control_plane.scheduling.policies import sarathi
 from control_plane.scheduling.steps import StepLimits
 from control_plane.spec.workload import Workload
 from control_plane.tuning.costs import BatchCost, Curve, StepCost
-from control_plane.tuning.simulator import Batcher, simulate_batches, simulate_steps
+from control_plane.tuning.simulator import Batcher, simulate_batches, simulate_steps, turns_by_priority
 
-TEN_PLUS_ONE_EACH = Curve([0, 100], [10, 110])
+TEN_PLUS_ONE_EACH = Curve((0, 100), (10, 110))
 
 
 def schedule_of(at_s, prompts=1, outputs=0):
     ones = np.ones(len(at_s), np.int64)
-    return Schedule(1, np.array(at_s, float), ones * prompts, ones * outputs)
+    return Schedule(1, np.array(at_s, float), ones * prompts, ones * outputs, 0 * ones)
+
+
+def batch_ends(schedule, batcher):
+    return simulate_batches(schedule.at_s, schedule.prompt_tokens, batcher, BatchCost(TEN_PLUS_ONE_EACH, 1))[
+        1
+    ]
 
 
 def test_steps_worked_by_hand():
@@ -36,15 +42,24 @@ def test_steps_worked_by_hand():
 )
 def test_batches_worked_by_hand(batcher, done_at):
     schedule = schedule_of([0, 1, 2, 3])
-    timings = simulate_batches(schedule, batcher, BatchCost(TEN_PLUS_ONE_EACH, 1, 0))
-    assert (timings.first_output_s + schedule.at_s).tolist() == done_at
+    assert batch_ends(schedule, batcher).tolist() == done_at
+
+
+def test_a_request_of_another_shape_closes_a_batch():
+    schedule = schedule_of([0, 1, 2, 3, 4], [1, 1, 1, 2, 1])
+    assert batch_ends(schedule, Batcher(8, (), 0, 1, sizes_mix=False)).tolist() == [11, 23, 23, 35, 46]
+
+
+def test_an_urgent_request_takes_the_first_turn_after_it_arrives():
+    at_s, priorities = np.array([0.0, 1, 2, 15]), np.array([2, 2, 2, 1])
+    assert turns_by_priority(at_s, priorities, np.array([0.0, 10, 20, 30])).tolist() == [0, 1, 3, 2]
 
 
 def test_an_unbatched_model_waits_as_queueing_theory_says():
     limits = LengthLimits(9, generates=False)
     schedule = draw_schedule(Workload(prompt_tokens=1), limits, 100_000, 0.7 / 11, np.random.default_rng(0))
-    timings = simulate_batches(schedule, Batcher(1, (), 0, 1), BatchCost(TEN_PLUS_ONE_EACH, 1, 0))
-    assert timings.first_output_s.mean() == pytest.approx(11 + 11 * 0.7 / (2 * 0.3), rel=0.03)
+    waits_s = batch_ends(schedule, Batcher(1, (), 0, 1)) - schedule.at_s
+    assert waits_s.mean() == pytest.approx(11 + 11 * 0.7 / (2 * 0.3), rel=0.03)
 
 
 def test_the_fit_recovers_a_known_cost_from_noisy_steps():

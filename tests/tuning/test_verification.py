@@ -1,31 +1,30 @@
 """The choice of live trials, in simulated time, against a model whose true goodput is known."""
 
-from types import SimpleNamespace
-
-import numpy as np
 import pytest
 
-from control_plane.load.statistics import Timings
+from control_plane.spec.mix import Mix
 from control_plane.spec.sla import Targets
+from control_plane.tuning.attempts import Attempt
 from control_plane.tuning.budget import Budget, OutOfTime
+from control_plane.tuning.result import Trial
 from control_plane.tuning.search import Prediction
-from control_plane.tuning.trial import Trial
 from control_plane.tuning.verification import Verification
 
 
 class World:
-    """Plays the subject and the search. Its simulator never learns, which is the hardest case."""
+    """Plays the live model, its twin and the search. It never learns, which is the hardest case."""
 
-    job = SimpleNamespace(targets=Targets(0.99, ttft_s=0.5))
+    mix = Mix.single(Targets(0.99, ttft_s=0.5))
     trial_s, prediction_s = 25, 0.1
 
     def __init__(self, predicted_rps, true_rps, budget_s=360, capacity_rps=None, unlucky_first=False):
         self.now, self.true_rps, self.unlucky = 0.0, true_rps, unlucky_first
+        self.twin, self.made, self.first_rps = self, [], predicted_rps
         self.prediction = Prediction(
             "settings", predicted_rps, capacity_rps or 1.5 * predicted_rps, answer_s=1
         )
         self.budget = Budget("model", budget_s, lambda: self.now)
-        self.verification = Verification(self, self, [self.prediction], self.budget, lambda message: None)
+        self.verification = Verification(self, self, [self.prediction], self.budget)
 
     def predict(self, settings):
         return self.prediction
@@ -33,18 +32,19 @@ class World:
     def shares_costs(self, one, other):
         return True
 
-    def describe(self, settings):
-        return {}
-
     def activation_s(self, settings):
         return 0
 
-    def try_live(self, settings, rate_rps, count, budget, limit_s, stop_early):
+    def make(self, settings, rate_rps, count, limit_s, stop_early):
         passed = rate_rps <= self.true_rps and not self.unlucky
         misses = 0 if passed else 1 if self.unlucky else max(4, count // 20)
         self.unlucky = False
         self.now += count / rate_rps * (1 if passed else 0.5) + 1
-        return Trial(rate_rps, count, max(0, count - misses), passed, "", {}, None), Timings(*np.ones((3, 1)))
+        trial = Trial(rate_rps, count, max(0, count - misses), passed, "", {}, None)
+        self.made.append(
+            Attempt(settings, trial, not passed and (count >= 300 or misses > 1), self.first_rps)
+        )
+        return self.made[-1]
 
 
 def test_a_right_prediction_needs_one_trial():
@@ -89,3 +89,10 @@ def test_an_sla_that_a_light_load_misses_is_impossible(predicted_rps):
 
 def test_a_live_proof_overrules_a_hopeless_prediction():
     assert World(0, 500, capacity_rps=1000).verification.prove().trial.rate_rps == 100
+
+
+@pytest.mark.parametrize("gloomy_rps", [0, 30])
+def test_one_stall_that_ruins_the_cost_model_does_not_ruin_the_result(gloomy_rps):
+    world = World(100, 100, unlucky_first=True)
+    world.prediction = Prediction("settings", gloomy_rps, 150, answer_s=1)
+    assert world.verification.prove().trial.rate_rps > 80

@@ -1,0 +1,109 @@
+"""The options that `tune` and `sweep` share: what to measure, under which traffic, and where."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from control_plane.cli.common import (
+    ConfigNameOption,
+    ModelsOption,
+    RepositoryOption,
+    TritonBinaryOption,
+    TritonMetricsOption,
+    metrics_url,
+    parse_option,
+    progress,
+    triton_address,
+)
+from control_plane.cli.groups import with_groups
+from control_plane.cli.workload import trace_options
+from control_plane.errors import BadInput
+from control_plane.spec.input_data import load_input_data
+from control_plane.spec.mix import load_agreements
+from control_plane.spec.names import checked_name
+from control_plane.spec.trace_options import TraceOptions
+from control_plane.spec.units import parse_duration_s
+from control_plane.spec.workload import Workload, load_workload
+
+if TYPE_CHECKING:
+    from control_plane.tuning.order import Order
+
+
+@with_groups(trace=trace_options)
+def order_options(
+    *,
+    sla: Annotated[
+        list[str],
+        typer.Option(
+            metavar="NAME|FILE[:SHARE]",
+            help="chat, documents, analytics, or a file. Repeated, a mix of classes.",
+        ),
+    ],
+    models: ModelsOption = None,
+    workload: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The traffic: a description, or a trace.")
+    ] = None,
+    input_data: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Real inputs, in perf_analyzer's JSON format.")
+    ] = None,
+    repository: RepositoryOption = None,
+    triton: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST:PORT", help="A running Triton to use, and then restore. Default: start one."
+        ),
+    ] = None,
+    triton_metrics: TritonMetricsOption = None,
+    triton_binary: TritonBinaryOption = None,
+    load_timeout: Annotated[
+        str, typer.Option(metavar="TIME", help="How long a model may take to load.")
+    ] = "2m",
+    config_name: ConfigNameOption = None,
+    output: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Where results go. Default: beside the model.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(min=0, help="Makes arrivals and inputs repeatable.")] = None,
+    fresh: Annotated[
+        bool, typer.Option("--fresh", help="Ignore a stored profile, and an interrupted run.")
+    ] = False,
+    trace: TraceOptions,
+) -> "Order":
+    from control_plane.triton.repository import DEFAULT_ROOT, Repository
+    from control_plane.tuning.order import Order
+
+    agreements = load_agreements(sla)
+    if workload is None and trace != TraceOptions():
+        raise BadInput("the options of a trace need one: give it with --workload")
+    if output and output.exists() and not output.is_dir():
+        raise BadInput(f"--output: {output} is a file; name a folder")
+    order = Order(
+        agreements,
+        load_workload(workload, trace) if workload else Workload(),
+        tuple(models or ()),
+        triton=None if triton is None else triton_address(triton),
+        triton_metrics=metrics_url(triton_metrics),
+        triton_binary=triton_binary,
+        config_name=None if config_name is None else parse_option("--config-name", checked_name, config_name),
+        input_data=load_input_data(input_data) if input_data else None,
+        output=output,
+        seed=seed,
+        fresh=fresh,
+        load_timeout_s=parse_option("--load-timeout", parse_duration_s, load_timeout),
+        # The bundled models are not laid out for a server that has its own.
+        repository=None
+        if triton and not (repository or DEFAULT_ROOT.is_dir())
+        else Repository.open(repository),
+    )
+    if order.triton:
+        _warn_of_traffic(order.triton)
+    return order
+
+
+def _warn_of_traffic(address: str) -> None:
+    from control_plane.triton.activity import is_taking_traffic
+
+    if is_taking_traffic(address):
+        progress(
+            f"warning: the Triton at {address} is taking traffic, which will slow and be slowed by this run"
+        )

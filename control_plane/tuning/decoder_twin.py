@@ -1,0 +1,122 @@
+"""An LLM's settings, the cap on running requests and the step's token budget, and what its steps cost."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import Self
+
+import numpy as np
+
+from control_plane.engine.settings import DecoderSettings
+from control_plane.load.driver import Run
+from control_plane.load.schedule import LengthLimits, Schedule
+from control_plane.load.statistics import Timings
+from control_plane.scheduling.gate import decoder_in_flight
+from control_plane.scheduling.policies import POLICIES
+from control_plane.scheduling.step_timer import STEP_SHARE_OF_TTFT
+from control_plane.scheduling.steps import StepLimits, Urgency
+from control_plane.spec.mix import Mix
+from control_plane.tuning.costs import StepCost
+from control_plane.tuning.result import Described
+from control_plane.tuning.settings import unknown_setting
+from control_plane.tuning.simulator import simulate_steps
+from control_plane.tuning.twin import Twin, rule_of_thumb_rows
+
+RUNNING_CAPS = (32, 24, 48, 16, 64, 12, 8, 6, 4, 2, 1)
+STEP_BUDGETS = (128, 96, 192, 64, 256, 48, 384, 32, 512, 24, 16)
+_MOST_STEPS_KEPT = 10_000
+
+
+@dataclass(frozen=True)
+class StepSettings:
+    policy: str
+    max_running_requests: int
+    step_token_budget: int
+
+    @classmethod
+    def read(cls, parameters: dict[str, str]) -> Self:
+        read = DecoderSettings.read(parameters)
+        return cls(read.policy, read.max_running_requests, read.step_token_budget)
+
+    def describe(self) -> Described:
+        return {**asdict(self), "max_in_flight": decoder_in_flight(self.max_running_requests)}
+
+    def changed(self, values: Mapping[str, str]) -> Self:
+        own = {name: str(value) for name, value in asdict(self).items()}
+        if unknown := values.keys() - own.keys():
+            raise unknown_setting(min(unknown), own)
+        return self.read({**own, **values})
+
+
+@dataclass
+class DecoderTwin(Twin[StepSettings]):
+    trial_s = 45
+    rehearsal_s = 20
+    search_s = 14
+
+    limits: LengthLimits
+    base: StepSettings
+    kv_tokens: int
+    chunk_lanes: int
+    streams: bool = True
+    # A row for each step seen: its seconds, then its shape.
+    steps: list[list[float]] = field(default_factory=list)
+    transports_s: list[float] = field(default_factory=list)
+    cost: StepCost | None = None
+
+    def candidates(self, previous: StepSettings, mix: Mix, *, may_lower: bool = False) -> list[StepSettings]:
+        grid = [
+            StepSettings(self.base.policy, cap, tokens)
+            for tokens in STEP_BUDGETS
+            for cap in RUNNING_CAPS
+            if cap <= tokens
+        ]
+        return list(dict.fromkeys([self.base, previous, *grid]))
+
+    def unbatched(self, settings: StepSettings) -> StepSettings:
+        return StepSettings(settings.policy, 1, max(STEP_BUDGETS))
+
+    def rule_of_thumb(self, mix: Mix) -> StepSettings:
+        return replace(self.base, max_running_requests=max(rule_of_thumb_rows(mix)))
+
+    def family(self, settings: StepSettings) -> int:
+        return settings.step_token_budget
+
+    def shares_costs(self, one: StepSettings, other: StepSettings) -> bool:
+        return True
+
+    def simulate(self, settings: StepSettings, schedule: Schedule, mix: Mix) -> Timings:
+        assert self.cost
+        limits = StepLimits(
+            settings.max_running_requests, settings.step_token_budget, self.kv_tokens, self.chunk_lanes
+        )
+        return simulate_steps(schedule, limits, POLICIES[settings.policy], self.cost, _urgencies(mix))
+
+    def learn(self, settings: StepSettings, schedule: Schedule, run: Run, mix: Mix) -> None:
+        self.record(run)
+
+    def record(self, run: Run) -> None:
+        """Refits the cost model to the steps seen so far."""
+        # Of a step's several reports, the longest is the whole of it.
+        steps = {step[0]: step for step in sorted(step for outcome in run.outcomes for step in outcome.steps)}
+        self.steps = [*self.steps, *(step[1:] for step in steps.values())][-_MOST_STEPS_KEPT:]
+        first_step = min(steps, default=None)
+        if first := next((o for o in run.outcomes if o.steps and o.steps[0][0] == first_step), None):
+            # It met an idle engine, so whatever of its wait was not prefill was transport.
+            self.transports_s.append(max(0.0, first.first_output_s - first.prefill_s))
+        table = np.array(self.steps)
+        self.cost = StepCost.fit(table[:, 0], table[:, 1:], float(np.median(self.transports_s or [0])))
+
+
+def _urgencies(mix: Mix) -> list[Urgency]:
+    """As the gateway tells them to the engine."""
+    urgencies = []
+    for each in mix.classes:
+        above_s = (other.targets.first_output_s for other in mix.classes if other.priority < each.priority)
+        longest_step_s = STEP_SHARE_OF_TTFT * min(above_s, default=math.inf)
+        urgencies.append(
+            Urgency(
+                each.priority, each.targets.first_output_s, each.targets.tpot_s or math.inf, longest_step_s
+            )
+        )
+    return urgencies

@@ -1,0 +1,68 @@
+"""What a user asks to have tuned, swept or simulated, by the command or over gRPC."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from control_plane.errors import BadInput
+from control_plane.spec.input_data import InputData
+from control_plane.spec.mix import Agreements
+from control_plane.spec.workload import Workload
+from control_plane.triton.repository import Repository
+
+DEFAULT_BUDGET_S = 360.0
+LEAST_BUDGET_S = 10.0
+DEFAULT_DURATION_S = 30.0
+DEFAULT_LOAD_TIMEOUT_S = 120.0
+MOST_DURATION_S = 3600.0
+MOST_RATE_RPS = 100_000
+MOST_CONCURRENCY = 10_000
+MOST_POINTS = 1000
+
+
+@dataclass(frozen=True)
+class Order:
+    agreements: Agreements
+    workload: Workload = field(default_factory=Workload)
+    models: tuple[str, ...] = ()
+    # With `triton`, it may be None. It then only supplies tokenizers, and takes the results.
+    repository: Repository | None = None
+    # A running server's gRPC address. Without it, one is started.
+    triton: str | None = None
+    triton_metrics: str | None = None
+    triton_binary: Path | None = None
+    config_name: str | None = None
+    input_data: InputData | None = None
+    # Where results go, a folder for each model. Default: the repository, else `headway-results`.
+    output: Path | None = None
+    seed: int | None = None
+    fresh: bool = False  # ignores stored profiles and interrupted runs
+    lower_max_batch_size: bool = False
+    load_timeout_s: float = DEFAULT_LOAD_TIMEOUT_S
+
+    @property
+    def name(self) -> str:
+        return self.config_name or self.agreements.name
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A sweep runs each combination of `settings` at each rate and each concurrency."""
+
+    rates_rps: tuple[float, ...] = ()
+    concurrencies: tuple[int, ...] = ()
+    settings: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    duration_s: float = DEFAULT_DURATION_S
+    bare: bool = False  # straight to Triton, with no gateway
+
+    def __post_init__(self) -> None:
+        if not all(0 < rate_rps <= MOST_RATE_RPS for rate_rps in self.rates_rps):
+            raise BadInput(f"a rate must be above 0 and at most {MOST_RATE_RPS:,} requests a second")
+        if not all(0 < callers <= MOST_CONCURRENCY for callers in self.concurrencies):
+            raise BadInput(f"a concurrency must be from 1 to {MOST_CONCURRENCY:,}")
+        if not 0 < self.duration_s <= MOST_DURATION_S:
+            raise BadInput("a sweep's duration must be above 0 and at most 1h")
+        points = max(1, len(self.rates_rps) + len(self.concurrencies))
+        for values in self.settings.values():
+            points *= len(values)
+        if not 0 < points <= MOST_POINTS:
+            raise BadInput(f"a sweep must have from 1 to {MOST_POINTS:,} points, not {points:,}")

@@ -1,0 +1,33 @@
+"""Writes the configs that a tune has proven, with a record of how they were measured."""
+
+from pathlib import Path
+
+from control_plane.files import write_atomically
+from control_plane.triton.configs import ModelConfig, config_text, set_parameters
+from control_plane.triton.provenance import provenance, without_provenance
+from control_plane.tuning.result import Trial
+from control_plane.tuning.settings import Settings
+from control_plane.tuning.subject import Subject
+
+
+def write_configs(subject: Subject[Settings], settings: Settings, proof: Trial) -> Path:
+    job = subject.job
+    source = "the running server's config" if job.order.triton else "config.pbtxt"
+    for model, config in subject.configs(settings).items():
+        facts = provenance(job.repository, model, subject.triton_version) | {"tuned_hardware": job.hardware}
+        set_parameters(config, tuned_sla=job.order.agreements.name, **facts)
+        if model == job.model:
+            set_parameters(config, tuned_goodput_rps=f"{proof.rate_rps:.4g}", tuned_requests=proof.requests)
+        header = f"# Written by 'headway tune' from {source}, for {subject.mix}.\n"
+        write_atomically(job.tuned_path(model), header + config_text(config))
+    return job.tuned_path(job.model)
+
+
+def config_texts(subject: Subject[Settings], settings: Settings) -> dict[str, tuple[str, str]]:
+    """By model, before and after. For use before the earlier configs are replaced."""
+
+    def text(config: ModelConfig) -> str:
+        return config_text(without_provenance(config))
+
+    before = subject.parts.written | subject.earlier_configs()
+    return {model: (text(before[model]), text(config)) for model, config in subject.configs(settings).items()}
