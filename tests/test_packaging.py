@@ -16,5 +16,8 @@ def test_a_wheel_lays_out_the_bundled_models_and_holds_no_weights(tmp_path):
     script = "from control_plane.triton import repository as r\n"
     script += "print(r.bundled_root(), *r.Repository.open(None).models())"
     listed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path / "site", text=True).split()
-    assert listed == [str(tmp_path / "site/control_plane/bundled"), "chat", "embed", "embed_encoder"]
-    assert (tmp_path / "site/model_repository/embed/1/model.py").is_file()
+    callers = ["embed", "rerank", "transcribe"]
+    models = sorted(["chat", *callers, *(f"{model}_encoder" for model in callers)])
+    assert listed == [str(tmp_path / "site/control_plane/bundled"), *models]
+    for model in callers:
+        assert (tmp_path / "site/model_repository" / model / "1/model.py").is_file()

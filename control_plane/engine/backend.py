@@ -60,3 +60,8 @@ def error_response(error: Exception) -> Any:
     # A message may quote a client's text, which need not be valid Unicode.
     message = str(error).encode(errors="backslashreplace").decode()
     return pb_utils.InferenceResponse(error=pb_utils.TritonError(message, code))
+
+
+def row_name(noun: str, index: int, rows: int) -> str:
+    """What a message calls one row of a request."""
+    return f"{noun} {index}" if rows > 1 else f"the {noun}"

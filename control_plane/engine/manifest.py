@@ -11,6 +11,9 @@ FORMAT = 1
 MANIFEST_FILE = "export.json"
 ONNX_FILE = "model.onnx"
 TOKENIZER_FILE = "tokenizer.json"
+LABELS_FILE = "labels.txt"
+
+Kind = Literal["decoder", "encoder", "reranker", "transcriber", "image_classifier"]
 
 
 @dataclass(frozen=True)
@@ -28,16 +31,54 @@ class DecoderShape:
 
 
 @dataclass(frozen=True)
+class WhisperShape:
+    layers: int  # of the decoder
+    heads: int
+    head_size: int
+    window_samples: int  # what the encoder hears at once
+    # If there are languages, the token of one goes after the first.
+    prompt_ids: list[int]
+    language_ids: dict[str, int]  # empty for an English-only checkpoint
+    default_language: str | None  # None means that it is detected
+    eos_token_ids: list[int]
+    suppressed_ids: list[int]
+    suppressed_first_ids: list[int]
+
+    @property
+    def prompt_tokens(self) -> int:
+        return len(self.prompt_ids) + bool(self.language_ids)
+
+
+@dataclass(frozen=True)
+class ImageShape:
+    channels: int
+    height: int
+    width: int
+    labels: int
+
+    @property
+    def pixel_dims(self) -> list[int]:
+        return [self.channels, self.height, self.width]
+
+
+_SHAPES = {"decoder": DecoderShape, "whisper": WhisperShape, "image": ImageShape}
+
+
+@dataclass(frozen=True)
 class Manifest:
-    kind: Literal["decoder", "encoder"]
+    kind: Kind
     checkpoint: str
     precision: str
-    max_tokens: int
+    max_tokens: int  # 0 for a model without text
     fingerprint: str  # of the weights, so that a tuned config can tell when they change
     decoder: DecoderShape | None = None
+    whisper: WhisperShape | None = None
+    image: ImageShape | None = None
 
     def write(self, folder: Path) -> None:
-        (folder / MANIFEST_FILE).write_text(json.dumps({"format": FORMAT, **asdict(self)}, indent=2) + "\n")
+        # Every reader of format 1 needs `decoder`, and refuses a key that it does not know.
+        fields = {key: value for key, value in asdict(self).items() if value is not None or key == "decoder"}
+        (folder / MANIFEST_FILE).write_text(json.dumps({"format": FORMAT, **fields}, indent=2) + "\n")
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
@@ -48,7 +89,7 @@ class Manifest:
                 raise HeadwayError(
                     f"{path} was written by a newer Headway: upgrade, or export the model again"
                 )
-            decoder = fields.pop("decoder")
-            return cls(**fields, decoder=decoder and DecoderShape(**decoder))
+            shapes = {key: shape(**fields[key]) for key, shape in _SHAPES.items() if fields.get(key)}
+            return cls(**fields | shapes)
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise HeadwayError(f"{path} is missing or damaged ({error}): run 'headway export'") from None

@@ -12,6 +12,7 @@ from control_plane.scheduling.steps import slots_for
 from control_plane.spec.units import parse_size_bytes
 
 MEMORY_HEADROOM = 0.2
+MAX_AUDIO_BYTES = 25 * 2**20
 
 
 def parameters_of(config: dict[str, Any]) -> dict[str, str]:
@@ -25,6 +26,10 @@ def whole_number(parameters: dict[str, str], key: str, default: int, low: int, h
             f"the parameter {key} must be a whole number from {low} to {high}, not {brief(written)}"
         )
     return int(written)
+
+
+def truncates(parameters: dict[str, str]) -> bool:
+    return parameters.get("truncate", "false").lower() == "true"
 
 
 def thread_count(parameters: dict[str, str]) -> int:

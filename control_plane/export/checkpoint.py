@@ -8,7 +8,7 @@ from typing import Any
 import huggingface_hub
 import transformers
 
-from control_plane.engine.manifest import ONNX_FILE, TOKENIZER_FILE
+from control_plane.engine.manifest import TOKENIZER_FILE
 from control_plane.errors import BadInput, HeadwayError
 
 # Settings, tokenizer and weights; not the copies in other formats that many repositories carry.
@@ -63,6 +63,13 @@ def load_weights(auto_class: Any, source: Path, **options: Any) -> Any:
     return model.eval()
 
 
+def token_limit(model: Any, tokenizer: Any) -> int:
+    # RoBERTa's positions begin after its padding index.
+    padding_index = getattr(getattr(model.base_model, "embeddings", None), "padding_idx", None)
+    positions = model.config.max_position_embeddings - (0 if padding_index is None else padding_index + 1)
+    return int(min(positions, tokenizer.model_max_length))
+
+
 def save_tokenizer(source: Path, folder: Path) -> Any:
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
     if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.all_special_ids):
@@ -75,8 +82,9 @@ def save_tokenizer(source: Path, folder: Path) -> Any:
 
 
 def fingerprint(folder: Path) -> str:
+    """Of every graph, with its weights."""
     digest = hashlib.sha256()
-    for path in sorted(folder.glob(f"{ONNX_FILE}*")):
+    for path in sorted(folder.glob("*.onnx*")):
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()[:16]

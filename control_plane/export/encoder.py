@@ -10,7 +10,7 @@ import transformers
 from control_plane.engine.manifest import ONNX_FILE, Manifest
 from control_plane.engine.session import open_session
 from control_plane.errors import BadInput, HeadwayError
-from control_plane.export.checkpoint import fingerprint, load_weights, read_json, save_tokenizer
+from control_plane.export.checkpoint import fingerprint, load_weights, read_json, save_tokenizer, token_limit
 
 MIN_COSINE = 0.99999
 _POOLING_KEYS = {"pooling_mode_mean_tokens": "mean", "pooling_mode_cls_token": "cls"}
@@ -54,10 +54,7 @@ def export_encoder(checkpoint: str, source: Path, folder: Path) -> str:
     tokenizer = save_tokenizer(source, folder)
     encoder = load_weights(transformers.AutoModel, source, attn_implementation="eager")
     model = _Pooled(encoder, *_pooling_of(source)).eval()
-    # RoBERTa's positions begin after its padding index.
-    padding_index = getattr(getattr(encoder, "embeddings", None), "padding_idx", None)
-    positions = encoder.config.max_position_embeddings - (0 if padding_index is None else padding_index + 1)
-    max_tokens = min(positions, tokenizer.model_max_length)
+    max_tokens = token_limit(encoder, tokenizer)
 
     def batch(lengths: list[int]) -> tuple[Any, Any]:
         mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long()

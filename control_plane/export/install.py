@@ -10,13 +10,20 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from control_plane.engine.manifest import Manifest
+from control_plane.engine.manifest import ImageShape, Kind, Manifest
 from control_plane.errors import BadInput, HeadwayError
 from control_plane.files import replace_directory
-from control_plane.triton.configs import Engine, engine_of, parameter
+from control_plane.triton.configs import Engine, ModelConfig, engine_of, parameter
 from control_plane.triton.repository import Repository
 
 Progress = Callable[[str], None]
+_ENGINES: dict[Kind, Engine] = {
+    "decoder": Engine.DECODER,
+    "encoder": Engine.EMBEDDER,
+    "reranker": Engine.RERANKER,
+    "transcriber": Engine.TRANSCRIBER,
+    "image_classifier": Engine.IMAGE_CLASSIFIER,
+}
 
 
 def export_missing(repository: Repository, models: Iterable[str], progress: Progress) -> None:
@@ -46,16 +53,30 @@ def _export(repository: Repository, model: str, checkpoint: str, draft: Path, pr
             f"'{model}' is not a model that Headway exports, so it is left alone: use another --name"
         )
     progress(f"{model}: exporting {checkpoint}")
-    wanted_kind = [] if engine is None else ["decoder" if engine is Engine.DECODER else "encoder"]
+    wanted_kind = [kind for kind, its_engine in _ENGINES.items() if its_engine is engine]
     check = _run_worker(checkpoint, str(draft), *wanted_kind)
-    if not exists:
-        is_decoder = Manifest.read(draft).kind == "decoder"
-        repository.add_model(model, Engine.DECODER if is_decoder else Engine.EMBEDDER, checkpoint)
+    manifest = Manifest.read(draft)
+    if manifest.image and exists:
+        _refuse_other_shape(model, repository.config(model), manifest.image, checkpoint)
+    elif manifest.image:
+        repository.add_classifier(model, manifest.image, checkpoint)
+    elif not exists:
+        repository.add_model(model, _ENGINES[manifest.kind], checkpoint)
     target = repository.weights_folder(model)
     for code in target.glob("*.py"):
         shutil.copy(code, draft)
     replace_directory(draft, target)
     progress(f"{model}: exported, {check}")
+
+
+def _refuse_other_shape(model: str, config: ModelConfig, shape: ImageShape, checkpoint: str) -> None:
+    """Its clients and its tuned configs rely on the shape, and its config is never rewritten."""
+    declared = [list(tensor.dims) for tensor in (*config.input, *config.output)]
+    if declared != [shape.pixel_dims, [shape.labels]]:
+        raise BadInput(
+            f"cannot export {checkpoint}: its shapes are {shape.pixel_dims} -> [{shape.labels}], but those "
+            f"of '{model}' are {' -> '.join(map(str, declared))}: use another --name"
+        )
 
 
 def _run_worker(checkpoint: str, *arguments: str) -> str:

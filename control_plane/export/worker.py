@@ -7,35 +7,77 @@ output is the outcome, as JSON.
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
 from control_plane.errors import BadInput, HeadwayError
 from control_plane.machine import die_with_parent
+
+_DESCRIPTIONS = {
+    "decoder": "a text decoder",
+    "encoder": "a text encoder",
+    "reranker": "a reranker",
+    "transcriber": "a speech model",
+    "image_classifier": "an image classifier",
+}
 
 
 def export(checkpoint: str, folder: Path, wanted_kind: str | None) -> str:
     import transformers
 
     from control_plane.export.checkpoint import fetch
-    from control_plane.export.decoder import export_decoder, refuse_unsupported
+    from control_plane.export.decoder import export_decoder
     from control_plane.export.encoder import export_encoder
+    from control_plane.export.image_classifier import export_image_classifier
+    from control_plane.export.reranker import export_reranker
+    from control_plane.export.transcriber import export_transcriber
 
-    config = transformers.AutoConfig.from_pretrained(
-        fetch(checkpoint, weights=False), trust_remote_code=False
+    kind = _kind_of(
+        transformers.AutoConfig.from_pretrained(fetch(checkpoint, weights=False), trust_remote_code=False)
     )
-    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not config.is_encoder_decoder
-    if not is_encoder:
-        refuse_unsupported(config)
-    elif heads := [
-        name for name in config.architectures or [] if name.endswith(("Classification", "Answering"))
-    ]:
-        raise BadInput(f"{heads[0]} is not supported: use an embedding model or a Llama checkpoint")
-    kind = "encoder" if is_encoder else "decoder"
-    if wanted_kind not in (None, kind):
+    if wanted_kind and wanted_kind != kind:
         raise BadInput(
-            f"it is a text {kind}, but the model it would replace is a text {wanted_kind}: use another --name"
+            f"it is {_DESCRIPTIONS[kind]}, but the model it would replace is {_DESCRIPTIONS[wanted_kind]}: "
+            "use another --name"
         )
-    source = fetch(checkpoint, weights=True)
-    return (export_encoder if is_encoder else export_decoder)(checkpoint, source, folder)
+    exporters = {
+        "decoder": export_decoder,
+        "encoder": export_encoder,
+        "reranker": export_reranker,
+        "transcriber": export_transcriber,
+        "image_classifier": export_image_classifier,
+    }
+    return exporters[kind](checkpoint, fetch(checkpoint, weights=True), folder)
+
+
+def _kind_of(config: Any) -> str:
+    """Refuses what is not supported, before any weights are downloaded."""
+    import transformers
+
+    from control_plane.export.decoder import refuse_unsupported
+
+    head = next(iter(config.architectures or []), "")
+    if config.model_type == "timm_wrapper":
+        raise BadInput("timm checkpoints are not supported: use one made for transformers")
+    if head.endswith("ForSequenceClassification"):
+        if config.num_labels != 1:
+            raise BadInput(f"{head} with {config.num_labels} labels is not supported: a reranker has one")
+        return "reranker"
+    if "ForImageClassification" in head:
+        return "image_classifier"
+    if head.endswith(("Classification", "Answering")):
+        raise BadInput(
+            f"{head} is not supported: use an embedder, a reranker, an image classifier, Whisper or Llama"
+        )
+    if config.model_type == "whisper":
+        return "transcriber"
+    if type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
+        if head:
+            raise BadInput(f"{head} has no labels: use a checkpoint that is made for image classification")
+        return "image_classifier"
+    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not config.is_encoder_decoder:
+        return "encoder"
+    refuse_unsupported(config)
+    return "decoder"
 
 
 def main(checkpoint: str, folder: str, wanted_kind: str | None = None) -> None:

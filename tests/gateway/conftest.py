@@ -44,7 +44,7 @@ def backend(tiny_repository, tmp_path_factory):
     (root / "chain/1").mkdir(parents=True)
     (root / "chain/config.pbtxt").write_text(ENSEMBLE)
     with TritonServer(root) as server, ThreadPoolExecutor(2) as pool:
-        list(pool.map(server.load, set(Repository(root).models()) - {"chain"}))
+        list(pool.map(server.load, set(Repository(root).ready_models(print)) - {"chain"}))
         server.load("chain")
         server.root = root
         yield server

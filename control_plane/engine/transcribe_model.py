@@ -1,0 +1,89 @@
+"""`transcribe` as Triton sees it: decodes a batch of audio files, and runs their chunks together."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as pb_utils
+from tokenizers import Tokenizer
+
+from control_plane.engine.audio import Samples, cut_at_pauses, decode_audio, log_mel
+from control_plane.engine.backend import LoadedModel, error_response, input_array, row_name
+from control_plane.engine.encoder_client import EncoderClient
+from control_plane.engine.manifest import TOKENIZER_FILE, Manifest
+from control_plane.engine.settings import thread_count, whole_number
+from control_plane.engine.whisper import MEL_FILTERS_FILE, Options, WhisperDecoder
+from control_plane.errors import BadInput, HeadwayError
+
+# Whisper now and then writes one although it is told not to, and its tokenizer takes them for text.
+_TIMESTAMP = re.compile(r"<\|\d+\.\d+\|>")
+
+
+@dataclass
+class _Job:
+    request: Any
+    texts: list[str] = field(default_factory=list)  # one for each row
+    error: Exception | None = None
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    job: _Job
+    row: int
+    samples: Samples
+    options: Options
+
+
+class TranscribeModel:
+    def initialize(self, arguments: dict[str, str]) -> None:
+        model = LoadedModel.from_arguments(arguments)
+        self._encoder = EncoderClient(model, 8)
+        self._max_audio_s = whole_number(model.parameters, "max_audio_seconds", 1800, 1, 86_400)
+        folder = self._encoder.folder
+        manifest = Manifest.read(folder)
+        if manifest.whisper is None:
+            raise HeadwayError(f"{folder} does not hold a speech model: run 'headway export'")
+        self._shape, self._context_tokens = manifest.whisper, manifest.max_tokens
+        self._filters = np.load(folder / MEL_FILTERS_FILE)
+        self._tokenizer = Tokenizer.from_file(str(folder / TOKENIZER_FILE))
+        self._decoder = WhisperDecoder(folder, self._shape, thread_count(model.parameters))
+
+    def execute(self, requests: list[Any]) -> list[Any]:
+        jobs = [_Job(request) for request in requests]
+        # A file is decoded only when its turn comes, so that a batch of long ones is never in memory.
+        chunks = (chunk for job in jobs for chunk in self._chunks(job))
+        while group := list(itertools.islice(chunks, self._encoder.max_rows)):
+            self._transcribe(group)
+        return [error_response(job.error) if job.error else _response(job.texts) for job in jobs]
+
+    def _chunks(self, job: _Job) -> Iterator[_Chunk]:
+        try:
+            options = Options.read(json.loads(job.request.parameters()), self._shape, self._context_tokens)
+            files = input_array(job.request, "audio").ravel()
+            job.texts = [""] * len(files)
+            for row, encoded in enumerate(files):
+                samples = decode_audio(encoded, row_name("audio file", row, len(files)), self._max_audio_s)
+                for chunk in cut_at_pauses(samples, self._shape.window_samples):
+                    if job.request.is_cancelled():
+                        job.error = HeadwayError("the request was cancelled")
+                        return
+                    yield _Chunk(job, row, chunk, options)
+        except BadInput as error:
+            job.error = error
+
+    def _transcribe(self, chunks: list[_Chunk]) -> None:
+        features = [log_mel(chunk.samples, self._shape.window_samples, self._filters) for chunk in chunks]
+        states = self._encoder.run({"input_features": np.stack(features)}, "hidden_states")
+        sequences = self._decoder.transcribe(states, [chunk.options for chunk in chunks])
+        for chunk, tokens in zip(chunks, sequences, strict=True):
+            # In languages that put spaces between words, a chunk's text begins with one.
+            chunk.job.texts[chunk.row] += self._tokenizer.decode(tokens[self._shape.prompt_tokens :])
+
+
+def _response(texts: list[str]) -> Any:
+    rows = [[_TIMESTAMP.sub("", text).strip().encode()] for text in texts]
+    return pb_utils.InferenceResponse([pb_utils.Tensor("text", np.array(rows, object))])

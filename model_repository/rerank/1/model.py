@@ -1,0 +1,5 @@
+from control_plane.engine.rerank_model import RerankModel
+
+
+class TritonPythonModel(RerankModel):
+    pass
