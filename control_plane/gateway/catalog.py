@@ -11,7 +11,7 @@ from pathlib import Path
 import grpc
 
 from control_plane.engine.manifest import MANIFEST_FILE, Manifest
-from control_plane.engine.settings import DecoderSettings
+from control_plane.engine.settings import DecoderSettings, truncates
 from control_plane.errors import HeadwayError, brief, suggest
 from control_plane.gateway.errors import Invalid, NotFound, Unavailable, as_request_error, from_triton
 from control_plane.gateway.model_info import ModelInfo
@@ -134,28 +134,29 @@ class Catalog:
         if earlier and earlier.info == info and earlier.loaded and reloaded not in (info.name, *info.needs):
             return
         self._outdate(info.name)
-        file = self._config.file
-        capacity = info.capacity(file.model(info.name).max_in_flight)
-        if earlier and (earlier.turnstile.gate.capacity, earlier.info.may_stall) == (
-            capacity,
-            info.may_stall,
-        ):
-            turnstile = earlier.turnstile
-        else:
-            # Whoever waits in an earlier queue is still served from it.
-            limits = QueueLimits(file.limits.queue_requests, file.limits.queue_size, len(file.tenants) > 1)
-            turnstile = Turnstile(info.name, Gate(capacity, limits), may_stall=info.may_stall)
         codec, context_tokens = await asyncio.to_thread(self._read_text_facts, info)
         self.models[info.name] = Model(
-            info, turnstile, codec, context_tokens, self._sequences[info.state_holder]
+            info, self._turnstile(info, earlier), codec, context_tokens, self._sequences[info.state_holder]
         )
+
+    def _turnstile(self, info: ModelInfo, earlier: Model | None) -> Turnstile:
+        file = self._config.file
+        capacity = info.capacity(file.model(info.name).max_in_flight)
+        if earlier and (gate := earlier.turnstile.gate).capacity == capacity:
+            # A gate's forecasts were learnt under its config. A busy one stays, for its count of rows.
+            stale = earlier.info != info and not (gate.queued or gate.rows_in_flight)
+            if earlier.info.may_stall == info.may_stall and not stale:
+                return earlier.turnstile
+        # Whoever waits in an earlier queue is still served from it.
+        limits = QueueLimits(file.limits.queue_requests, file.limits.queue_size, len(file.tenants) > 1)
+        return Turnstile(info.name, Gate(capacity, limits), may_stall=info.may_stall)
 
     def _read_text_facts(self, info: ModelInfo) -> tuple[TextCodec | None, int | None]:
         source = self._config.file.model(info.name).tokenizer
         limits = []
         if self._repository:
             exported = self._repository / (parameter(info.config, "encoder") or info.name) / "1"
-            if (info.is_llm or info.is_embedder) and (exported / MANIFEST_FILE).exists():
+            if info.reads_text and (exported / MANIFEST_FILE).exists():
                 source = source or str(exported)
                 limits.append(Manifest.read(exported).max_tokens)
         if info.is_own_decoder:
@@ -167,9 +168,10 @@ class Catalog:
                 ]
                 limits.append(int(total))
         codec = None
-        if source := source or parameter(info.config, "checkpoint"):
+        if source := source or (parameter(info.config, "checkpoint") if info.reads_text else ""):
             try:
                 codec = TextCodec.find(source, self._config.folder)
             except HeadwayError as error:
                 _log.warning("%s: %s", info.name, error)
-        return codec, min(filter(None, limits), default=None) if info.is_llm else None
+        limited = info.is_llm or (info.is_reranker and not truncates(parameters(info.config)))
+        return codec, min(filter(None, limits), default=None) if limited else None

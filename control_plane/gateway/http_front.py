@@ -8,7 +8,7 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp
 
 from control_plane.errors import brief
-from control_plane.gateway import control_http, kserve_http, openai_http
+from control_plane.gateway import control_http, kserve_http, openai_http, rerank_http, transcription_http
 from control_plane.gateway.errors import NotFound
 from control_plane.gateway.http_exchange import Endpoint, Exchange, Uploads
 from control_plane.gateway.pipeline import Pipeline
@@ -26,6 +26,8 @@ def http_app(pipeline: Pipeline) -> ASGIApp:
         ("POST", "/v1/chat/completions", openai_http.chat),
         ("POST", "/v1/completions", openai_http.completions),
         ("POST", "/v1/embeddings", openai_http.embeddings),
+        ("POST", "/v1/rerank", rerank_http.rerank),
+        ("POST", "/v1/audio/transcriptions", transcription_http.transcriptions),
         ("GET", "/v1/models", openai_http.models),
         ("GET", "/v1/models/{model}", openai_http.models),
         ("GET", "/metrics", partial(_metrics, with_tritons=False)),

@@ -12,10 +12,10 @@ from control_plane.errors import brief, suggest
 from control_plane.gateway.errors import Invalid
 from control_plane.gateway.tensors import InferRequest
 from control_plane.scheduling.gate import Capacity, batcher_in_flight, decoder_in_flight
+from control_plane.triton import queue_policy
 from control_plane.triton.configs import Engine, ModelConfig, engine_of, instance_count, parameter, parameters
 
 IN_FLIGHT_PARAMETER = "max_in_flight"
-QUEUE_POLICY_PARAMETER = "gateway_queue_policy"
 # A decoupled model queues inside itself, where its config says nothing. This is vLLM's default cap.
 _DECOUPLED_IN_FLIGHT = 256
 
@@ -73,11 +73,30 @@ class ModelInfo:
 
     @cached_property
     def is_embedder(self) -> bool:
-        return "text" in self.inputs and any(output.name == "embedding" for output in self.config.output)
+        return self._has_tensors({"text"}, "embedding")
+
+    @cached_property
+    def is_reranker(self) -> bool:
+        return self._has_tensors({"query", "document"}, "score")
+
+    @cached_property
+    def is_transcriber(self) -> bool:
+        return self._has_tensors({"audio"}, "text")
+
+    @cached_property
+    def reads_text(self) -> bool:
+        return self.is_llm or self.is_embedder or self.is_reranker
+
+    def _has_tensors(self, inputs: set[str], output: str) -> bool:
+        return inputs <= self.inputs.keys() and any(each.name == output for each in self.config.output)
 
     @cached_property
     def may_stall(self) -> bool:
-        return has_queue_policy(self.config)
+        return queue_policy.may_stall(self.config)
+
+    @cached_property
+    def follows_classes(self) -> bool:
+        return queue_policy.follows_classes(self.config)
 
     @cached_property
     def merges_rows(self) -> bool:
@@ -104,7 +123,7 @@ class ModelInfo:
     @cached_property
     def _queue_policy(self) -> Any:
         policy = self.config.dynamic_batching.default_queue_policy
-        moved = parameter(self.config, QUEUE_POLICY_PARAMETER)
+        moved = parameter(self.config, queue_policy.MOVED_POLICY_PARAMETER)
         return text_format.Parse(moved, type(policy)()) if moved else policy
 
     def queue_timeout_s(self, request: InferRequest) -> float | None:
@@ -160,15 +179,3 @@ class ModelInfo:
             limit = self.config.max_batch_size
             raise Invalid(f"the batch size must be from 1 to {limit} for '{self.name}', not {rows}")
         return rows
-
-
-def has_queue_policy(config: ModelConfig) -> bool:
-    """With any of these, Triton's batcher can sleep for half a second while work is queued."""
-    batching = config.dynamic_batching
-    policy = batching.default_queue_policy
-    return bool(
-        batching.priority_levels
-        or policy.max_queue_size
-        or policy.default_timeout_microseconds
-        or policy.allow_timeout_override
-    )

@@ -13,7 +13,15 @@ from control_plane.gateway import json_tensors, openai_work, tensors
 from control_plane.gateway.errors import Invalid, NotFound, RequestError
 from control_plane.gateway.flight import Reply
 from control_plane.gateway.http_exchange import Exchange, parse_json_object, to_json
-from control_plane.gateway.openai_requests import Body, Chat, Completion, Embeddings, Generation, read_body
+from control_plane.gateway.openai_requests import (
+    BaseBody,
+    Body,
+    Chat,
+    Completion,
+    Embeddings,
+    Generation,
+    read_body,
+)
 from control_plane.gateway.work import Builder, Event
 
 Json = dict[str, Any]
@@ -43,31 +51,31 @@ async def models(exchange: Exchange) -> None:
 
 
 async def chat(exchange: Exchange) -> None:
-    body = await _read(exchange, Chat)
+    body = await read(exchange, Chat)
     truncation = exchange.headers.get("x-headway-truncation", body.truncation)
     if truncation not in ("auto", "disabled"):
         raise Invalid(f"x-headway-truncation must be auto or disabled, not {brief(truncation)}")
-    with await _submit(exchange, body, partial(openai_work.chat_work, body, truncation == "auto")) as reply:
+    with await submit(exchange, body, partial(openai_work.chat_work, body, truncation == "auto")) as reply:
         await _Answer(body, reply, [""] * body.n, is_chat=True).send(exchange)
 
 
 async def completions(exchange: Exchange) -> None:
-    body = await _read(exchange, Completion)
+    body = await read(exchange, Completion)
     echoes = [""] * len(body.prompt)
     if body.echo:
         model = await exchange.pipeline.model(body.model)
         echoes = [
             each if isinstance(each, str) else model.required_codec.decode(each) for each in body.prompt
         ]
-    with await _submit(exchange, body, partial(openai_work.completion_work, body)) as reply:
+    with await submit(exchange, body, partial(openai_work.completion_work, body)) as reply:
         await _Answer(body, reply, [echo for echo in echoes for _ in range(body.n)], is_chat=False).send(
             exchange
         )
 
 
 async def embeddings(exchange: Exchange) -> None:
-    body = await _read(exchange, Embeddings)
-    with await _submit(exchange, body, partial(openai_work.embedding_work, body)) as reply:
+    body = await read(exchange, Embeddings)
+    with await submit(exchange, body, partial(openai_work.embedding_work, body)) as reply:
         events = await reply.collect()
     data: list[bytes] = []
     for event in sorted(events, key=lambda each: each.part):
@@ -90,12 +98,12 @@ async def embeddings(exchange: Exchange) -> None:
     await exchange.respond(b'%b,"data":[%b]}' % (head[:-1], b",".join(data)), headers=reply.headers)
 
 
-async def _read(exchange: Exchange, kind: type[Body]) -> Body:
+async def read(exchange: Exchange, kind: type[Body]) -> Body:
     exchange.authenticate()
     return read_body(kind, parse_json_object(await exchange.body()))
 
 
-async def _submit(exchange: Exchange, body: Generation | Embeddings, build: Builder) -> Reply:
+async def submit(exchange: Exchange, body: BaseBody, build: Builder) -> Reply:
     pipeline, tenant, caller = exchange.pipeline, exchange.tenant, None
     assert tenant
     exchange.counted = True

@@ -44,7 +44,7 @@ _IGNORED = frozenset(
 )
 
 
-class _Body(BaseModel):
+class BaseBody(BaseModel):
     model_config = ConfigDict(strict=True, frozen=True)
 
     model: str
@@ -69,7 +69,7 @@ class _StreamOptions(BaseModel):
     include_usage: bool | None = False
 
 
-class Generation(_Body):
+class Generation(BaseBody):
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
     top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
@@ -123,12 +123,12 @@ def _message(written: Any) -> Message:
     return message | ({"name": written["name"]} if isinstance(written.get("name"), str) else {})
 
 
-def _check_texts(texts: list[Any], name: str, copies: int = 1) -> None:
+def _check_texts(texts: list[Any], name: str, copies: int = 1, counted: str = "in all its choices") -> None:
     """Each is a string, or a list of token ids."""
     size = sum(len(text) if isinstance(text, str) else BYTES_A_TOKEN * len(text) for text in texts)
     if size * copies > MAX_TEXT_CHARACTERS:
         raise Invalid(
-            f"{name}, in all its choices, is longer than the limit of {MAX_TEXT_CHARACTERS:,} characters",
+            f"{name}, {counted}, is longer than the limit of {MAX_TEXT_CHARACTERS:,} characters",
             parameter=name,
         )
     for text in texts:
@@ -181,7 +181,7 @@ class Completion(Generation):
         return self
 
 
-class Embeddings(_Body):
+class Embeddings(BaseBody):
     input: Texts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
@@ -192,7 +192,53 @@ class Embeddings(_Body):
         return self
 
 
-Body = TypeVar("Body", bound=_Body)
+def _document(written: Any) -> str:
+    text = written["text"] if isinstance(written, dict) and written.keys() == {"text"} else written
+    if not isinstance(text, str):
+        raise ValueError('must be a string, or an object with only a "text"')
+    if not text:
+        raise ValueError("must not be empty")
+    return text
+
+
+class Rerank(BaseBody):
+    """Not OpenAI's own, but the shape that Cohere, Jina and vLLM share."""
+
+    query: Annotated[str, Field(min_length=1)]
+    documents: Annotated[
+        list[Annotated[str, BeforeValidator(_document)]], Field(min_length=1, max_length=MAX_INPUTS)
+    ]
+    top_n: Annotated[int, Field(ge=0)] = 0  # 0 means all
+    return_documents: bool = True
+
+    @model_validator(mode="after")
+    def _valid_text(self) -> Self:
+        texts = [self.query] * len(self.documents) + self.documents
+        _check_texts(texts, "documents", counted="with the query once for each")
+        return self
+
+
+class Transcription(BaseBody):
+    """The fields of a form, so all but the file are strings."""
+
+    file: bytes
+    language: str = ""
+    response_format: Literal["json", "text"] = "json"
+    temperature: str = "0"
+    stream: str = "false"
+
+    @model_validator(mode="after")
+    def _greedy_and_whole(self) -> Self:
+        if self.temperature.strip("0") not in ("", "."):
+            raise Invalid(
+                "a temperature other than 0 is not supported: leave it out", parameter="temperature"
+            )
+        if self.stream.lower() != "false":
+            raise Invalid("the option 'stream' is not supported: leave it out", parameter="stream")
+        return self
+
+
+Body = TypeVar("Body", bound=BaseBody)
 
 
 def read_body(kind: type[Body], written: dict[str, Any]) -> Body:

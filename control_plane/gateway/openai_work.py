@@ -2,14 +2,21 @@
 
 import json
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from control_plane.engine.sampling import DEFAULT_MAX_TOKENS
 from control_plane.gateway import tensors
 from control_plane.gateway.catalog import Model
-from control_plane.gateway.errors import Invalid
-from control_plane.gateway.openai_requests import Chat, Completion, Embeddings, Generation
-from control_plane.gateway.tokenizing import BYTES_A_TOKEN, Message, TextCodec
+from control_plane.gateway.errors import Invalid, TooLong
+from control_plane.gateway.openai_requests import (
+    Chat,
+    Completion,
+    Embeddings,
+    Generation,
+    Rerank,
+    Transcription,
+)
+from control_plane.gateway.tokenizing import BYTES_A_TOKEN, Message, Text, TextCodec, characters
 from control_plane.gateway.work import Part, Work, make_part, takes_ids
 
 # When turns are dropped for an answer of no stated length, this share of the context is kept free for it.
@@ -68,21 +75,54 @@ async def embedding_work(body: Embeddings, model: Model, _: Model) -> Work:
     if not all(isinstance(text, str) for text in body.input):
         # Clients that send ids make them with OpenAI's tokenizer, so they would mean other words here.
         raise Invalid("input as token ids is not supported for embeddings: send text", parameter="input")
-    counts = (
-        await model.codec.count(body.input)
-        if model.codec
-        else [1 + len(t) // BYTES_A_TOKEN for t in body.input]
-    )
-    parts = []
-    for start, end in _splits(counts, model):
-        texts = body.input[start:end]
-        request = tensors.new_request(info.name)
-        shape = [len(texts), *[1] * (len(info.inputs["text"].dims) - 1)]
-        tensors.add_input(
-            request, "text", "BYTES", shape, tensors.pack_strings(text.encode() for text in texts)
+    return Work(await _text_parts(model, await _count(model, body.input), text=body.input))
+
+
+async def rerank_work(body: Rerank, model: Model, _: Model) -> Work:
+    if not model.info.is_reranker:
+        raise Invalid(f"'{model.info.name}' is not a reranking model", parameter="model")
+    counts = await _count(model, [(body.query, document) for document in body.documents])
+    parts = await _text_parts(model, counts, query=[body.query] * len(counts), document=body.documents)
+    # The model would say so too, but knows a document only by its place in a part.
+    if model.codec and model.context_tokens and (longest := max(counts)) > model.context_tokens:
+        parts[0].too_long = TooLong(
+            f"document {counts.index(longest)} with the query has {longest} tokens, "
+            f"but the limit is {model.context_tokens}: split it",
+            parameter="documents",
         )
-        parts.append(await make_part(model, request, sum(counts[start:end])))
     return Work(parts)
+
+
+async def transcription_work(body: Transcription, model: Model, _: Model) -> Work:
+    if not model.info.is_transcriber:
+        raise Invalid(f"'{model.info.name}' is not a transcription model", parameter="model")
+    request = _string_request(model, {"audio": [body.file]})
+    if body.language:
+        request.parameters["language"].string_param = body.language
+    return Work([await make_part(model, request)])
+
+
+async def _count(model: Model, texts: Sequence[Text]) -> list[int]:
+    if model.codec:
+        return await model.codec.count(texts)
+    return [1 + characters(text) // BYTES_A_TOKEN for text in texts]
+
+
+async def _text_parts(model: Model, token_counts: list[int], **inputs: list[str]) -> list[Part]:
+    """Each input has a text for each count."""
+    parts = []
+    for start, end in _splits(token_counts, model):
+        rows = {name: [text.encode() for text in texts[start:end]] for name, texts in inputs.items()}
+        parts.append(await make_part(model, _string_request(model, rows), sum(token_counts[start:end])))
+    return parts
+
+
+def _string_request(model: Model, inputs: dict[str, list[bytes]]) -> tensors.InferRequest:
+    request = tensors.new_request(model.info.name)
+    for name, rows in inputs.items():
+        shape = [len(rows), *[1] * (len(model.info.inputs[name].dims) - 1)]
+        tensors.add_input(request, name, "BYTES", shape, tensors.pack_strings(rows))
+    return request
 
 
 def _splits(token_counts: list[int], model: Model) -> Iterator[tuple[int, int]]:

@@ -18,6 +18,7 @@ from control_plane.errors import HeadwayError
 from control_plane.gateway.errors import Invalid
 
 Message = dict[str, str]
+Text = str | tuple[str, str]  # or a pair, as a cross-encoder reads it
 BYTES_A_TOKEN = 4
 # Longer texts are tokenized off the event loop.
 _INLINE_CHARACTERS = 2000
@@ -67,7 +68,7 @@ class TextCodec:
                 f"give a hub name, or a folder with a {TOKENIZER_FILE}"
             ) from None
 
-    async def count(self, texts: Sequence[str]) -> list[int]:
+    async def count(self, texts: Sequence[Text]) -> list[int]:
         return [len(encoded) for encoded in await self._encode(self._tokenizer, texts, True)]
 
     def decode(self, tokens: list[int]) -> str:
@@ -122,11 +123,17 @@ class TextCodec:
         return tokenizer
 
     @staticmethod
-    async def _encode(tokenizer: Any, texts: Sequence[str], add_special_tokens: bool) -> list[Any]:
+    async def _encode(tokenizer: Any, texts: Sequence[Text], add_special_tokens: bool) -> list[Any]:
         def encode() -> list[Any]:
             return list(tokenizer.encode_batch_fast(list(texts), add_special_tokens=add_special_tokens))
 
-        return encode() if sum(map(len, texts)) <= _INLINE_CHARACTERS else await asyncio.to_thread(encode)
+        return (
+            encode() if sum(map(characters, texts)) <= _INLINE_CHARACTERS else await asyncio.to_thread(encode)
+        )
+
+
+def characters(text: Text) -> int:
+    return len(text) if isinstance(text, str) else sum(map(len, text))
 
 
 def _templates() -> jinja2.Environment:

@@ -154,7 +154,7 @@ async def make_part(model: Model, request: InferRequest, prompt_tokens: int | No
         await _cost_generation(model, part, prompt_tokens)
     else:
         part.deterministic = not (info.decoupled or info.stateful or uses_shared_memory(request))
-        if info.is_embedder and prompt_tokens is None:
+        if info.reads_text and prompt_tokens is None:
             part.prompt_tokens = max(rows, request.ByteSize() // BYTES_A_TOKEN - 8)
     if info.stateful:
         values = tensors.parameter_values(request.parameters)
