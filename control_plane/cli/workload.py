@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from control_plane.cli.common import JsonOption, print_json
+from control_plane.cli.groups import with_groups
 from control_plane.errors import BadInput, brief
 from control_plane.spec.trace_options import TraceOptions, flag
 from control_plane.spec.units import format_duration
@@ -46,22 +47,7 @@ MaxOutputTokensOption = Annotated[
 ]
 
 
-def trace_options(**options: object) -> TraceOptions:
-    for name, value in options.items():
-        try:
-            TraceOptions.from_mapping({name: value}, flag(name))
-        except BadInput as error:
-            raise BadInput(str(error).replace(f" {name}:", "", 1)) from None
-    return TraceOptions.model_validate(options)
-
-
-def workload(
-    file: Annotated[
-        Path, typer.Argument(metavar="FILE", help="A description, or a CSV or JSON Lines trace.")
-    ],
-    model: Annotated[
-        str | None, typer.Option(metavar="M", help="Only this model's requests, if the trace names models.")
-    ] = None,
+def trace_options(
     time_column: TimeColumnOption = None,
     prompt_column: PromptColumnOption = None,
     output_column: OutputColumnOption = None,
@@ -72,21 +58,29 @@ def workload(
     length_scale: LengthScaleOption = None,
     max_prompt_tokens: MaxPromptTokensOption = None,
     max_output_tokens: MaxOutputTokensOption = None,
+) -> TraceOptions:
+    options = dict(locals())
+    for name, value in options.items():
+        try:
+            TraceOptions.from_mapping({name: value}, flag(name))
+        except BadInput as error:
+            raise BadInput(str(error).replace(f" {name}:", "", 1)) from None
+    return TraceOptions.model_validate(options)
+
+
+@with_groups(options=trace_options)
+def workload(
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE", help="A description, or a CSV or JSON Lines trace.")
+    ],
+    model: Annotated[
+        str | None, typer.Option(metavar="M", help="Only this model's requests, if the trace names models.")
+    ] = None,
     as_json: JsonOption = False,
+    *,
+    options: TraceOptions,
 ) -> None:
     """Show what a workload description or a trace holds."""
-    options = trace_options(
-        time_column=time_column,
-        prompt_column=prompt_column,
-        output_column=output_column,
-        time_unit=time_unit,
-        date_order=date_order,
-        decimal_mark=decimal_mark,
-        rate_scale=rate_scale,
-        length_scale=length_scale,
-        max_prompt_tokens=max_prompt_tokens,
-        max_output_tokens=max_output_tokens,
-    )
     whole = load_workload(file, options)
     facts = _facts(whole.for_model(model) if model else whole)
     if model and whole.replay and model not in whole.replay.models:

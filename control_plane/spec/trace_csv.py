@@ -110,6 +110,7 @@ def _rows(
     full_width, key = len(header.names), indexes[0]
     cells: list[str] = []
     places = array("q")
+    short_lines = []
     skipped = {"comment": 0, "repeated header": 0}
     reader = csv.reader(islice(lines, header.line, None), delimiter=header.separator, skipinitialspace=True)
     end = header.line
@@ -129,15 +130,22 @@ def _rows(
                     raise BadInput(f"{source}: line {line} starts a table with other columns; keep one table")
                 skipped["repeated header"] += 1
                 continue
-            if len(row) > full_width and "".join(row[width:]).strip():
+            if "".join(row[width:]).strip():
                 raise BadInput(
-                    f"{source}: line {line} has {len(row)} cells under a header of {full_width}; "
+                    f"{source}: line {line} has {len(row)} cells under a header of {width}; "
                     f"put quotes around a value that holds {header.separator!r}"
                 )
-            row += [""] * (width - len(row))
+            if len(row) < width:
+                short_lines.append(line)
+                row += [""] * (width - len(row))
         cells += [row[index] for index in indexes]
         places.append(line)
     notes += [f"skipped {counted(count, kind)}" for kind, count in skipped.items() if count]
+    if short_lines:
+        notes.append(
+            f"took the last cells to be empty in {counted(len(short_lines), 'short row')}, "
+            f"from line {short_lines[0]}"
+        )
     return cells, places
 
 

@@ -35,7 +35,8 @@ def is_trace(content: bytes, name: str, description_keys: Iterable[str]) -> bool
         return True
     if content.startswith((_GZIP, *_NOT_TEXT)):
         return True
-    lines = [line for line in decode_text(content, name).split("\n") if line.strip()[:1] not in ("", "#")]
+    lines = _unfenced(decode_text(content, name)).split("\n")
+    lines = [line for line in lines if line.strip()[:1] not in ("", "#")]
     text = "\n".join(lines).strip()
     if text.startswith(("[", "{")):
         return _holds_requests(text)
@@ -71,4 +72,11 @@ def trace_text(content: bytes, source: str) -> str:
     for start, kind in _NOT_TEXT.items():
         if content.startswith(start):
             raise BadInput(f"{source}: is {kind}; save it as CSV or JSON Lines")
-    return decode_text(content, source)
+    return _unfenced(decode_text(content, source))
+
+
+def _unfenced(text: str) -> str:
+    """Without the fence of a Markdown code block. Every line keeps its number."""
+    if not (opening := re.match(r"(\s*+)```\w*", text)):
+        return text
+    return opening[1] + text[opening.end() :].rstrip().removesuffix("```")

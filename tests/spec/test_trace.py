@@ -73,6 +73,8 @@ SAME = {
     "sep line": "sep=^\n" + CLEAN.replace(",", "^"),
     **{each: CLEAN.encode(each) for each in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")},
     "cp1252": ("Requêtes d’hier\n" + CLEAN).encode("cp1252"),
+    "csv in a code block": f"```csv\n{CLEAN}```\n",
+    "json in a code block": f"```\n{json_lines(mooncake)}```\n",
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
     "gzip": gzip.compress(CLEAN.encode()),
@@ -190,6 +192,7 @@ REFUSED = [
     (CLEAN.replace(",12,", ",nan,"), "line 4: 'ContextTokens': 'nan' is not a number"),
     (CLEAN.replace(",12,", ",2000000,"), "limit of 1,000,000; clip it with --max-prompt-tokens"),
     (CLEAN.replace("1396", "1,396"), "line 3 has 4 cells under a header of 3"),
+    (CLEAN.replace("1396", "1,396").replace("Tokens\n", "Tokens,\n"), "line 3 has 4 cells"),
     (CLEAN.replace(",44", ',"44'), "line 2: a quote is opened and not closed"),
     (CLEAN + "#N/A,1,1\n", "line 6: 'TIMESTAMP': '#N/A' is not a date"),
     (CLEAN + "TIMESTAMP,GeneratedTokens,ContextTokens\n", "line 6 starts a table with other columns"),
@@ -257,6 +260,7 @@ def test_whatever_is_assumed_or_changed_is_noted():
         "clipped 1 prompt to 100 tokens",
     )
     assert read(CLEAN).notes == ()
+    assert "4 short rows, from line 2" in read(CLEAN.replace("Tokens\n", "Tokens,Remark\n")).notes[0]
 
 
 def test_a_missing_column_is_left_to_the_workload():

@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+import typer
 
 from control_plane.cli.workload import trace_options
 from control_plane.cli.workload import workload as workload_command
@@ -148,15 +149,21 @@ def test_a_bad_option_names_its_flag():
 
 
 def test_the_command_shows_a_trace_or_a_description(tmp_path, capsys):
+    app = typer.Typer()
+    app.command()(workload_command)
+
+    def run(name, *flags):
+        app([str(tmp_path / name), *flags], standalone_mode=False)
+        return capsys.readouterr().out
+
     read(tmp_path, "prompt_tokens: 7")
-    workload_command(tmp_path / "log.csv", model="chat", as_json=True)
-    expected = {"schema": 1, "requests": 2, "duration_s": 2, "prompt_tokens_p50": 20, "output_tokens_p50": 6}
-    assert expected.items() <= json.loads(capsys.readouterr().out).items()
-    workload_command(tmp_path / "traffic.yaml", as_json=True)
+    shown = run("log.csv", "--model", "chat", "--rate-scale", "2", "--json")
+    expected = {"schema": 1, "requests": 2, "duration_s": 1, "prompt_tokens_p50": 20, "output_tokens_p50": 6}
+    assert expected.items() <= json.loads(shown).items()
+    shown = run("traffic.yaml", "--json")
     expected = {"requests": None, "duration_s": None, "prompt_tokens_p50": 7, "output_tokens_p50": 24}
-    assert expected.items() <= json.loads(capsys.readouterr().out).items()
-    workload_command(tmp_path / "log.csv", model="rerank")
-    shown = capsys.readouterr().out
+    assert expected.items() <= json.loads(shown).items()
+    shown = run("log.csv", "--model", "rerank")
     assert all(words in shown for words in ("4 over 4s", "0.75 a second", "'chat': 2", "marked for 'rerank'"))
 
 
