@@ -4,11 +4,12 @@ import json
 import os
 import sys
 import time
+from functools import partial
 
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
-from benchmarks import overhead, promise, shaping, throughput
+from benchmarks import any_model, overhead, promise, shaping, throughput
 from benchmarks.rig import RESULTS
 from control_plane.machine import describe_hardware
 
@@ -21,6 +22,8 @@ BENCHMARKS = {
     "throughput": throughput.throughput,
     "overhead": overhead.overhead,
     "scaling": overhead.scaling,
+    "stall": overhead.stall,
+    **{name: partial(any_model.compare, name) for name in any_model.CASES},
 }
 
 

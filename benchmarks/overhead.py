@@ -10,8 +10,8 @@ from statistics import median
 
 import uvloop
 
-from benchmarks.rig import ANALYTICS, Row, Started, Traffic, gateway, started, triton
-from control_plane.load.driver import closed_loop
+from benchmarks.rig import ANALYTICS, SLEEP_S, SLEEPER_ROWS, Row, Started, Traffic, gateway, started, triton
+from control_plane.load.driver import Server, closed_loop
 from control_plane.triton.host import free_ports
 
 ROUNDS = 5
@@ -32,9 +32,9 @@ def overhead() -> Iterator[Row]:
     ):
         addresses = {"bare": server.grpc_address, "proxy": proxy.address, "gateway": front.address}
         for _, (through, address) in itertools.product(range(ROUNDS), addresses.items()):
-            serial = uvloop.run(closed_loop(address, calls, 1, send_s=1.5, limit_s=30))
+            serial = uvloop.run(closed_loop(Server(address), calls, 1, send_s=1.5, limit_s=30))
             latencies_ms[through].append(median(each.first_output_s for each in serial.outcomes) * 1e3)
-            busy = uvloop.run(closed_loop(address, calls, 32, send_s=2.5, limit_s=30))
+            busy = uvloop.run(closed_loop(Server(address), calls, 32, send_s=2.5, limit_s=30))
             rates[through].append(sum(each.finished for each in busy.outcomes) / busy.seconds)
     for through in addresses:
         yield {
@@ -53,10 +53,15 @@ async def _cpu_us_a_request(front: Started, tenants: int, queued: int) -> float:
         traffic.draw(1, metadata=(*ANALYTICS, ("authorization", f"Bearer k{n}")))[1][0]
         for n in range(tenants)
     ]
-    warm_s, seconds = 2 + queued / 1500, 6
+    # A tenant's first answer creates its metric series, once and for all.
+    warm_s, seconds = 2 + max(queued / 1500, tenants * SLEEP_S / SLEEPER_ROWS), 6
     load = asyncio.create_task(
         closed_loop(
-            front.address, itertools.cycle(calls), queued + 16, send_s=60, limit_s=warm_s + seconds + 1
+            Server(front.address),
+            itertools.cycle(calls),
+            queued + 16,
+            send_s=60,
+            limit_s=warm_s + seconds + 1,
         )
     )
     readings = []
@@ -77,7 +82,7 @@ def scaling() -> Iterator[Row]:
     """On the sleeper, so that the backlog really stands in the gateway."""
     cases = [(10, 100), (10, 10_000), (10, 2000), (1000, 2000)]
     costs_us = defaultdict(list)
-    for _, (tenants, queued) in itertools.product(range(3), cases):
+    for _, (tenants, queued) in itertools.product(range(2), cases):
         config = {"tenants": {f"t{n}": {"key": f"k{n}"} for n in range(tenants)}}
         with triton("sleeper") as server, gateway(behind=server, config=config) as front:
             costs_us[tenants, queued].append(uvloop.run(_cpu_us_a_request(front, tenants, queued)))
@@ -88,3 +93,22 @@ def scaling() -> Iterator[Row]:
             "cpu_us_a_request": median(costs),
             "rounds": [round(each) for each in costs],
         }
+
+
+def stall() -> Iterator[Row]:
+    """How long a burst of 20 takes to drain, at 20 ms for a batch of 4, with and without priority levels."""
+    for model in ("plain", "levelled"):
+        with triton(model) as server, gateway(behind=server) as front, gateway(f"--model={model}") as own:
+            paths = {"bare": server.grpc_address, "serve --triton": front.address, "serve": own.address}
+            for through, address in paths.items():
+                calls = Traffic(model).draw(20, metadata=ANALYTICS)[1]
+                bursts_s = [
+                    uvloop.run(closed_loop(Server(address), calls, 20, send_s=0, limit_s=30)).seconds
+                    for _ in range(11)
+                ][1:]
+                yield {
+                    "model": model,
+                    "through": through,
+                    "median_s": median(bursts_s),
+                    "longest_s": max(bursts_s),
+                }

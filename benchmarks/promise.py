@@ -12,7 +12,8 @@ import psutil
 import uvloop
 
 from benchmarks.rig import HEADWAY, REPOSITORY, RESULTS, Row, Traffic, gateway, machine_gflops, tuned
-from control_plane.load.driver import closed_loop
+from control_plane.load.driver import Server, closed_loop
+from control_plane.spec.mix import Mix
 from control_plane.tuning.trial import run_trial
 
 LEAST_RUN_S = 30
@@ -47,17 +48,18 @@ def promise() -> Iterator[Row]:
     for model in ("chat", "embed"):
         traffic = Traffic(model)
         with gateway(f"--model={model}") as served:
-            uvloop.run(closed_loop(served.address, traffic.draw(4)[1], 1, send_s=10, limit_s=60))
+            uvloop.run(closed_loop(Server(served.address), traffic.draw(4)[1], 1, send_s=10, limit_s=60))
             for share in (0.9, 1.3):
                 rate_rps = share * tuned(model)["goodput_rps"]
                 schedule, calls = traffic.draw(max(300, int(rate_rps * LEAST_RUN_S)), rate_rps)
                 speed = machine_gflops()
                 trial, _ = run_trial(
-                    served.address,
+                    Server(served.address),
                     schedule,
                     calls,
-                    traffic.targets,
+                    Mix.single(traffic.targets),
                     schedule.duration_s + 60,
+                    streaming=model == "chat",
                     stop_early=False,
                 )
                 yield {

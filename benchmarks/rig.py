@@ -17,8 +17,9 @@ from tritonclient.grpc import service_pb2
 
 from control_plane.engine.manifest import TOKENIZER_FILE
 from control_plane.export.install import export_missing
-from control_plane.load.calls import Call, Metadata, embedding_calls, generation_calls, unary_call
+from control_plane.load.calls import Call, Message, Metadata, call_for
 from control_plane.load.driver import Run
+from control_plane.load.makers import EmbeddingMaker, GenerationMaker
 from control_plane.load.schedule import LengthLimits, Schedule, draw_schedule
 from control_plane.load.texts import TextMaker
 from control_plane.machine import die_with_parent
@@ -38,17 +39,21 @@ _SLEEPER = """
 import time
 import triton_python_backend_utils as pb_utils
 
+def burn(seconds):
+    until = time.thread_time() + seconds
+    while time.thread_time() < until:
+        pass
+
 class TritonPythonModel:
     def execute(self, requests):
-        if {seconds}:
-            time.sleep({seconds})
+        {work}
         outputs = (pb_utils.Tensor("y", request.inputs()[0].as_numpy()) for request in requests)
         return [pb_utils.InferenceResponse([output]) for output in outputs]
 """
 _SLEEPER_CONFIG = """
 backend: "python"
 max_batch_size: {rows}
-dynamic_batching {{}}
+dynamic_batching {{ {batching} }}
 instance_group [{{ count: 1 kind: KIND_CPU }}]
 input [{{ name: "x" data_type: TYPE_FP32 dims: [16] }}]
 output [{{ name: "y" data_type: TYPE_FP32 dims: [16] }}]
@@ -56,13 +61,20 @@ output [{{ name: "y" data_type: TYPE_FP32 dims: [16] }}]
 
 
 def repository() -> Repository:
-    """The bundled models, with `sleeper`, which sleeps for each batch, and `noop`."""
+    """The bundled models, with Python ones that sleep or compute for each batch, or do nothing."""
     if not REPOSITORY.exists():
         lay_out_bundled(REPOSITORY)
-    for name, seconds, rows in (("sleeper", SLEEP_S, SLEEPER_ROWS), ("noop", 0, 32)):
+    stalling = "priority_levels: 2 default_priority_level: 1"
+    for name, work, rows, batching in (
+        ("sleeper", f"time.sleep({SLEEP_S})", SLEEPER_ROWS, ""),
+        ("noop", "pass", 32, ""),
+        ("costly", "burn(0.03 + 0.002 * len(requests))", 8, ""),
+        ("plain", "time.sleep(0.02)", 4, ""),
+        ("levelled", "time.sleep(0.02)", 4, stalling),
+    ):
         (REPOSITORY / name / "1").mkdir(parents=True, exist_ok=True)
-        (REPOSITORY / name / "1/model.py").write_text(_SLEEPER.format(seconds=seconds))
-        (REPOSITORY / name / "config.pbtxt").write_text(_SLEEPER_CONFIG.format(rows=rows))
+        (REPOSITORY / name / "1/model.py").write_text(_SLEEPER.format(work=work))
+        (REPOSITORY / name / "config.pbtxt").write_text(_SLEEPER_CONFIG.format(rows=rows, batching=batching))
     return Repository(REPOSITORY)
 
 
@@ -126,11 +138,11 @@ class Traffic:
         limits = LengthLimits(512, generates=self.model == "chat")
         schedule = draw_schedule(self._workload, limits, count, rate_rps, self._random)
         if self.model in ("chat", "embed"):
-            make = generation_calls if self.model == "chat" else embedding_calls
-            return schedule, make(self.model, schedule, self._texts, self._random, metadata)
+            kind = GenerationMaker if self.model == "chat" else EmbeddingMaker
+            return schedule, kind(self.model, self._texts, 512).calls(schedule, self._random, [metadata])
         request = service_pb2.ModelInferRequest(model_name=self.model, raw_input_contents=[bytes(64)])
         request.inputs.add(name="x", datatype="FP32", shape=[1, 16])
-        return schedule, [unary_call(request.SerializeToString(), metadata)] * count
+        return schedule, [call_for(Message(request.SerializeToString()), metadata)] * count
 
     def endless(self, metadata: Metadata = ()) -> tuple[Schedule, Iterator[Call]]:
         schedule, calls = self.draw(5000, metadata=metadata)

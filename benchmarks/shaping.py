@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import uvloop
 
 from benchmarks.rig import ANALYTICS, SLEEP_S, SLEEPER_ROWS, Row, Traffic, gateway, triton, tuned
-from control_plane.load.driver import closed_loop, open_loop
+from control_plane.load.driver import Server, closed_loop, open_loop
 from control_plane.load.statistics import Timings, driver_trouble
 
 # Until a flood is in its steady state.
@@ -32,12 +32,14 @@ async def _flooded(
     urgent, urgent_calls = traffic.draw(max(1, round(rate_rps * seconds)), rate_rps or 1)
     total_s = warm_s + seconds + (warm_s / 2 if rate_rps else 0)
     backlog = 3 * runs_at_once(traffic.model)
-    flood = asyncio.create_task(closed_loop(address, bulk_calls, backlog, send_s=total_s, limit_s=total_s))
+    flood = asyncio.create_task(
+        closed_loop(Server(address), bulk_calls, backlog, send_s=total_s, limit_s=total_s)
+    )
     await asyncio.sleep(warm_s)
     since = time.perf_counter()
     done, attainment, count = 0.0, None, 0
     if rate_rps:
-        run = await open_loop(address, urgent.at_s.tolist(), urgent_calls, limit_s=total_s - warm_s)
+        run = await open_loop(Server(address), urgent.at_s.tolist(), urgent_calls, limit_s=total_s - warm_s)
         done = traffic.done_a_second(urgent, run, since, since + seconds)
         count = len(run.outcomes)
         attainment = 1 - Timings.of(run).misses(traffic.targets) / count
@@ -82,7 +84,9 @@ def overload() -> Iterator[Row]:
                     address=address, schedule=schedule, calls=calls, resident_mb=resident_mb
                 ):
                     load = asyncio.create_task(
-                        open_loop(address, schedule.at_s.tolist(), calls, limit_s=schedule.duration_s + 6)
+                        open_loop(
+                            Server(address), schedule.at_s.tolist(), calls, limit_s=schedule.duration_s + 6
+                        )
                     )
                     for _ in range(4):
                         await asyncio.sleep(schedule.duration_s / 4)
@@ -99,7 +103,7 @@ def overload() -> Iterator[Row]:
                     "refused": sum("RESOURCE_EXHAUSTED" in (each.error or "") for each in run.outcomes)
                     / len(run.outcomes),
                     "gateway_mb_by_quarter": resident_mb if through == "gateway" else None,
-                    "driver": driver_trouble(run, traffic.targets),
+                    "driver": driver_trouble(run, traffic.targets.first_output_s),
                 }
 
 
@@ -112,7 +116,10 @@ async def _two_tenants(traffic: Traffic, address: str, seconds: float) -> float:
     }
     until = time.perf_counter() + total_s
     runs = await asyncio.gather(
-        *(closed_loop(address, calls, n, send_s=total_s, limit_s=total_s) for n, (_, calls) in loads.items())
+        *(
+            closed_loop(Server(address), calls, n, send_s=total_s, limit_s=total_s)
+            for n, (_, calls) in loads.items()
+        )
     )
     two, one = (
         traffic.done_a_second(schedule, run, until - seconds, until, output_weight=2)

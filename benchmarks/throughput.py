@@ -10,7 +10,7 @@ from statistics import median
 import uvloop
 
 from benchmarks.rig import Row, Traffic, repository, triton
-from control_plane.load.driver import closed_loop
+from control_plane.load.driver import Server, closed_loop
 from control_plane.machine import die_with_parent
 from control_plane.spec.workload import Workload
 
@@ -51,7 +51,9 @@ def throughput() -> Iterator[Row]:
 
         def ours(requests: int, callers: int) -> float:
             run = uvloop.run(
-                closed_loop(server.grpc_address, traffic.draw(requests)[1], callers, send_s=120, limit_s=120)
+                closed_loop(
+                    Server(server.grpc_address), traffic.draw(requests)[1], callers, send_s=120, limit_s=120
+                )
             )
             assert sum(each.tokens for each in run.outcomes) == requests * OUTPUT_TOKENS
             return requests * (PROMPT_TOKENS + OUTPUT_TOKENS) / run.seconds

@@ -12,6 +12,7 @@ from typing import Any
 import grpc
 
 from control_plane.errors import HeadwayError
+from control_plane.load.alarm import Alarm
 from control_plane.load.calls import Call, Outcome
 from control_plane.triton.connection import CHANNEL_OPTIONS
 
@@ -55,9 +56,7 @@ async def open_loop(
 
     async def send_all(sender: _Sender) -> None:
         for offset_s, call in zip(at_s, calls, strict=True):
-            # The loop's timers count whole milliseconds, and may fire early.
-            while (wait_s := sender.started_at + offset_s - time.perf_counter()) > 0:
-                await asyncio.sleep(max(wait_s, 0.001))
+            await alarm.sleep_until(sender.started_at + offset_s)
             if len(sender.open) >= MAX_IN_FLIGHT:
                 return
             sender.start(call, sender.started_at + offset_s)
@@ -67,8 +66,9 @@ async def open_loop(
             await asyncio.wait(sender.open)
 
     async with _connected(server.address) as channel:
-        sender = _Sender(server, channel, should_stop)
-        return await sender.run(send_all(sender), limit_s, len(calls))
+        with Alarm() as alarm:
+            sender = _Sender(server, channel, should_stop)
+            return await sender.run(send_all(sender), limit_s, len(calls))
 
 
 async def closed_loop(

@@ -18,7 +18,7 @@ BACKLOG_SLOPE = 0.02
 BACKLOG_FLOOR = 0.1
 _DRIVER_BUSY_SHARE = 0.9
 _DRIVER_LATE_SHARE = 0.1
-# Timers count whole milliseconds, so sends are always a little late.
+# On cores shared with the server, sends are always a little late.
 _DRIVER_LATE_FLOOR_S = 0.005
 _FEWEST_IN_A_THIRD = 10
 

@@ -110,7 +110,7 @@ class BatchTwin(Twin[BatchSettings]):
         return _LONG_BATCH_PREFERENCE**is_long * _RAISED_LIMIT_PREFERENCE**is_raised
 
     def least_requests(self, settings: BatchSettings) -> int:
-        return min(20 * settings.in_flight, 8000)
+        return min(16 * settings.in_flight, 4096)
 
     def unbatched(self, settings: BatchSettings) -> BatchSettings:
         return self._batching(settings.layouts, (1,), 0)

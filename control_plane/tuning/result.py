@@ -181,7 +181,7 @@ class SweepResult:
         """The highest open-loop rate that passed; of equals, the quickest."""
         return max(
             (each for each in self.points if each.rate_rps and each.trial.passed),
-            key=lambda each: (each.rate_rps or 0, -max(each.trial.latencies_ms.values())),
+            key=lambda each: (each.rate_rps or 0, -max(each.trial.latencies_ms.values(), default=0)),
             default=None,
         )
 

@@ -28,6 +28,7 @@ _TIE = 0.01
 _MOST_REQUESTS = 20_000
 _MOST_BISECTIONS = 40
 _FINAL_BISECTIONS = 7
+_HURRY_SHARE = 0.35
 _DRAWS = 7
 # Past this many requests, one draw is much like another.
 _LARGE_SAMPLE = 20_000
@@ -81,11 +82,17 @@ class Search(Generic[Settings]):
         first_steps = min(max(6, math.ceil(MIN_SIMULATIONS / len(candidates)) - 1), _MOST_BISECTIONS)
         for share, steps, per_family, kept in ((0.45, first_steps, 8, 20), (0.3, 7, 1, 3)):
             count = self._affordable(share, len(candidates) * (steps + 1))
+            if self.frontier:
+                # The few that are left are told apart on the same requests, however many the widest needs.
+                count = max(count, *map(self.twin.least_requests, candidates))
+                self.long_run_requests = max(self.long_run_requests, count)
             predictions = []
             for settings in candidates:
                 if budget.left_s < 0:
                     raise budget.exhausted("was simulated")
-                predictions.append(self._predict(settings, self._schedule(settings, count), steps))
+                # Fine steps must not use up the time for a live trial.
+                afforded = steps if budget.spent_s < (1 - _HURRY_SHARE) * budget.total_s else min(steps, 5)
+                predictions.append(self._predict(settings, self._schedule(settings, count), afforded))
             if not self.frontier:
                 self._draw_frontier(predictions, count)
             # The existing settings are the ones to beat, on a run long enough to tell.

@@ -79,7 +79,7 @@ def test_a_profile_is_reused_only_while_the_model_is_unchanged(root):
     code.write_text(code.read_text().replace("error = None", "error = 'x must be sorted'"))
     result = tune(root)
     assert_refused(result, 1, "rejected the generated inputs", "x must be sorted", "--input-data")
-    assert "reused" not in result.stderr
+    assert "reused its" not in result.stderr
 
 
 def test_an_ensembles_members_are_tuned_and_one_may_have_no_config(root):

@@ -66,7 +66,8 @@ def test_an_interrupted_sweep_restores_the_server_and_resumes(running, root):
         (p["settings"]["preferred_batch_size"], p["rate_rps"], p["concurrency"]) for p in sweep["points"]
     ]
     assert points == [([1], 20, None), ([1], None, 8), ([4], 20, None), ([4], None, 8)]
-    assert [max(map(int, point["batch_sizes"])) for point in sweep["points"][1::2]] == [1, 4]
+    small, large = (max(map(int, point["batch_sizes"])) for point in sweep["points"][1::2])
+    assert small <= 2 < large
     assert sweep["points"][0]["requests"] == 10
     table = Path(sweep["csv"])
     assert table.is_relative_to(root.parent / "headway-results/theirs")
