@@ -1,9 +1,10 @@
+import fcntl
+import os
 import shutil
 
 import pytest
 from hypothesis import settings
 
-from control_plane.export.install import export_model
 from control_plane.triton.repository import Repository, lay_out_bundled
 from control_plane.triton.server import TritonServer
 
@@ -12,17 +13,36 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")
-def tiny_llama(tmp_path_factory):
-    from tests.support.checkpoints import save_llama
+def made_once(tmp_path_factory):
+    """Fills a named folder once for all the test processes."""
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
 
-    return save_llama(tmp_path_factory.mktemp("llama"))
+    def folder(name, fill):
+        with (shared / f"{name}.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not (done := shared / f"{name}.done").exists():
+                shutil.rmtree(shared / name, ignore_errors=True)
+                (shared / name).mkdir()
+                fill(shared / name)
+                done.touch()
+        return shared / name
+
+    return folder
 
 
-@pytest.fixture(scope="session")
-def tiny_bert(tmp_path_factory):
-    from tests.support.checkpoints import save_bert
+def checkpoint_fixture(kind):
+    def save(folder):
+        from tests.support import checkpoints
 
-    return save_bert(tmp_path_factory.mktemp("bert"))
+        getattr(checkpoints, f"save_{kind}")(folder)
+
+    return pytest.fixture(lambda made_once: made_once(kind, save), scope="session", name=f"tiny_{kind}")
+
+
+tiny_llama, tiny_bert, tiny_reranker, tiny_whisper, tiny_resnet = map(
+    checkpoint_fixture, ("llama", "bert", "reranker", "whisper", "resnet")
+)
 
 
 @pytest.fixture(scope="session")
@@ -33,14 +53,32 @@ def reference(tiny_llama):
 
 
 @pytest.fixture(scope="session")
-def tiny_repository(tmp_path_factory, tiny_llama, tiny_bert):
-    """The bundled models with tiny weights. Tests that change a repository take `own_repository`."""
-    root = tmp_path_factory.mktemp("tiny") / "model_repository"
-    lay_out_bundled(root)
-    repository = Repository(root)
-    export_model(repository, "chat", str(tiny_llama), print)
-    export_model(repository, "embed", str(tiny_bert), print)
-    return repository
+def tiny_repository(made_once, tiny_llama, tiny_bert):
+    """`chat` and `embed` with tiny weights. Tests that change a repository take `own_repository`."""
+
+    def export(folder):
+        from tests.support.checkpoints import export_here
+
+        lay_out_bundled(folder / "model_repository")
+        for model, checkpoint in (("chat", tiny_llama), ("embed", tiny_bert)):
+            export_here(Repository(folder / "model_repository"), model, checkpoint)
+
+    return Repository(made_once("tiny", export) / "model_repository")
+
+
+@pytest.fixture(scope="session")
+def media_repository(made_once, tiny_repository, tiny_reranker, tiny_whisper, tiny_resnet):
+    """Also `rerank`, `transcribe` and `resnet`. Tests that change it take a copy."""
+
+    def export(folder):
+        from tests.support.checkpoints import export_here
+
+        repository = Repository(shutil.copytree(tiny_repository.root, folder / "model_repository"))
+        export_here(repository, "rerank", tiny_reranker)
+        export_here(repository, "transcribe", tiny_whisper)
+        export_here(repository, "resnet", tiny_resnet)
+
+    return Repository(made_once("media", export) / "model_repository")
 
 
 @pytest.fixture

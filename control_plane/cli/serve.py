@@ -1,6 +1,6 @@
+import functools
 import ipaddress
 import logging
-import re
 import socket
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,13 +13,16 @@ from control_plane.cli.common import (
     ModelsOption,
     RepositoryOption,
     TritonBinaryOption,
+    TritonMetricsOption,
+    metrics_url,
     parse_option,
     progress,
+    triton_address,
 )
-from control_plane.errors import BadInput, brief
+from control_plane.errors import BadInput
 from control_plane.spec.gateway import load_gateway
+from control_plane.spec.mix import Agreements, load_agreements
 from control_plane.spec.names import checked_name
-from control_plane.spec.sla import load_sla
 from control_plane.triton.host import check_port, require
 
 if TYPE_CHECKING:
@@ -34,7 +37,10 @@ def _port(help_text: str) -> typer.models.OptionInfo:
 def serve(
     sla: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME|FILE", help="The default class, whose tuned configs are served."),
+        typer.Option(
+            metavar="NAME|FILE[:SHARE]",
+            help="The SLA whose tuned configs are served. Repeated, a mix; the first is the default class.",
+        ),
     ] = None,
     config: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Tenants, cache, fallbacks and limits.")
@@ -52,8 +58,10 @@ def serve(
         list[str] | None,
         typer.Option(metavar="HOST:PORT", help="A running Triton's gRPC address. Default: start one."),
     ] = None,
-    triton_metrics: Annotated[
-        str | None, typer.Option(metavar="URL", help="A running Triton's metrics page.")
+    triton_metrics: TritonMetricsOption = None,
+    record_trace: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Append the traffic, without content, to a .csv or .jsonl."),
     ] = None,
     models: ModelsOption = None,
     repository: RepositoryOption = None,
@@ -63,17 +71,18 @@ def serve(
     """Serve the models through the gateway, which shapes their traffic by priority."""
     import uvloop
 
+    from control_plane.api.service import ControlPlane
     from control_plane.gateway import serving
+    from control_plane.gateway.recorder import Recorder
     from control_plane.triton.server import Ports
 
     _show_log()
-    if len(sla or ()) > 1:
-        raise BadInput("--sla: give one default class; list others under 'slas' in the --config file")
-    settings = load_gateway(config, [load_sla(each) for each in sla or ()])
+    written = load_agreements(sla or ["chat"])
+    settings = load_gateway(config, written.slas)
+    # The settings file may have a class of its own under a preset's name.
+    agreements = Agreements(tuple((settings.classes[each.name.lower()], n) for each, n in written.shares))
     name = (
-        settings.default_class.name
-        if config_name is None
-        else parse_option("--config-name", checked_name, config_name)
+        agreements.name if config_name is None else parse_option("--config-name", checked_name, config_name)
     )
     if not (settings.file.tenants or allow_anonymous or _is_loopback(host)):
         raise BadInput(f"--host {host} would let anyone in: add tenants with keys, or pass --allow-anonymous")
@@ -90,27 +99,30 @@ def serve(
         )
         metrics_port = None
 
+    trace_path = record_trace or settings.trace_path
+    recorder = Recorder(trace_path) if trace_path else None
     with ExitStack() as stack:
         if triton:
-            backend = _running_triton(triton, triton_metrics, repository, models or [])
+            backend = _running_triton(triton, metrics_url(triton_metrics), repository, models or [])
         else:
             backend = _own_triton(repository, models or [], name, triton_binary, stack)
-        uvloop.run(serving.serve(settings, backend, Ports(host, http_port, grpc_port, metrics_port)))
+        control_plane = functools.partial(
+            ControlPlane, agreements=agreements, config_name=name, repository=backend.repository
+        )
+        ports = Ports(host, http_port, grpc_port, metrics_port)
+        uvloop.run(serving.serve(settings, backend, ports, recorder, control_plane))
 
 
 def _running_triton(
-    addresses: list[str], metrics_url: str | None, root: Path | None, models: list[str]
+    addresses: list[str], metrics: str | None, root: Path | None, models: list[str]
 ) -> "Backend":
     from control_plane.gateway.serving import Backend
     from control_plane.triton.repository import Repository
 
     if len(addresses) > 1:
         raise BadInput("--triton: one gateway serves one Triton; give one address")
-    if not re.fullmatch(r"(\[[0-9a-fA-F:]+\]|[\w.-]+):\d{1,5}", addresses[0]):
-        raise BadInput(f"--triton: {brief(addresses[0])} should be a gRPC address such as localhost:8001")
-    if metrics_url and not metrics_url.startswith(("http://", "https://")):
-        raise BadInput("--triton-metrics: should be a URL such as http://localhost:8002/metrics")
-    return Backend(addresses[0], metrics_url, root and Repository.open(root).root, frozenset(models), None)
+    address = triton_address(addresses[0])
+    return Backend(address, metrics, root and Repository.open(root).root, frozenset(models), None)
 
 
 def _own_triton(

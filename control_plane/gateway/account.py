@@ -9,6 +9,7 @@ from control_plane.gateway.catalog import Model
 from control_plane.gateway.errors import Cancelled, DeadlinePassed, OverQuota, RequestError, TooLarge
 from control_plane.gateway.flight import Reply
 from control_plane.gateway.metrics import Metrics
+from control_plane.gateway.recorder import Recorder, Row
 from control_plane.gateway.tracing import Tracer
 from control_plane.gateway.work import Event, Work
 from control_plane.scheduling.quota import Exceeded
@@ -18,15 +19,25 @@ _DEADLINE_SLACK_S = 0.01
 
 
 class Account:
-    def __init__(self, caller: Caller, model: Model, work: Work, metrics: Metrics, tracer: Tracer) -> None:
+    def __init__(
+        self,
+        caller: Caller,
+        model: Model,
+        work: Work,
+        metrics: Metrics,
+        tracer: Tracer,
+        recorder: Recorder | None,
+    ) -> None:
         """Takes the tenant's quota, or refuses."""
         self._caller, self._metrics, self._tracer = caller, metrics, tracer
-        self._info = model.info
+        self._info, self._recorder = model.info, recorder
         self._streams = work.parts[0].streams
         self._taken_tokens = work.expected_tokens
-        exceeded = caller.tenant.quota.take(self._taken_tokens, time.monotonic())
-        refuse_if_short(caller.tenant, exceeded, self._taken_tokens)
+        self._prompt_tokens = sum(part.prompt_tokens for part in work.parts) if recorder else 0
         self._output_tokens = 0
+        if exceeded := caller.tenant.quota.take(self._taken_tokens, time.monotonic()):
+            self._record("refused")
+        refuse_if_short(caller.tenant, exceeded, self._taken_tokens)
         self._first_at = self._last_at = 0.0
         self._timer: asyncio.TimerHandle | None = None
         self.cacheable = False
@@ -61,6 +72,7 @@ class Account:
 
         outcome = "refused" if refused else error.reason if error else "ok"
         series("requests", *labels, outcome).inc()
+        self._record(outcome)
         if computed and flight.sent_at:
             series("queue", *labels).observe(flight.sent_at - caller.arrived_at)
         for kind, tokens in (("prompt", prompt_tokens), ("output", output_tokens)):
@@ -84,6 +96,20 @@ class Account:
                 "output_tokens": output_tokens,
             }
             self._tracer.end(self._span, stages, facts, error.reason if error else None)
+
+    def _record(self, outcome: str) -> None:
+        if not self._recorder:
+            return
+        caller, info = self._caller, self._info
+        # A request that got no answer is demand all the same, of the size that it asked for.
+        answered = outcome == "ok" or self._output_tokens
+        output_tokens = self._output_tokens if answered else self._taken_tokens - self._prompt_tokens
+        # Other models are charged by rows and responses, which a trace would pass off as lengths.
+        tokens = (
+            self._prompt_tokens if info.reads_text else 0,
+            output_tokens if info.is_llm else 0,
+        )
+        self._recorder.record(Row(caller.arrived_at, info.name, caller.sla.name, *tokens, outcome))
 
     def _observe_times(self, labels: tuple[str, str, str], now: float, parts: int) -> bool:
         """Says whether the targets were met."""

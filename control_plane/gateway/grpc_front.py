@@ -4,7 +4,7 @@ import asyncio
 import functools
 import time
 from collections.abc import AsyncIterator
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -26,7 +26,17 @@ Context = Any
 _FINAL = "triton_final_response"
 
 
-def grpc_server(pipeline: Pipeline) -> grpc.aio.Server:
+class Service(Protocol):
+    """Another service on the gateway's gRPC port. Its descriptor is in protobuf's default pool."""
+
+    name: str
+    handlers: dict[str, grpc.RpcMethodHandler]
+
+    async def drain(self) -> None:
+        """Ends its work, while Triton is still there."""
+
+
+def grpc_server(pipeline: Pipeline, service: Service) -> grpc.aio.Server:
     front = _Front(pipeline)
     handlers = {
         method.name: grpc.unary_unary_rpc_method_handler(functools.partial(front.control, method.name))
@@ -46,19 +56,20 @@ def grpc_server(pipeline: Pipeline) -> grpc.aio.Server:
         ]
     )
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)])
-    health_pb2_grpc.add_HealthServicer_to_server(_Health(pipeline), server)
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service.name, service.handlers)])
+    health_pb2_grpc.add_HealthServicer_to_server(_Health(pipeline, service.name), server)
     reflection.enable_server_reflection(
-        [SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME], server
+        [SERVICE.full_name, service.name, health.SERVICE_NAME, reflection.SERVICE_NAME], server
     )
     return server
 
 
 class _Health(health_pb2_grpc.HealthServicer):  # type: ignore[misc]
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
+    def __init__(self, pipeline: Pipeline, other_service: str) -> None:
+        self._pipeline, self._other_service = pipeline, other_service
 
     async def Check(self, request: Any, context: Context) -> Any:
-        if request.service not in ("", SERVICE.full_name):
+        if request.service not in ("", SERVICE.full_name, self._other_service):
             await context.abort(grpc.StatusCode.NOT_FOUND, "unknown service")
         statuses = health_pb2.HealthCheckResponse
         return statuses(

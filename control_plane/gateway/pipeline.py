@@ -15,6 +15,7 @@ from control_plane.gateway.catalog import Catalog, Model
 from control_plane.gateway.errors import RequestError, Unavailable, as_request_error
 from control_plane.gateway.flight import Flight, Reply
 from control_plane.gateway.metrics import Metrics
+from control_plane.gateway.recorder import Recorder
 from control_plane.gateway.routing import Router
 from control_plane.gateway.tracing import Tracer
 from control_plane.gateway.upstream import Upstream
@@ -24,7 +25,12 @@ from control_plane.spec.gateway import GatewayConfig
 
 class Pipeline:
     def __init__(
-        self, config: GatewayConfig, upstream: Upstream, repository: Path | None, only: frozenset[str]
+        self,
+        config: GatewayConfig,
+        upstream: Upstream,
+        repository: Path | None,
+        only: frozenset[str],
+        recorder: Recorder | None,
     ) -> None:
         self.config = config
         self.upstream = upstream
@@ -33,10 +39,21 @@ class Pipeline:
         self.cache = Cache(config.file.cache) if config.file.cache else None
         self.metrics = Metrics(upstream, self.catalog, self.cache)
         self.draining = False
+        self._last_request_at = -math.inf
+        self._recorder = recorder
         self._tracer = Tracer(config.file.tracing)
         self._router = Router(config, upstream, self.catalog)
         self._open_replies: set[Reply] = set()
-        self.metrics.open_requests.set_function(lambda: len(self._open_replies))
+        self.metrics.open_requests.set_function(lambda: self.open_requests)
+
+    @property
+    def open_requests(self) -> int:
+        return len(self._open_replies)
+
+    @property
+    def last_traffic_at(self) -> float:
+        """When a client's request for a known model last came or ended; now, if one is open."""
+        return time.monotonic() if self._open_replies else self._last_request_at
 
     async def model(self, name: str) -> Model:
         # A model that has been unloaded is still known, and its fallbacks can stand in for it.
@@ -48,6 +65,8 @@ class Pipeline:
         """Raises if the request is refused before it is queued; later errors come from the reply."""
         if self.draining:
             raise Unavailable("the gateway is shutting down", retry_after_s=1)
+        if model_name in self.catalog.models:
+            self._last_request_at = time.monotonic()
         # Before any tokenizing, so that a tenant over its quota costs the others nothing.
         refuse_if_short(caller.tenant, caller.tenant.quota.shortfall(1, time.monotonic()), 1)
         left_s = caller.deadline_at - time.monotonic()
@@ -59,10 +78,11 @@ class Pipeline:
             raise too_late(caller) from None
         if work.too_long and not self._router.has_fallback(model_name):
             raise work.too_long
-        account = Account(caller, model, work, self.metrics, self._tracer)
+        account = Account(caller, model, work, self.metrics, self._tracer, self._recorder)
 
         def close(reply: Reply, error: RequestError | None) -> None:
             self._open_replies.discard(reply)
+            self._last_request_at = time.monotonic()
             account.close(reply, error)
 
         key = self._cache_key(caller, model, work)

@@ -2,12 +2,11 @@
 
 import asyncio
 import contextlib
-import gc
 import logging
 import resource
 import signal
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,9 +15,11 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from control_plane.errors import HeadwayError
-from control_plane.gateway.grpc_front import grpc_server
+from control_plane.gateway.garbage import collect_garbage
+from control_plane.gateway.grpc_front import Service, grpc_server
 from control_plane.gateway.http_front import http_app, metrics_app
 from control_plane.gateway.pipeline import Pipeline
+from control_plane.gateway.recorder import Recorder
 from control_plane.gateway.supervisor import Supervisor
 from control_plane.gateway.upstream import Upstream
 from control_plane.spec.gateway import GatewayConfig
@@ -64,13 +65,23 @@ class _HttpServer(uvicorn.Server):
         yield
 
 
-async def serve(config: GatewayConfig, backend: Backend, ports: Ports) -> None:
+async def serve(
+    config: GatewayConfig,
+    backend: Backend,
+    ports: Ports,
+    recorder: Recorder | None,
+    make_service: Callable[[Pipeline], Service],
+) -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     pipeline = Pipeline(
-        config, Upstream(backend.address, backend.metrics_url), backend.repository, backend.only
+        config, Upstream(backend.address, backend.metrics_url), backend.repository, backend.only, recorder
     )
+    service = make_service(pipeline)
     async with contextlib.AsyncExitStack() as stack:
+        if recorder:
+            # Entered first and so left last, when no request can end any more.
+            await stack.enter_async_context(recorder.writing())
         stack.push_async_callback(pipeline.close)
         try:
             await pipeline.catalog.refresh()
@@ -78,17 +89,15 @@ async def serve(config: GatewayConfig, backend: Backend, ports: Ports) -> None:
             _log.warning(
                 "no Triton answers at %s (%s); serving 503 until one does", backend.address, error.code().name
             )
-        await _open_grpc(pipeline, ports, stack)
+        await _open_grpc(grpc_server(pipeline, service), ports, stack)
         await _open_http(http_app(pipeline), listen(ports.host, ports.http), stack)
         if ports.metrics:
             await _open_http(metrics_app(pipeline), listen(ports.host, ports.metrics), stack)
-        chores = [pipeline.catalog.keep_current()]
+        chores = [pipeline.catalog.keep_current(), collect_garbage(lambda: pipeline.open_requests)]
         chores += [backend.supervisor.keep_alive(pipeline)] if backend.supervisor else []
         tasks = [asyncio.create_task(chore) for chore in chores]
         for task in tasks:
             stack.callback(task.cancel)
-        # Otherwise each full collection walks all that was imported, while requests wait.
-        gc.freeze()
         stop = _stop_signal()
         models = ", ".join(pipeline.catalog.names()) or "no models"
         _log.info(
@@ -103,9 +112,13 @@ async def serve(config: GatewayConfig, backend: Backend, ports: Ports) -> None:
                 task.result()
 
         _log.info("finishing the requests under way; signal again to stop at once")
-        drain = asyncio.create_task(pipeline.drain(config.file.limits.drain_timeout))
+        drain = asyncio.create_task(_drain(pipeline, service))
         await asyncio.wait([drain, _stop_signal()], return_when=asyncio.FIRST_COMPLETED)
         drain.cancel()
+
+
+async def _drain(pipeline: Pipeline, service: Service) -> None:
+    await asyncio.gather(pipeline.drain(pipeline.config.file.limits.drain_timeout), service.drain())
 
 
 def _stop_signal() -> asyncio.Future[None]:
@@ -116,8 +129,7 @@ def _stop_signal() -> asyncio.Future[None]:
     return received
 
 
-async def _open_grpc(pipeline: Pipeline, ports: Ports, stack: contextlib.AsyncExitStack) -> None:
-    server = grpc_server(pipeline)
+async def _open_grpc(server: grpc.aio.Server, ports: Ports, stack: contextlib.AsyncExitStack) -> None:
     try:
         server.add_insecure_port(
             f"[{ports.host}]:{ports.grpc}" if ":" in ports.host else f"{ports.host}:{ports.grpc}"

@@ -128,6 +128,7 @@ class GatewayFile(Settings):
     models: Annotated[dict[str, ModelSettings], BeforeValidator(_named)] = Field(default_factory=dict)
     limits: Limits = Limits()
     tracing: Tracing | None = None
+    record_trace: Annotated[str, Field(pattern=r"^[^\x00]+$")] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -168,6 +169,10 @@ class GatewayConfig:
     classes: dict[str, Sla]  # by lower-case name
     default_class: Sla
     folder: Path  # which the file's paths are relative to
+
+    @property
+    def trace_path(self) -> Path | None:
+        return self.folder / Path(self.file.record_trace).expanduser() if self.file.record_trace else None
 
 
 def load_gateway(path: Path | None, served: list[Sla]) -> GatewayConfig:

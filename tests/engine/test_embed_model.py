@@ -1,44 +1,13 @@
 """`embed` and its encoder in the real server."""
 
-import queue
-
 import numpy as np
 import pytest
 
-from control_plane.triton.configs import set_parameters
+from tests.support.batching import batches, infer_together, load_waiting_for
 from tests.support.checkpoints import reference_embeddings
-from tests.support.clients import eventually, tensor, text_tensor
+from tests.support.clients import tensor, text_tensor
 
 TEXTS = ["the bus", "a long gap", "riders wait", "the bus waits " * 60]
-
-
-def load_waiting_for(triton, repository, model, rows, **parameters):
-    """A batcher that waits for `rows`, so that batches do not depend on timing."""
-    config = repository.config(model)
-    config.dynamic_batching.preferred_batch_size[:] = [rows]
-    config.dynamic_batching.max_queue_delay_microseconds = 60_000_000
-    set_parameters(config, **parameters)
-    triton.unload(model)
-    triton.load(model, config)
-
-
-def infer_together(triton, model, requests):
-    replies = [queue.SimpleQueue() for _ in requests]
-    for inputs, reply in zip(requests, replies, strict=True):
-        triton.client.async_infer(
-            model, inputs, lambda result, error, reply=reply: reply.put(error or result)
-        )
-    return [reply.get(timeout=120) for reply in replies]
-
-
-def batches(triton, model, rows):
-    def read():
-        (statistics,) = triton.client.get_inference_statistics(model).model_stats
-        return {each.batch_size: each.compute_infer.count for each in statistics.batch_stats}
-
-    # Triton counts a batch after it has sent its answers.
-    eventually(lambda: sum(size * count for size, count in read().items()) >= rows)
-    return read()
 
 
 def test_texts_of_any_lengths_share_a_batch_and_the_long_one_runs_apart(triton, tiny_repository, tiny_bert):

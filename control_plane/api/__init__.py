@@ -1,0 +1,1 @@
+"""The gRPC control plane, `headway.v1.ControlPlane`."""

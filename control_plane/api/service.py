@@ -1,0 +1,243 @@
+"""The control plane's calls: who may make them, when they may run, and how they end."""
+
+import asyncio
+import contextlib
+import functools
+import importlib.metadata
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import NoReturn
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from control_plane.api import naming, status
+from control_plane.api.job import Job
+from control_plane.api.schema import SERVICE, read_request, write_response
+from control_plane.api.task import Failure, Progress, Task
+from control_plane.errors import BadInput, HeadwayError
+from control_plane.gateway import control
+from control_plane.gateway.errors import Invalid, RequestError, Shed, Unavailable, as_request_error
+from control_plane.gateway.grpc_front import Context
+from control_plane.gateway.pipeline import Pipeline
+from control_plane.spec.mix import Agreements
+from control_plane.triton.activity import inference_count
+
+QUIET_S = 30
+MOST_SIMULATIONS = 2
+_SAMPLE_S = 0.5
+_WATCH_S = 0.1
+_OVERRIDE = "try again when it is idle, or set allow_live_traffic"
+_CALLER_LEFT = Failure("CANCELLED", "the call was cancelled")
+_SHUTTING_DOWN = Failure("UNAVAILABLE", "the gateway is shutting down")
+_TRAFFIC_CAME = Failure(
+    "ABORTED", f"a client's request reached the gateway, so the load was stopped: {_OVERRIDE}"
+)
+_log = logging.getLogger(__name__)
+
+
+class _TakingTraffic(RequestError):
+    grpc_code = grpc.StatusCode.FAILED_PRECONDITION
+
+
+class _Busy(RequestError):
+    grpc_code = grpc.StatusCode.ABORTED
+
+
+class ControlPlane:
+    def __init__(
+        self, pipeline: Pipeline, *, agreements: Agreements, config_name: str, repository: Path | None
+    ) -> None:
+        """`agreements` and `config_name` are what the gateway was started with."""
+        self._pipeline, self._repository = pipeline, repository
+        self._agreements, self._config_name = agreements, config_name
+        self._load_test: Job | None = None
+        self._simulations: set[Job] = set()
+        self.name: str = SERVICE.full_name
+        unary, stream = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
+        self.handlers = {
+            method: kind(functools.partial(self._as_admin, method, answer))
+            for method, kind, answer in (
+                ("Tune", stream, self._run_load_test),
+                ("Sweep", stream, self._run_load_test),
+                ("Simulate", unary, self._simulate),
+                ("GetStatus", unary, self._get_status),
+            )
+        }
+
+    async def drain(self) -> None:
+        jobs = [job for job in (self._load_test, *self._simulations) if job]
+        for job in jobs:
+            job.stop(_SHUTTING_DOWN)
+        if jobs:
+            await asyncio.wait([job.running for job in jobs])
+
+    async def _as_admin(
+        self,
+        method: str,
+        answer: Callable[[str, bytes, Context], Awaitable[bytes | None]],
+        raw: bytes,
+        context: Context,
+    ) -> bytes | None:
+        try:
+            control.authorize(self._pipeline, method, dict(context.invocation_metadata()))
+            return await answer(method, raw, context)
+        except DecodeError:
+            error: RequestError = Invalid(f"the request is not a valid {method}Request")
+        except (RequestError, BadInput, grpc.aio.AioRpcError) as failure:
+            error = as_request_error(failure)
+        return await _abort(context, Failure(error.grpc_code.name, str(error)))
+
+    async def _get_status(self, method: str, raw: bytes, context: Context) -> bytes:
+        pipeline, config = self._pipeline, self._pipeline.config
+        fields = {
+            "version": _version(),
+            "ready": await control.is_ready(pipeline),
+            "models": [status.model_status(model) for model in pipeline.catalog.models.values()],
+            "classes": [status.class_status(sla, config.default_class) for sla in config.classes.values()],
+            "config_name": self._config_name,
+            "taking_traffic": self._taking_traffic,
+            "open_requests": pipeline.open_requests,
+            "job": self._load_test and status.job_status(self._load_test),
+        }
+        return write_response(method, fields)
+
+    async def _simulate(self, method: str, raw: bytes, context: Context) -> bytes:
+        task = await self._task(method, raw)
+        self._refuse_if_draining()
+        if len(self._simulations) >= MOST_SIMULATIONS:
+            raise Shed(f"{MOST_SIMULATIONS} simulations are under way: try again when one has ended")
+        self._simulations.add(job := Job(task, self._after_simulation))
+        response = b""
+        try:
+            while event := await job.events.get():
+                if not isinstance(event, Progress):
+                    response = event.response
+        except asyncio.CancelledError:
+            job.stop(_CALLER_LEFT)
+            raise
+        await _abort_unless_done(context, job)
+        return response
+
+    async def _after_simulation(self, job: Job) -> None:
+        self._simulations.remove(job)
+
+    async def _run_load_test(self, method: str, raw: bytes, context: Context) -> None:
+        # Before the models are looked up, since the running job may be reloading them.
+        self._refuse_if_busy()
+        task = await self._task(method, raw)
+        spares_traffic = not read_request(method, raw).allow_live_traffic
+        if spares_traffic:
+            await self._refuse_under_traffic()
+        self._refuse_if_busy()
+        self._load_test = job = Job(task, self._after_load_test)
+        _log.info("starting a %s of %s", method, ", ".join(task.models))
+        # A task of its own, because a caller who does not read holds this one up.
+        guard = asyncio.create_task(self._stop_on_traffic(job)) if spares_traffic else None
+        try:
+            while event := await job.events.get():
+                await context.write(
+                    write_response(method, {"progress": event.line})
+                    if isinstance(event, Progress)
+                    else event.response
+                )
+        except BaseException:
+            job.stop(_CALLER_LEFT)
+            raise
+        finally:
+            if guard:
+                guard.cancel()
+        await _abort_unless_done(context, job)
+
+    async def _after_load_test(self, job: Job) -> None:
+        try:
+            with contextlib.suppress(grpc.aio.AioRpcError):
+                for model in job.task.models:
+                    await self._pipeline.catalog.refresh(reloaded=model)
+        finally:
+            self._load_test = None
+        ending = job.failure or job.stopped
+        _log.info("the %s has ended%s", job.task.method, f" with {ending.code}" if ending else "")
+
+    async def _task(self, method: str, raw: bytes) -> Task:
+        pipeline, request = self._pipeline, read_request(method, raw)
+        agreements, config_name = self._agreements, self._config_name
+        if request.slas:
+            agreements = await asyncio.to_thread(
+                naming.named_agreements, request.slas, pipeline.config.classes
+            )
+            config_name = agreements.name
+        if written := getattr(request, "config_name", ""):
+            config_name = naming.safe_name("config_name", written)
+        asked = request.models if method == "Tune" else filter(None, [request.model])
+        models = await naming.served_models(asked, agreements, pipeline.catalog)
+        if method != "Tune" and len(models) > 1:
+            raise Invalid(f"{method} takes one model: name one of {', '.join(models)}")
+        upstream = pipeline.upstream
+        return Task(
+            method,
+            raw,
+            models,
+            agreements,
+            config_name,
+            self._repository,
+            upstream.address,
+            upstream.metrics_url,
+        )
+
+    @property
+    def _taking_traffic(self) -> bool:
+        return time.monotonic() - self._pipeline.last_traffic_at < QUIET_S
+
+    def _refuse_if_draining(self) -> None:
+        if self._pipeline.draining:
+            raise Unavailable(_SHUTTING_DOWN.message)
+
+    def _refuse_if_busy(self) -> None:
+        self._refuse_if_draining()
+        if job := self._load_test:
+            raise _Busy(
+                f"a {job.task.method} of {', '.join(job.task.models)} is running: wait for it, or cancel it"
+            )
+
+    async def _refuse_under_traffic(self) -> None:
+        if not self._taking_traffic and await self._triton_is_working():
+            # The load may be that of a job that began during the sample.
+            self._refuse_if_busy()
+            raise _TakingTraffic(f"Triton is answering requests: {_OVERRIDE}")
+        if self._taking_traffic:
+            raise _TakingTraffic(f"the gateway has taken traffic in the last {QUIET_S}s: {_OVERRIDE}")
+
+    async def _triton_is_working(self) -> bool:
+        """Clients may reach it by another way than this gateway."""
+        address = self._pipeline.upstream.address
+        try:
+            before = await asyncio.to_thread(inference_count, address)
+            await asyncio.sleep(_SAMPLE_S)
+            return await asyncio.to_thread(inference_count, address) != before
+        except HeadwayError as error:
+            raise Unavailable(str(error)) from None
+
+    async def _stop_on_traffic(self, job: Job) -> None:
+        while not self._taking_traffic:
+            await asyncio.sleep(_WATCH_S)
+        job.stop(_TRAFFIC_CAME)
+
+
+@functools.cache
+def _version() -> str:
+    return importlib.metadata.version("headway")
+
+
+async def _abort_unless_done(context: Context, job: Job) -> None:
+    if ending := job.failure or job.stopped:
+        await _abort(context, ending)
+
+
+async def _abort(context: Context, failure: Failure) -> NoReturn:
+    # A status travels in metadata, which clients limit to a few kilobytes.
+    message = failure.message.encode(errors="backslashreplace")[:2000].decode(errors="ignore")
+    await context.abort(grpc.StatusCode[failure.code], message)
+    raise AssertionError("abort does not return")

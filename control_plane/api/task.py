@@ -1,0 +1,52 @@
+"""What passes between the gateway and a worker: one task in, and then events out.
+
+Both ends are Headway's own processes, on a socket pair, so the frames are pickles. A caller's bytes are
+only ever a field inside one.
+"""
+
+import pickle
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+
+from control_plane.spec.mix import Agreements
+
+FRAME_HEADER = struct.Struct("!Q")
+
+
+@dataclass(frozen=True)
+class Task:
+    """The names in it have been checked. The rest of `request` is left for the worker to read."""
+
+    method: str
+    request: bytes
+    models: tuple[str, ...]
+    agreements: Agreements
+    config_name: str
+    repository: Path | None
+    triton: str
+    triton_metrics: str | None
+
+
+@dataclass(frozen=True)
+class Progress:
+    line: str
+
+
+@dataclass(frozen=True)
+class Result:
+    response: bytes
+
+
+@dataclass(frozen=True)
+class Failure:
+    code: str  # the name of a gRPC status
+    message: str
+
+
+INTERRUPTED = Failure("ABORTED", "the worker was stopped by a signal")
+
+
+def frame(content: Task | Progress | Result | Failure) -> bytes:
+    body = pickle.dumps(content)
+    return FRAME_HEADER.pack(len(body)) + body

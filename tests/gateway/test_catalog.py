@@ -1,0 +1,35 @@
+import asyncio
+
+from control_plane.gateway.catalog import Catalog
+from control_plane.gateway.upstream import Upstream
+from control_plane.scheduling.tickets import Ticket
+from control_plane.spec.gateway import load_gateway
+from control_plane.triton.repository import Repository
+
+
+def test_a_changed_config_drops_the_forecasts_of_an_idle_queue_only(backend):
+    config = Repository(backend.root).config("spare")
+
+    async def check():
+        upstream = Upstream(backend.grpc_address, None)
+        catalog = Catalog(upstream, load_gateway(None, []), None, frozenset(["spare"]))
+
+        async def turnstile_after_loading(*changed):
+            backend.load("spare", *changed)
+            await catalog.refresh("spare")
+            return catalog.models["spare"].turnstile
+
+        first = await turnstile_after_loading()
+        assert await turnstile_after_loading() is first
+        config.parameters["note"].string_value = "changed"
+        second = await turnstile_after_loading(config)
+        assert second is not first
+        second.offer(Ticket("tenant", 1, 1, 0, 1))
+        config.parameters["note"].string_value = "changed again"
+        assert await turnstile_after_loading(config) is second
+        await upstream.close()
+
+    try:
+        asyncio.run(check())
+    finally:
+        backend.load("spare")
