@@ -60,12 +60,14 @@ class Job:
         with workers_end:
             # The event loop's own way to start a process forks, which gRPC's threads do not take well.
             worker = await asyncio.to_thread(
-                subprocess.Popen,
-                [sys.executable, "-P", "-m", "control_plane.api.worker"],
-                stdin=workers_end,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,  # Ctrl-C reaches the gateway alone, which stops the worker in order
+                lambda: subprocess.Popen(
+                    [sys.executable, "-P", "-m", "control_plane.api.worker"],
+                    stdin=workers_end,
+                    stdout=output,
+                    stderr=output,
+                    # Ctrl-C reaches the gateway alone, which stops the worker in order.
+                    start_new_session=True,
+                )
             )
         reader, writer = await asyncio.open_unix_connection(sock=own_end)
         reading = asyncio.create_task(self._read_events(reader))

@@ -82,7 +82,7 @@ def _order(task: Task, request: Message) -> Order:
         task.agreements,
         _workload(request.workload),
         task.models,
-        task.repository and Repository(task.repository),
+        Repository(task.repository) if task.repository else None,
         triton=task.triton,
         triton_metrics=task.triton_metrics,
         config_name=task.config_name,
