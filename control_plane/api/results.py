@@ -17,7 +17,13 @@ Fields = dict[str, Any]
 
 
 def tune_fields(result: TuneResult, document: dict[str, Any]) -> Fields:
+    own = result.config
+    # As written, with their format and what they were measured on. Each model's folder is beside the others.
+    paths = (
+        {model: own.parents[2] / model / "configs" / own.name for model in result.config_texts} if own else {}
+    )
     return _shared(result, document) | {
+        "configs": {model: path.read_text() for model, path in paths.items()},
         "feasible": result.feasible,
         "goodput_rps": result.proof and result.proof.rate_rps,
         "predicted_rps": result.predicted_rps,
@@ -29,6 +35,7 @@ def tune_fields(result: TuneResult, document: dict[str, Any]) -> Fields:
 
 def sweep_fields(result: SweepResult, document: dict[str, Any]) -> Fields:
     return _shared(result, document) | {
+        "configs": {model: after for model, (_, after) in result.config_texts.items()},
         "points": [_point(each) for each in result.points],
         "best": result.best and _point(result.best),
     }
@@ -51,7 +58,6 @@ def simulation_fields(simulation: Simulation) -> Fields:
 def _shared(result: TuneResult | SweepResult, document: dict[str, Any]) -> Fields:
     return {
         "model": result.setup.model,
-        "configs": {model: after for model, (_, after) in result.config_texts.items()},
         "notes": result.notes,
         "seconds": result.seconds,
         "error": str(result.error or ""),

@@ -1,6 +1,7 @@
 """What every HTTP route shares: bounded bodies, disconnects, errors, and server-sent events."""
 
 import asyncio
+import contextlib
 import json
 import time
 import zlib
@@ -28,6 +29,7 @@ _UPLOADS_AT_ONCE = 8
 # An upload slower than this, over its whole length, counts as stalled.
 _SLOWEST_UPLOAD_BYTES_A_SECOND = 10_000
 _INLINE_BYTES = 256 * 1024
+_LINGER_S = 5
 MAX_JSON_VALUES = 3_000_000
 MAX_JSON_CONTAINERS = 300_000
 ErrorBody = Callable[[RequestError], dict[str, Any]]
@@ -75,7 +77,7 @@ class Exchange:
         self.query: bytes = scope["query_string"]
         self.target: str = scope["path"]
         self.tenant: Tenant | None = None
-        self.responding = False
+        self.responding = self._body_ended = False
         self.counted = False  # in the metrics
         self.watcher: asyncio.Task[None] | None = None
         self._uploads, self._scope, self._receive, self._send = uploads, scope, receive, send
@@ -120,6 +122,18 @@ class Exchange:
         self.responding = True
         await Response(body, status, headers, media_type)(self._scope, self._receive, self._send)
 
+    async def refuse(self, body: bytes, status: int, headers: dict[str, str]) -> None:
+        """Closing on an unread body would reset the connection, and a client still sending would lose this."""
+        self.responding = True
+        raw_headers = Response(body, status, headers, "application/json").raw_headers
+        await self._send({"type": "http.response.start", "status": status, "headers": raw_headers})
+        await self._send({"type": "http.response.body", "body": body, "more_body": True})
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LINGER_S):
+                while status != 408 and not self._body_ended:
+                    self._body_ended = not (await self._receive()).get("more_body", False)
+        await self._send({"type": "http.response.body", "body": b""})
+
     async def send_events(
         self, events: AsyncIterator[bytes], headers: dict[str, str], error_body: ErrorBody
     ) -> None:
@@ -150,6 +164,7 @@ class Exchange:
                     raise Invalid("the client left before it had sent the whole body")
                 chunks.append(chunk := message.get("body", b""))
                 more = message.get("more_body", False)
+                self._body_ended = not more
                 size_bytes += len(chunk)
                 self._uploads.size_bytes += len(chunk)
                 if size_bytes > limit:
@@ -211,4 +226,4 @@ class Endpoint:
             headers["www-authenticate"] = "Bearer"
         if error.http_status == 408:
             headers["connection"] = "close"
-        await exchange.respond(to_json(self._error_body(error)), error.http_status, headers)
+        await exchange.refuse(to_json(self._error_body(error)), error.http_status, headers)

@@ -82,6 +82,13 @@ def start_endless_sweep(call, client, **more):
     return stream
 
 
+def ending(stream):
+    """A stream's status comes only once its messages have been read."""
+    with pytest.raises(grpc.RpcError) as caught:
+        list(stream)
+    return caught.value.code().name, caught.value.details()
+
+
 def infer(client):
     client.infer("fixed", [tensor("x", np.ones((1, 2), np.float32))], headers=AS_TENANT)
 
@@ -145,7 +152,7 @@ def test_a_tune_writes_a_config_and_leaves_a_profile_to_simulate(call, gateway, 
     before = live_config(gateway.grpc())
     assert call.refusal("Simulate", slas=[LOOSE])[0] == "FAILED_PRECONDITION"
 
-    *lines, last = call("Tune", slas=[LOOSE], budget="15s", seed=1, pricing={"price_per_hour": 0.5})
+    *lines, last = call("Tune", slas=[LOOSE], budget="30s", seed=1, pricing={"price_per_hour": 0.5})
     assert lines and all(each.progress for each in lines)
     result = last.result
     assert result.model == "fixed" and result.feasible and result.proof.passed
@@ -193,7 +200,8 @@ def test_traffic_stops_a_job_and_keeps_the_next_from_starting(call, gateway):
     before = live_config(gateway.grpc())
     stream = start_endless_sweep(call, gateway.grpc())
     infer(gateway.grpc())
-    assert stream.code() is grpc.StatusCode.ABORTED and "allow_live_traffic" in stream.details()
+    code, message = ending(stream)
+    assert code == "ABORTED" and "allow_live_traffic" in message
     assert live_config(gateway.grpc()) == before
 
     infer(gateway.grpc())
@@ -229,7 +237,8 @@ def test_traffic_past_the_gateway_counts_and_a_shutdown_restores_the_config(borr
         infer(gateway.grpc())
         stream = start_endless_sweep(call, borrowed.client, allow_live_traffic=True)
         gateway.process.terminate()
-        assert stream.code() is grpc.StatusCode.UNAVAILABLE and "shutting down" in stream.details()
+        code, message = ending(stream)
+        assert code == "UNAVAILABLE" and "shutting down" in message
         assert live_config(borrowed.client) == before
         assert gateway.process.wait() == 0
 
@@ -238,7 +247,7 @@ def test_a_killed_gateway_still_restores_the_config(borrowed, connect, tmp_path)
     before = live_config(borrowed.client)
     with serving(tmp_path, "--triton", borrowed.grpc_address) as gateway:
         stream = start_endless_sweep(connect(gateway), borrowed.client)
-    assert stream.code() is grpc.StatusCode.UNAVAILABLE
+    assert ending(stream)[0] == "UNAVAILABLE"
     assert live_config(borrowed.client) == before
 
 

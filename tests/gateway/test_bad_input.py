@@ -46,6 +46,7 @@ def strict(in_front):
         (INFER, infer_body(), {"x_headway_timeout_ms": "nan"}, 400, "x-headway-timeout-ms"),
         (INFER, b"plain", {"content_encoding": "gzip"}, 400, "not valid gzip"),
         pytest.param(INFER, b" " * 1_000_001, {}, 413, "1000000 bytes", id="large"),
+        pytest.param(INFER, b" " * 40_000_000, {}, 413, "1000000 bytes", id="more than sockets hold"),
         pytest.param(
             INFER, gzip.compress(b" " * 50_000_000), {"content_encoding": "gzip"}, 413, "limit", id="bomb"
         ),

@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 import socket
 from dataclasses import replace
@@ -39,17 +40,20 @@ def test_triton_never_outlives_headway(own_repository, tmp_path, how):
     earlier = own_repository.tuned_path("chat", "chat")
     earlier.parent.mkdir()
     earlier.write_text("# an earlier result\n")
-    regions_before = set(Path("/dev/shm").glob("headway-*"))
     with start("tune", "--sla", "chat", "--model", "chat", cwd=tmp_path) as process:
         read_until(process, "profiling")
         eventually(lambda: len(descendants(process)) >= 3)  # the keeper, Triton and a model's stub
         children = descendants(process)
+        region = re.search(
+            r"shm-region-prefix-name=(\S+)", " ".join(word for each in children for word in each.cmdline())
+        )[1]
+        assert list(Path("/dev/shm").glob(f"{region}*"))
         process.send_signal(how)
         errors = process.stderr.read()
     wait_until_gone(children)
     assert process.returncode != 0 and "Traceback" not in errors
     assert earlier.read_text() == "# an earlier result\n"
-    assert set(Path("/dev/shm").glob("headway-*")) <= regions_before
+    assert not list(Path("/dev/shm").glob(f"{region}*"))
 
 
 def test_a_port_in_use_is_named(tmp_path, own_repository):

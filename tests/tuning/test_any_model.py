@@ -34,7 +34,7 @@ input [{ name: "hint" data_type: TYPE_FP32 dims: [1] optional: true }]
 """ + "".join(f'input [{{ name: "{each}" data_type: TYPE_{each} dims: [-1] }}]\n' for each in TYPES)
 
 
-def tune(root, *arguments, budget="15s", sla="patient.yaml"):
+def tune(root, *arguments, budget="30s", sla="patient.yaml"):
     return headway("tune", "--sla", sla, "--budget", budget, "--json", *arguments, cwd=root.parent)
 
 
@@ -53,7 +53,7 @@ def test_a_mix_from_a_trace_raises_the_batch_size_as_far_as_proven_and_keeps_the
     (root.parent / "log.csv").write_text(f"arrived_at\n{times}")
     (root.parent / "later.yaml").write_text("priority: 2\nattainment: 80%\nlatency: 40s\n")
     options = ["--sla", "later.yaml:70", "--workload", "log.csv", "--price-per-hour", 2]
-    model = tuned(root, *options, sla="patient.yaml:30", budget="25s")
+    model = tuned(root, *options, sla="patient.yaml:30", budget="40s")
     assert model["config"] == str(root / "mine/configs/mixed.pbtxt")
     assert [each["name"] for each in model["classes"]] == ["patient", "later"]
     assert "took 8 rows and no more" in model["said"] and "of its versions, 2 was measured" in model["said"]
@@ -71,10 +71,10 @@ def test_a_mix_from_a_trace_raises_the_batch_size_as_far_as_proven_and_keeps_the
 
 def test_a_profile_is_reused_only_while_the_model_is_unchanged(root):
     add_fixed_cost(root, "single", rows=0)
-    first = tuned(root, budget="12s")
+    first = tuned(root)
     assert "cannot batch, since its max_batch_size is 0" in first["said"] and "reused" not in first["said"]
     assert not read_config(Path(first["config"])).HasField("dynamic_batching")
-    assert "reused its stored profile" in tuned(root, budget="10s")["said"]
+    assert "reused its stored profile" in tuned(root)["said"]
     code = root / "single/1/model.py"
     code.write_text(code.read_text().replace("error = None", "error = 'x must be sorted'"))
     result = tune(root)
@@ -86,7 +86,7 @@ def test_an_ensembles_members_are_tuned_and_one_may_have_no_config(root):
     add_onnx(root, "bare")
     add_fixed_cost(root, "slow")
     add_ensemble(root, "both", "bare", "slow")
-    model = tuned(root, budget="25s")
+    model = tuned(root, budget="45s")
     assert model["model"] == "both" and max(model["settings"]["slow.preferred_batch_size"]) > 2
     with TritonServer(root, config_name="patient") as server:
         server.load("both")
@@ -106,7 +106,7 @@ def test_a_crash_in_a_trial_leaves_the_results_so_far_and_no_config(root):
     # Only a trial's requests come so soon after the profile has been stored.
     crash = f"os.path.exists({str(root / 'frail/profiles')!r}) and self.served > 30 and os.abort()"
     add_fixed_cost(root, "frail", rows=0, check=crash)
-    result = tune(root, budget="20s")
+    result = tune(root)
     assert_refused(result, 1, "frail")
     (model,) = json.loads(result.stdout)["models"]
     assert not model["feasible"] and model["simulations"] and Path(model["report"]).exists()

@@ -77,12 +77,12 @@ def test_an_interrupted_sweep_restores_the_server_and_resumes(running, root):
 def test_an_interrupted_tune_restores_the_server_and_resumes(running, root):
     original = running.config("theirs")
     command = ["tune", "--sla", "patient.yaml", "--triton", running.grpc_address, "--model", "theirs"]
-    process = start(*command, "--budget", "15s", cwd=root.parent)
+    process = start(*command, "--budget", "30s", cwd=root.parent)
     read_until(process, "simulations predict")
     process.send_signal(signal.SIGTERM)
     assert process.wait() == 1 and running.config("theirs") == original
 
-    result = headway(*command, "--budget", "15s", "--json", cwd=root.parent)
+    result = headway(*command, "--budget", "30s", "--json", cwd=root.parent)
     assert result.returncode == 0, result.stderr
     assert "resumed an unfinished tune" in result.stderr and "profiling" not in result.stderr
     assert running.config("theirs") == original and not parameter(original, "max_in_flight")

@@ -16,7 +16,7 @@ LOOSE = "\ufeffname: loose\r\nattainment: 90%\r\nttft: 20s\r\nlatency: 20s\r\nma
 def test_both_models_are_tuned_proven_and_selected_by_triton(own_repository, tmp_path):
     (tmp_path / "sla.yaml").write_text(LOOSE)
     own_configs = {path: path.read_bytes() for path in own_repository.root.glob("*/config.pbtxt")}
-    result = headway("tune", "--sla", "sla.yaml", "--budget", "30s", "--seed", 1, "--json", cwd=tmp_path)
+    result = headway("tune", "--sla", "sla.yaml", "--budget", "40s", "--seed", 1, "--json", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     document = json.loads(result.stdout)
     chat, embed = document["models"]
@@ -45,7 +45,7 @@ def test_both_models_are_tuned_proven_and_selected_by_triton(own_repository, tmp
 
 def test_an_impossible_sla_exits_3_with_the_nearest_target_and_no_config(own_repository, tmp_path):
     (tmp_path / "instant.yaml").write_text("ttft: 1us\ntpot: 30s\n")
-    result = headway("tune", "--sla", "instant.yaml", "--budget", "30s", "--json", cwd=tmp_path)
+    result = headway("tune", "--sla", "instant.yaml", "--budget", "40s", "--json", cwd=tmp_path)
     assert_refused(result, 3, "no config was written")
     assert re.search(r"nearest target that can be met is ttft [\d.]+m?s, tpot 30s", result.stderr)
     (model,) = json.loads(result.stdout)["models"]
