@@ -32,6 +32,9 @@ _FLOORS = {1: 0.85, 2: 0.65}
 _FALLBACK_RATE_SHARE = 0.75
 _FALLBACK_TIME_SHARE = 0.15
 _MAKING_A_REQUEST_S = 1e-4
+# A pass cannot show that the simulator was too gloomy. So if the first trial is a large sample within this
+# share of its targets, one higher rate is tried whatever the simulator says.
+_ROOMY_SHARE, _ROOMY_SAMPLES, _CLIMB = 0.85, 2, 1.09
 
 
 class Verification(Generic[Settings]):
@@ -125,7 +128,20 @@ class Verification(Generic[Settings]):
         failed_rps = [each.trial.rate_rps for each in alike if not each.trial.passed]
         if len(failed_rps) in _FLOORS and alike[0].predicted_rps >= failed_rps[0]:
             predicted_rps = max(predicted_rps, _FLOORS[len(failed_rps)] * failed_rps[0])
+        if alike and alike[0].settings == settings and self._has_room(alike[0]):
+            predicted_rps = max(predicted_rps, _CLIMB * alike[0].trial.rate_rps)
         return min(predicted_rps, ceiling_rps)
+
+    def _has_room(self, attempt: Attempt[Settings]) -> bool:
+        if not attempt.trial.passed or attempt.trial.requests < _ROOMY_SAMPLES * self._mix.full_sample:
+            return False
+        return all(
+            each.targets.attainment is not None
+            and attempt.reached_s.get(target_name(self._mix, each.name, target), math.inf)
+            < _ROOMY_SHARE * limit_s
+            for each in self._mix.classes
+            for target, limit_s in each.targets.limits_s.items()
+        )
 
     def _best(self) -> Attempt[Settings] | None:
         """The highest rate proven on a full sample; failing that, the largest sample."""

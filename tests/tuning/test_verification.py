@@ -41,9 +41,11 @@ class World:
         self.unlucky = False
         self.now += count / rate_rps * (1 if passed else 0.5) + 1
         trial = Trial(rate_rps, count, max(0, count - misses), passed, "", {}, None)
-        self.made.append(
-            Attempt(settings, trial, not passed and (count >= 300 or misses > 1), self.first_rps)
+        refutes, reached_s = (
+            not passed and (count >= 300 or misses > 1),
+            {"ttft": 0.5 * rate_rps / (self.true_rps or 1)},
         )
+        self.made.append(Attempt(settings, trial, refutes, self.first_rps, reached_s=reached_s))
         return self.made[-1]
 
 
@@ -51,6 +53,12 @@ def test_a_right_prediction_needs_one_trial():
     world = World(100, 100)
     assert world.verification.prove().trial.rate_rps == 95
     assert len(world.verification.attempts) == 1
+
+
+def test_a_first_pass_with_room_to_spare_is_followed_by_one_higher_rate():
+    world = World(100, 130)
+    assert world.verification.prove().trial.rate_rps == pytest.approx(103.55)
+    assert len(world.verification.attempts) == 2
 
 
 @pytest.mark.parametrize("true_rps", [95, 80, 64, 50, 35, 20])
@@ -88,7 +96,7 @@ def test_an_sla_that_a_light_load_misses_is_impossible(predicted_rps):
 
 
 def test_a_live_proof_overrules_a_hopeless_prediction():
-    assert World(0, 500, capacity_rps=1000).verification.prove().trial.rate_rps == 100
+    assert World(0, 110, capacity_rps=1000).verification.prove().trial.rate_rps == 100
 
 
 @pytest.mark.parametrize("gloomy_rps", [0, 30])
