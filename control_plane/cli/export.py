@@ -20,14 +20,17 @@ def export(
         typer.Argument(help="A Hugging Face name or a folder. Without one, whatever is missing is exported."),
     ] = None,
     name: Annotated[str | None, typer.Option(metavar="M", help="The model to create or replace.")] = None,
-    precision: Annotated[Literal["fp32"], typer.Option(help="The weights' precision.")] = "fp32",
+    precision: Annotated[
+        Literal["fp32", "int8"] | None,
+        typer.Option(help="Default: fp32. Without a checkpoint, converts the models."),
+    ] = None,
     target: Annotated[Literal["onnx"], typer.Option(help="The runtime to export for.")] = "onnx",
     models: ModelsOption = None,
     repository: RepositoryOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Export a checkpoint into the model repository, checked against transformers."""
-    from control_plane.export.install import export_missing, export_model
+    from control_plane.export.install import change_precision, export_missing, export_model, takes_int8
     from control_plane.triton.configs import engine_of
     from control_plane.triton.repository import Repository
 
@@ -36,18 +39,22 @@ def export(
     names = [parse_option("--name", checked_name, name)] if name is not None else models or []
     opened = Repository.open(repository, create=checkpoint is not None)
     if checkpoint is not None:
-        export_model(opened, names[0], checkpoint, progress)
+        export_model(opened, names[0], checkpoint, progress, precision or "fp32")
     else:
         opened.require(names)
-        owners = dict.fromkeys(map(opened.owner, names or opened.models()))
+        named, owners = bool(names), dict.fromkeys(map(opened.owner, names or opened.models()))
         names = [model for model in owners if engine_of(opened.config(model))]
         if not names:
             raise BadInput("there is no model of Headway's to export: give a checkpoint and --name")
+        for model in names:
+            if precision and (named or takes_int8(opened.config(model))):
+                change_precision(opened, model, precision, progress)
         export_missing(opened, names, progress)
     exported = [
         {
             "model": model,
             "checkpoint": opened.manifest(model).checkpoint,
+            "precision": opened.manifest(model).precision,
             "path": str(opened.weights_folder(model)),
         }
         for model in names
@@ -56,4 +63,4 @@ def export(
         print_json(models=exported)
         return
     for each in exported:
-        print("{model}: {checkpoint}, in {path}".format(**each))
+        print("{model}: {checkpoint} in {precision}, at {path}".format(**each))

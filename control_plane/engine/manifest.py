@@ -14,6 +14,8 @@ TOKENIZER_FILE = "tokenizer.json"
 LABELS_FILE = "labels.txt"
 
 Kind = Literal["decoder", "encoder", "reranker", "transcriber", "image_classifier"]
+Precision = Literal["fp32", "int8"]
+INT8_KINDS: tuple[Kind, ...] = ("decoder", "encoder", "reranker")
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ _SHAPES = {"decoder": DecoderShape, "whisper": WhisperShape, "image": ImageShape
 class Manifest:
     kind: Kind
     checkpoint: str
-    precision: str
+    precision: Precision
     max_tokens: int  # 0 for a model without text
     fingerprint: str  # of the weights, so that a tuned config can tell when they change
     decoder: DecoderShape | None = None

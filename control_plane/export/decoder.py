@@ -1,4 +1,4 @@
-"""Exports a Llama-architecture checkpoint, and checks the graph against `transformers`."""
+"""Exports a language model, and checks the graph against `transformers`."""
 
 from pathlib import Path
 from typing import Any
@@ -7,30 +7,39 @@ import numpy as np
 import torch
 import transformers
 from numpy.typing import NDArray
+from scipy.special import log_softmax
 
-from control_plane.engine.manifest import ONNX_FILE, DecoderShape, Manifest
+from control_plane.engine.manifest import ONNX_FILE, DecoderShape, Manifest, Precision
 from control_plane.engine.runner import DecoderRunner, Feed
 from control_plane.engine.session import open_session
 from control_plane.errors import BadInput, HeadwayError
 from control_plane.export.checkpoint import fingerprint, load_weights, save_tokenizer
+from control_plane.export.int8 import sample_text
 from control_plane.export.llama_graph import LlamaGraph
+from control_plane.export.rotation import rotate
 
 # With two, the end of one prompt and the start of the next share a step. Each costs time when idle.
 CHUNK_LANES = 2
+ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
 MAX_CONTEXT_TOKENS = 32_768
 # Of the largest logit. Rounding in fp32 stays near 1e-6 of it; a wrong graph is near 1.
 LOGIT_TOLERANCE = 1e-3
 _CHECK_TOKENS = 48
+# In nats a token. Rounding costs about 0.01, and a wrong graph several.
+MOST_INT8_DIVERGENCE = 0.3
+_SAMPLE_PIECE_TOKENS = 256
 
 
 def refuse_unsupported(config: Any) -> None:
-    if config.model_type != "llama":
-        raise BadInput(f"the architecture '{config.model_type}' is not supported: use a Llama checkpoint")
+    if config.model_type not in ARCHITECTURES:
+        raise BadInput(
+            f"the architecture '{config.model_type}' is not supported: use one of {', '.join(ARCHITECTURES)}"
+        )
     if config.hidden_act != "silu":
         raise BadInput(f"the activation '{config.hidden_act}' is not supported: only silu is")
-    if config.head_dim % 16:
+    if _head_size(config) % 16:
         raise BadInput(
-            f"heads of size {config.head_dim} are not supported: ONNX Runtime needs a multiple of 16"
+            f"heads of size {_head_size(config)} are not supported: ONNX Runtime needs a multiple of 16"
         )
     if config.rope_parameters.get("rope_type") == "longrope":
         raise BadInput("'longrope' position scaling is not supported, because it changes with the length")
@@ -38,7 +47,11 @@ def refuse_unsupported(config: Any) -> None:
         raise BadInput("quantized checkpoints are not supported: export the original weights")
 
 
-def export_decoder(checkpoint: str, source: Path, folder: Path) -> str:
+def _head_size(config: Any) -> int:
+    return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
+
+
+def export_decoder(checkpoint: str, source: Path, folder: Path, precision: Precision) -> str:
     """Writes the model into `folder`, and says how well it matched."""
     tokenizer = save_tokenizer(source, folder)
     model = load_weights(transformers.AutoModelForCausalLM, source)
@@ -48,23 +61,58 @@ def export_decoder(checkpoint: str, source: Path, folder: Path) -> str:
     shape = DecoderShape(
         config.num_hidden_layers,
         config.num_key_value_heads,
-        config.head_dim,
+        _head_size(config),
         config.vocab_size,
         CHUNK_LANES,
         sorted(eos_ids),
     )
     max_tokens = min(config.max_position_embeddings, MAX_CONTEXT_TOKENS)
-    LlamaGraph(model, shape, max_tokens, folder / ONNX_FILE).write()
-
-    sequences = np.random.default_rng(0).integers(config.vocab_size, size=(3, min(_CHECK_TOKENS, max_tokens)))
+    if precision == "int8":
+        ids = tokenizer(sample_text()).input_ids
+        length = min(_SAMPLE_PIECE_TOKENS, max_tokens, len(ids))
+        sequences = np.reshape(ids[: min(len(ids) // length, 3) * length], (-1, length))
+    else:
+        sequences = np.random.default_rng(0).integers(
+            config.vocab_size, size=(3, min(_CHECK_TOKENS, max_tokens))
+        )
     with torch.no_grad():
         expected = model(torch.from_numpy(sequences)).logits.numpy()
+    if precision == "int8":
+        rotate(model)
+    LlamaGraph(model, shape, max_tokens, folder / ONNX_FILE, int8=precision == "int8").write()
     del model
-    error = _largest_error(folder, shape, sequences.tolist(), expected)
+    check = (_int8_loss if precision == "int8" else _exactness)(folder, shape, sequences.tolist(), expected)
+    Manifest("decoder", checkpoint, precision, max_tokens, fingerprint(folder), shape).write(folder)
+    return check
+
+
+def _exactness(
+    folder: Path, shape: DecoderShape, sequences: list[list[int]], expected: NDArray[np.float32]
+) -> str:
+    error = _largest_error(folder, shape, sequences, expected)
     if not error <= LOGIT_TOLERANCE * np.abs(expected).max():
         raise HeadwayError(f"the exported decoder differs from transformers by {error:.2g} in a logit")
-    Manifest("decoder", checkpoint, "fp32", max_tokens, fingerprint(folder), shape).write(folder)
     return f"logits within {error:.1e} of transformers"
+
+
+def _int8_loss(
+    folder: Path, shape: DecoderShape, sequences: list[list[int]], expected: NDArray[np.float32]
+) -> str:
+    runner = DecoderRunner(open_session(folder / ONNX_FILE), shape, len(sequences), len(sequences[0]))
+    rises, divergences, agreements = [], [], []
+    for position, following in enumerate(np.array(sequences).T[1:]):
+        feeds = [Feed(row, [tokens[position]], position, True) for row, tokens in enumerate(sequences)]
+        ours, theirs = (log_softmax(each, axis=1) for each in (runner.run(feeds, []), expected[:, position]))
+        rises.append((theirs - ours)[range(len(sequences)), following])
+        divergences.append((np.exp(theirs) * (theirs - ours)).sum(axis=1))
+        agreements.append(ours.argmax(axis=1) == theirs.argmax(axis=1))
+    loss = (
+        f"perplexity {np.exp(np.mean(rises)) - 1:+.1%} against fp32 on {np.size(rises)} tokens of English, "
+        f"and the same likeliest token for {np.mean(agreements):.0%} of them"
+    )
+    if not np.mean(divergences) <= MOST_INT8_DIVERGENCE:
+        raise HeadwayError(f"int8 loses too much ({loss}): export it in fp32")
+    return loss
 
 
 def _largest_error(

@@ -7,12 +7,14 @@ import numpy as np
 import torch
 import transformers
 
-from control_plane.engine.manifest import ONNX_FILE, Manifest
+from control_plane.engine.manifest import ONNX_FILE, Manifest, Precision
 from control_plane.engine.session import open_session
 from control_plane.errors import BadInput, HeadwayError
 from control_plane.export.checkpoint import fingerprint, load_weights, read_json, save_tokenizer, token_limit
+from control_plane.export.int8 import quantize_and_compare, sample_sentences
 
 MIN_COSINE = 0.99999
+MIN_INT8_COSINE = 0.95
 _POOLING_KEYS = {"pooling_mode_mean_tokens": "mean", "pooling_mode_cls_token": "cls"}
 
 
@@ -49,7 +51,7 @@ def _pooling_of(source: Path) -> tuple[str, bool]:
     return modes[0], "Normalize" in modules
 
 
-def export_encoder(checkpoint: str, source: Path, folder: Path) -> str:
+def export_encoder(checkpoint: str, source: Path, folder: Path, precision: Precision) -> str:
     """Writes the model into `folder`, and says how well it matched."""
     tokenizer = save_tokenizer(source, folder)
     encoder = load_weights(transformers.AutoModel, source, attn_implementation="eager")
@@ -83,9 +85,22 @@ def export_encoder(checkpoint: str, source: Path, folder: Path) -> str:
             # The reference sees each text alone, so padding that leaks is caught too.
             with torch.no_grad():
                 expected = model(ids[row : row + 1, :length], mask[row : row + 1, :length])[0].numpy()
-            cosines.append(actual[row] @ expected / np.linalg.norm(actual[row]) / np.linalg.norm(expected))
+            cosines.append(_cosine(actual[row], expected))
     cosine = float(np.min(cosines))
     if not cosine >= MIN_COSINE:
         raise HeadwayError(f"the exported encoder matches transformers only to a cosine of {cosine:.5f}")
-    Manifest("encoder", checkpoint, "fp32", max_tokens, fingerprint(folder)).write(folder)
-    return f"cosine to transformers at least {min(cosine, 1):.6f}"
+    check = f"cosine to transformers at least {min(cosine, 1):.6f}"
+    if precision == "int8":
+        texts = [tokenizer(each, truncation=True, max_length=max_tokens) for each in sample_sentences()]
+        losses = [_cosine(*pair) for pair in quantize_and_compare(folder / ONNX_FILE, texts)]
+        check = (
+            f"cosine to fp32 on {len(texts)} sentences: mean {np.mean(losses):.4f}, least {min(losses):.4f}"
+        )
+        if not np.min(losses) >= MIN_INT8_COSINE:
+            raise HeadwayError(f"int8 loses too much ({check}): export it in fp32")
+    Manifest("encoder", checkpoint, precision, max_tokens, fingerprint(folder)).write(folder)
+    return check
+
+
+def _cosine(one: Any, other: Any) -> float:
+    return float(one @ other / np.linalg.norm(one) / np.linalg.norm(other))

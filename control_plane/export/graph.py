@@ -15,29 +15,34 @@ _ALIGNMENT_BYTES = 65536
 
 
 class GraphWriter:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, opset: int = 21) -> None:
+        self._path, self._opset = path, opset
         self._weights_path = path.with_name(path.name + ".data")
-        self._weights_path.write_bytes(b"")
-        self._graph = onnx.GraphProto(name=path.stem)
+        # An open session may have mapped an earlier file of this name.
+        self._weights_path.unlink(missing_ok=True)
+        self._weights_path.touch()
+        self.proto = onnx.GraphProto(name=path.stem)
 
     def input(self, name: str, element_type: int, shape: Sequence[int | str]) -> str:
-        self._graph.input.append(helper.make_tensor_value_info(name, element_type, shape))
+        self.proto.input.append(helper.make_tensor_value_info(name, element_type, shape))
         return name
 
     def output(self, name: str, shape: Sequence[int | str]) -> str:
-        self._graph.output.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, shape))
+        self.proto.output.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, shape))
         return name
 
     def integers(self, values: Sequence[int]) -> str:
-        name = f"constant.{len(self._graph.initializer)}"
-        self._graph.initializer.append(numpy_helper.from_array(np.array(values, np.int64), name))
+        return self.constant(np.array(values, np.int64))
+
+    def constant(self, values: NDArray[Any] | np.generic, name: str = "") -> str:
+        name = name or f"constant.{len(self.proto.initializer)}"
+        self.proto.initializer.append(numpy_helper.from_array(np.asarray(values), name))
         return name
 
-    def weight(self, values: NDArray[np.float32]) -> str:
-        tensor = self._graph.initializer.add(
-            name=f"weight.{len(self._graph.initializer)}",
-            data_type=TensorProto.FLOAT,
+    def weight(self, values: NDArray[Any], name: str = "") -> str:
+        tensor = self.proto.initializer.add(
+            name=name or f"weight.{len(self.proto.initializer)}",
+            data_type=helper.np_dtype_to_tensor_dtype(values.dtype),
             dims=values.shape,
             data_location=TensorProto.EXTERNAL,
         )
@@ -50,15 +55,15 @@ class GraphWriter:
         return str(tensor.name)
 
     def fresh_name(self, role: str) -> str:
-        return f"{role}.{len(self._graph.node)}"
+        return f"{role}.{len(self.proto.node)}"
 
     def node(self, op: str, inputs: Sequence[str], outputs: Sequence[str] = (), **attributes: Any) -> str:
         """Adds a node and returns its first output."""
         outputs = outputs or [self.fresh_name(op)]
-        self._graph.node.append(helper.make_node(op, inputs, outputs, self.fresh_name(op), **attributes))
+        self.proto.node.append(helper.make_node(op, inputs, outputs, self.fresh_name(op), **attributes))
         return outputs[0]
 
     def save(self) -> None:
-        opsets = [helper.make_opsetid("", 21), helper.make_opsetid(MICROSOFT, 1)]
-        model = helper.make_model(self._graph, opset_imports=opsets, ir_version=10, producer_name="headway")
+        opsets = [helper.make_opsetid("", self._opset), helper.make_opsetid(MICROSOFT, 1)]
+        model = helper.make_model(self.proto, opset_imports=opsets, ir_version=10, producer_name="headway")
         self._path.write_bytes(model.SerializeToString())

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from control_plane.engine.manifest import ImageShape, Kind, Manifest
+from control_plane.engine.manifest import INT8_KINDS, ImageShape, Kind, Manifest, Precision
 from control_plane.errors import BadInput, HeadwayError
 from control_plane.files import replace_directory
 from control_plane.triton.configs import Engine, ModelConfig, engine_of, parameter
@@ -37,24 +37,47 @@ def export_missing(repository: Repository, models: Iterable[str], progress: Prog
                 _export(repository, model, parameter(repository.config(model), "checkpoint"), draft, progress)
 
 
-def export_model(repository: Repository, model: str, checkpoint: str, progress: Progress) -> None:
+def takes_int8(config: ModelConfig) -> bool:
+    return any(engine_of(config) is _ENGINES[kind] for kind in INT8_KINDS)
+
+
+def change_precision(repository: Repository, model: str, precision: Precision, progress: Progress) -> None:
+    """Exports the model from its own checkpoint, unless its weights are in that precision already."""
+    if repository.needs_export(model):
+        export_model(
+            repository, model, parameter(repository.config(model), "checkpoint"), progress, precision
+        )
+    elif (manifest := repository.manifest(model)).precision != precision:
+        export_model(repository, model, manifest.checkpoint, progress, precision)
+
+
+def export_model(
+    repository: Repository, model: str, checkpoint: str, progress: Progress, precision: Precision = "fp32"
+) -> None:
     """Creates `model`, or replaces its weights."""
     if Path(checkpoint).expanduser().is_dir():
         checkpoint = str(Path(checkpoint).expanduser().resolve())
     with _draft_folder(repository) as draft:
-        _export(repository, model, checkpoint, draft, progress)
+        _export(repository, model, checkpoint, draft, progress, precision)
 
 
-def _export(repository: Repository, model: str, checkpoint: str, draft: Path, progress: Progress) -> None:
+def _export(
+    repository: Repository,
+    model: str,
+    checkpoint: str,
+    draft: Path,
+    progress: Progress,
+    precision: Precision = "fp32",
+) -> None:
     exists = model in repository.models()
     engine = engine_of(repository.config(model)) if exists else None
     if exists and engine is None:
         raise BadInput(
             f"'{model}' is not a model that Headway exports, so it is left alone: use another --name"
         )
-    progress(f"{model}: exporting {checkpoint}")
+    progress(f"{model}: exporting {checkpoint} in {precision}")
     wanted_kind = [kind for kind, its_engine in _ENGINES.items() if its_engine is engine]
-    check = _run_worker(checkpoint, str(draft), *wanted_kind)
+    check = _run_worker(checkpoint, str(draft), precision, *wanted_kind)
     manifest = Manifest.read(draft)
     if manifest.image and exists:
         _refuse_other_shape(model, repository.config(model), manifest.image, checkpoint)

@@ -1,4 +1,4 @@
-"""Writes a Llama-architecture model as the packed step graph that `engine/runner.py` drives."""
+"""Writes a Llama, Mistral, Qwen2 or Qwen3 model as the packed step graph that `engine/runner.py` drives."""
 
 from pathlib import Path
 from typing import Any
@@ -9,13 +9,18 @@ from onnx import TensorProto
 from control_plane.engine.manifest import DecoderShape
 from control_plane.engine.runner import cache_names
 from control_plane.export.graph import MICROSOFT, GraphWriter
+from control_plane.export.int8 import Int8Products
 
 
 class LlamaGraph:
-    def __init__(self, model: Any, shape: DecoderShape, max_tokens: int, path: Path) -> None:
+    def __init__(
+        self, model: Any, shape: DecoderShape, max_tokens: int, path: Path, *, int8: bool = False
+    ) -> None:
+        """For `int8`, the model must have been rotated."""
         self._model = model
         self._shape = shape
         self._graph = graph = GraphWriter(path)
+        self._int8 = Int8Products(graph) if int8 else None
         self._heads: int = model.config.num_attention_heads
         self._lanes = range(shape.chunk_lanes + 1)
         # The checkpoint's own module makes the tables, so every static RoPE scaling carries over.
@@ -27,12 +32,7 @@ class LlamaGraph:
         graph, body = self._graph, self._model.model
         self._declare_inputs()
         residual = graph.node("Gather", [self._weight(body.embed_tokens.weight), "input_ids"])
-        first_norm = body.layers[0].input_layernorm
-        normed = graph.node(
-            "SimplifiedLayerNormalization",
-            [residual, self._weight(first_norm.weight)],
-            epsilon=first_norm.variance_epsilon,
-        )
+        normed = self._norm(residual, body.layers[0].input_layernorm)
         next_norms = [layer.input_layernorm for layer in body.layers[1:]] + [body.norm]
         for index, (layer, next_norm) in enumerate(zip(body.layers, next_norms, strict=True)):
             rows = "attention_rows"
@@ -41,11 +41,11 @@ class LlamaGraph:
                 rows = graph.node("Gather", [rows, "logit_rows"])
                 residual = graph.node("Gather", [residual, "logit_rows"])
             attended = graph.node("Gather", [self._attention(index, layer.self_attn, normed), rows])
-            projected = self._linear(attended, layer.self_attn.o_proj)
+            projected = self._linear(attended, layer.self_attn.o_proj, normed=False)
             normed, residual = self._add_and_norm(projected, residual, layer.post_attention_layernorm)
             normed, residual = self._add_and_norm(self._mlp(layer.mlp, normed), residual, next_norm)
         logits = graph.output("logits", ["logit_rows", self._shape.vocabulary])
-        graph.node("MatMul", [normed, self._weight(self._model.lm_head.weight.T)], [logits])
+        graph.node("Identity", [self._linear(normed, self._model.lm_head)], [logits])
         graph.save()
 
     def _declare_inputs(self) -> None:
@@ -67,6 +67,10 @@ class LlamaGraph:
     def _attention(self, index: int, attention: Any, normed: str) -> str:
         graph = self._graph
         packed = self._linear(normed, attention.q_proj, attention.k_proj, attention.v_proj)
+        if hasattr(attention, "q_norm"):
+            packed = self._norm_heads(packed, attention)
+        # Qwen sets a window for each layer, and Mistral one for all.
+        window = getattr(attention, "sliding_window", getattr(attention.config, "sliding_window", None))
         outputs = []
         for lane in self._lanes:
             caches = cache_names(lane, self._shape.layers)[2 * index : 2 * index + 2]
@@ -88,16 +92,38 @@ class LlamaGraph:
                 num_heads=self._heads,
                 kv_num_heads=self._shape.kv_heads,
                 do_rotary=1,
+                local_window_size=window or -1,
             )
             outputs.append(graph.node("Reshape", [attended, self._flat_shape]))
         return graph.node("Concat", outputs, axis=0)
+
+    def _norm_heads(self, packed: str, attention: Any) -> str:
+        """Qwen3 normalizes each head of the queries and of the keys."""
+        graph, size = self._graph, self._shape.head_size
+        widths = [heads * size for heads in (self._heads, self._shape.kv_heads, self._shape.kv_heads)]
+        parts = [graph.fresh_name(role) for role in ("queries", "keys", "values")]
+        graph.node("Split", [packed, graph.integers(widths)], parts, axis=1)
+        for index, norm in enumerate((attention.q_norm, attention.k_norm)):
+            heads = graph.node("Reshape", [parts[index], graph.integers([-1, size])])
+            parts[index] = graph.node(
+                "Reshape", [self._norm(heads, norm), graph.integers([-1, widths[index]])]
+            )
+        return graph.node("Concat", parts, axis=1)
+
+    def _norm(self, source: str, norm: Any) -> str:
+        weight = self._weight(norm.weight)
+        return self._graph.node(
+            "SimplifiedLayerNormalization", [source, weight], epsilon=norm.variance_epsilon
+        )
 
     def _mlp(self, mlp: Any, normed: str) -> str:
         # QuickGelu with an alpha of 1 is SiLU.
         gate = self._graph.node(
             "QuickGelu", [self._linear(normed, mlp.gate_proj)], domain=MICROSOFT, alpha=1.0
         )
-        return self._linear(self._graph.node("Mul", [gate, self._linear(normed, mlp.up_proj)]), mlp.down_proj)
+        return self._linear(
+            self._graph.node("Mul", [gate, self._linear(normed, mlp.up_proj)]), mlp.down_proj, normed=False
+        )
 
     def _add_and_norm(self, update: str, residual: str, norm: Any) -> tuple[str, str]:
         graph = self._graph
@@ -111,10 +137,14 @@ class LlamaGraph:
         )
         return normed, total
 
-    def _linear(self, source: str, *layers: Any) -> str:
+    def _linear(self, source: str, *layers: Any, normed: bool = True) -> str:
         """Several layers over one input become one product."""
-        weight = self._weight(torch.cat([layer.weight for layer in layers]).T)
-        product = self._graph.node("MatMul", [source, weight])
+        weight = torch.cat([layer.weight for layer in layers]).T
+        if self._int8:
+            multiply = self._int8.of_unit_rows if normed else self._int8.of_any_rows
+            product = multiply(source, weight.detach().contiguous().numpy())
+        else:
+            product = self._graph.node("MatMul", [source, self._weight(weight)])
         if layers[0].bias is None:
             return product
         return self._graph.node("Add", [product, self._weight(torch.cat([layer.bias for layer in layers]))])

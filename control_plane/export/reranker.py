@@ -1,6 +1,7 @@
 """Exports a cross-encoder with one label, and checks the graph against `transformers`."""
 
 import inspect
+import itertools
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +9,15 @@ import numpy as np
 import torch
 import transformers
 
-from control_plane.engine.manifest import ONNX_FILE, Manifest
+from control_plane.engine.manifest import ONNX_FILE, Manifest, Precision
 from control_plane.engine.session import open_session
 from control_plane.errors import HeadwayError
 from control_plane.export.checkpoint import fingerprint, load_weights, save_tokenizer, token_limit
+from control_plane.export.int8 import quantize_and_compare, sample_sentences
 
 # Scores span about -10 to 10, and rounding in fp32 stays near 1e-5.
 SCORE_TOLERANCE = 1e-3
+INT8_SCORE_TOLERANCE = 1.0
 _INPUTS = ["input_ids", "attention_mask", "token_type_ids"]
 _LONGEST_CHECK_TOKENS = 1024
 
@@ -33,7 +36,7 @@ class _Scored(torch.nn.Module):  # type: ignore[misc]
         return self.model(input_ids=input_ids, attention_mask=attention_mask, **types).logits
 
 
-def export_reranker(checkpoint: str, source: Path, folder: Path) -> str:
+def export_reranker(checkpoint: str, source: Path, folder: Path, precision: Precision) -> str:
     """Writes the model into `folder`, and says how well it matched."""
     tokenizer = save_tokenizer(source, folder)
     classifier = load_weights(
@@ -77,5 +80,17 @@ def export_reranker(checkpoint: str, source: Path, folder: Path) -> str:
     error = float(np.max(errors))
     if not error <= SCORE_TOLERANCE:
         raise HeadwayError(f"the exported reranker differs from transformers by {error:.2g} in a score")
-    Manifest("reranker", checkpoint, "fp32", max_tokens, fingerprint(folder)).write(folder)
-    return f"scores within {error:.1e} of transformers"
+    check = f"scores within {error:.1e} of transformers"
+    if precision == "int8":
+        # A sentence's first words ask for it, and for its neighbour.
+        pairs = [
+            tokenizer(" ".join(one.split()[:6]), document, truncation=True, max_length=max_tokens)
+            for one, other in itertools.pairwise(sample_sentences())
+            for document in (one, other)
+        ]
+        losses = [abs(a - b).item() for a, b in quantize_and_compare(folder / ONNX_FILE, pairs)]
+        check = f"{len(pairs)} scores differ from fp32 by {np.mean(losses):.3f} on average, {max(losses):.3f} at most"
+        if not np.max(losses) <= INT8_SCORE_TOLERANCE:
+            raise HeadwayError(f"int8 loses too much ({check}): export it in fp32")
+    Manifest("reranker", checkpoint, precision, max_tokens, fingerprint(folder)).write(folder)
+    return check

@@ -1,4 +1,4 @@
-"""The process that does an export: `python -m control_plane.export.worker CHECKPOINT FOLDER [KIND]`.
+"""An export's process: `python -m control_plane.export.worker CHECKPOINT FOLDER PRECISION [KIND]`.
 
 It is a process of its own so that torch's memory is returned before Triton starts. Its last line of
 output is the outcome, as JSON.
@@ -6,9 +6,12 @@ output is the outcome, as JSON.
 
 import json
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from control_plane.engine.manifest import INT8_KINDS, Precision
 from control_plane.errors import BadInput, HeadwayError
 from control_plane.machine import die_with_parent
 
@@ -21,7 +24,7 @@ _DESCRIPTIONS = {
 }
 
 
-def export(checkpoint: str, folder: Path, wanted_kind: str | None) -> str:
+def export(checkpoint: str, folder: Path, wanted_kind: str | None, precision: Precision = "fp32") -> str:
     import transformers
 
     from control_plane.export.checkpoint import fetch
@@ -39,10 +42,14 @@ def export(checkpoint: str, folder: Path, wanted_kind: str | None) -> str:
             f"it is {_DESCRIPTIONS[kind]}, but the model it would replace is {_DESCRIPTIONS[wanted_kind]}: "
             "use another --name"
         )
-    exporters = {
-        "decoder": export_decoder,
-        "encoder": export_encoder,
-        "reranker": export_reranker,
+    if precision == "int8" and kind not in INT8_KINDS:
+        raise BadInput(
+            f"int8 is for language models, embedders and rerankers, and it is {_DESCRIPTIONS[kind]}"
+        )
+    exporters: dict[str, Callable[[str, Path, Path], str]] = {
+        "decoder": partial(export_decoder, precision=precision),
+        "encoder": partial(export_encoder, precision=precision),
+        "reranker": partial(export_reranker, precision=precision),
         "transcriber": export_transcriber,
         "image_classifier": export_image_classifier,
     }
@@ -80,11 +87,13 @@ def _kind_of(config: Any) -> str:
     return "decoder"
 
 
-def main(checkpoint: str, folder: str, wanted_kind: str | None = None) -> None:
+def main(checkpoint: str, folder: str, precision: str, wanted_kind: str | None = None) -> None:
     die_with_parent()
     outcome: dict[str, object]
     try:
-        outcome = {"check": export(checkpoint, Path(folder), wanted_kind)}
+        outcome = {
+            "check": export(checkpoint, Path(folder), wanted_kind, "int8" if precision == "int8" else "fp32")
+        }
     except Exception as error:
         message = " ".join(str(error).split())[:400]
         if not isinstance(error, HeadwayError):

@@ -47,6 +47,16 @@ def test_a_new_model_without_grouped_attention_is_served(tmp_path):
         {"num_key_value_heads": 1, "tie_word_embeddings": True},
         {"attention_bias": True, "mlp_bias": True, "head_dim": 32},
         {"rope_parameters": LLAMA3_ROPE, "num_hidden_layers": 1},
+        {"architecture": transformers.MistralForCausalLM, "sliding_window": 7},
+        {"architecture": transformers.MistralForCausalLM, "sliding_window": None},
+        {"architecture": transformers.Qwen2ForCausalLM, "tie_word_embeddings": True},
+        {
+            "architecture": transformers.Qwen2ForCausalLM,
+            "use_sliding_window": True,
+            "sliding_window": 9,
+            "max_window_layers": 1,
+        },
+        {"architecture": transformers.Qwen3ForCausalLM, "head_dim": 32},
     ],
 )
 def test_variants_of_the_architecture_pass_the_check(tmp_path, variant):

@@ -35,7 +35,7 @@ def byte_level_tokenizer():
     return tokenizer
 
 
-def save_llama(folder, seed=0, **overrides):
+def save_llama(folder, seed=0, architecture=transformers.LlamaForCausalLM, **overrides):
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=byte_level_tokenizer(),
         bos_token="<s>",
@@ -56,7 +56,7 @@ def save_llama(folder, seed=0, **overrides):
         "eos_token_id": 1,
     }
     torch.manual_seed(seed)
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**settings | overrides))
+    model = architecture(architecture.config_class(**settings | overrides))
     for name, parameter in model.named_parameters():
         if name.endswith("bias") or "norm" in name:
             parameter.data += 0.2 * torch.randn_like(parameter)
@@ -158,14 +158,14 @@ def save_resnet(folder, labels=("bus", "tram", "night\nferry", "vélo", "taxi"))
     return folder
 
 
-def export_here(repository, model, checkpoint):
+def export_here(repository, model, checkpoint, precision="fp32"):
     """`export_model` without a process of its own, which would spend most of its time importing torch."""
 
-    def run(source, folder, kind=None):
-        return worker.export(source, Path(folder), kind)
+    def run(source, folder, precision, kind=None):
+        return worker.export(source, Path(folder), kind, precision)
 
     with mock.patch.object(install, "_run_worker", run):
-        install.export_model(repository, model, str(checkpoint), print)
+        install.export_model(repository, model, str(checkpoint), print, precision)
 
 
 class ReferenceLlm:

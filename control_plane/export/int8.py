@@ -1,0 +1,110 @@
+"""Matrix products in 8-bit integers. No row's scale depends on the rows beside it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from scipy.linalg import hadamard
+
+from control_plane.engine.session import open_session
+from control_plane.export.graph import MICROSOFT, GraphWriter
+
+# 7 bits, because a CPU without VNNI adds two products in 16 bits, which full weights could overflow.
+_WEIGHT_LEVELS = 63
+_INPUT_LEVELS = 127
+# Of a row whose root mean square is 1, and whose values are near normal.
+_UNIT_ROW_RANGE = 4.25
+_MOST_MIXED = 32
+_SAMPLE_TEXT = Path(__file__).with_name("sample_text.txt")
+
+
+def sample_text() -> str:
+    """For measuring what precision costs. Nothing is calibrated on it, or on any other text."""
+    return _SAMPLE_TEXT.read_text(encoding="utf-8")
+
+
+def sample_sentences() -> list[str]:
+    return [each.strip() + "." for each in " ".join(sample_text().split()).split(".") if each.strip()]
+
+
+class Int8Products:
+    def __init__(self, graph: GraphWriter) -> None:
+        self._graph = graph
+        self._zero = graph.constant(np.uint8(128))
+        self._inputs: dict[str, tuple[str, str]] = {}
+
+    def of_unit_rows(self, source: str, weight: NDArray[np.float32]) -> str:
+        """For the output of a norm in a rotated basis, where one scale suits every row."""
+        if source not in self._inputs:
+            self._inputs[source] = self._quantized(source, _UNIT_ROW_RANGE), ""
+        return self._product(self._inputs[source][0], _UNIT_ROW_RANGE, weight)
+
+    def of_any_rows(self, source: str, weight: NDArray[np.float32]) -> str:
+        """A Hadamard transform first spreads each outlier over its neighbours, and the weights undo it."""
+        graph, size = self._graph, int(np.gcd(len(weight), _MOST_MIXED))
+        mixer = (hadamard(size) / np.sqrt(size)).astype(np.float32)
+        if source not in self._inputs:
+            blocks = graph.node("Reshape", [source, graph.integers([-1, size])])
+            mixed = graph.node("MatMul", [blocks, graph.constant(mixer)])
+            mixed = graph.node("Reshape", [mixed, graph.node("Shape", [source])], allowzero=1)
+            largest = graph.node("ReduceMax", [graph.node("Abs", [mixed]), graph.integers([-1])])
+            largest = graph.node("Max", [largest, graph.constant(np.float32(1e-20))])
+            self._inputs[source] = self._quantized(graph.node("Div", [mixed, largest]), 1), largest
+        quantized, largest = self._inputs[source]
+        unmixing = (mixer @ weight.reshape(-1, size, weight.shape[1])).reshape(weight.shape)
+        return graph.node("Mul", [self._product(quantized, 1, unmixing), largest])
+
+    def _scale(self, limit: float) -> str:
+        return self._graph.constant(np.float32(limit / _INPUT_LEVELS))
+
+    def _quantized(self, source: str, limit: float) -> str:
+        return self._graph.node("QuantizeLinear", [source, self._scale(limit), self._zero])
+
+    def _product(self, quantized: str, limit: float, weight: NDArray[np.float32]) -> str:
+        graph = self._graph
+        scales = (np.abs(weight).max(axis=0) / _WEIGHT_LEVELS).clip(min=1e-30).astype(np.float32)
+        levels = np.rint(weight / scales).astype(np.int8)
+        inputs = [quantized, graph.weight(levels), self._scale(limit), graph.weight(scales), self._zero]
+        return graph.node("MatMulIntegerToFloat", inputs, domain=MICROSOFT)
+
+
+def quantize_and_compare(path: Path, texts: list[Mapping[str, list[int]]]) -> list[tuple[Any, Any]]:
+    """Makes an encoder's graph int8, and returns its output for each tokenized text, before and after."""
+
+    def outputs() -> list[Any]:
+        session = open_session(path)
+        names = [each.name for each in session.get_inputs()]
+        return [
+            session.run(
+                None, {name: np.array([text.get(name, [0] * len(text["input_ids"]))]) for name in names}
+            )[0][0]
+            for text in texts
+        ]
+
+    before = outputs()
+    _quantize_file(path)
+    return list(zip(before, outputs(), strict=True))
+
+
+def _quantize_file(path: Path) -> None:
+    """Rewrites each product with a matrix of weights, in a graph that torch exported."""
+    model = onnx.load(path)
+    tensors = {each.name: onnx.numpy_helper.to_array(each) for each in model.graph.initializer}
+    graph = GraphWriter(path, opset=next(each.version for each in model.opset_import if not each.domain))
+    products = Int8Products(graph)
+    used: set[str] = set()
+    for node in model.graph.node:
+        if node.op_type == "MatMul" and node.input[1] in tensors and tensors[node.input[1]].ndim == 2:
+            graph.node("Identity", [products.of_any_rows(node.input[0], tensors[node.input[1]])], node.output)
+        else:
+            graph.proto.node.append(node)
+            used.update(node.input)
+    for name in sorted(used & tensors.keys()):
+        # Shapes and axes must be in the graph itself, where shape inference can read them.
+        (graph.weight if tensors[name].nbytes > 1024 else graph.constant)(tensors[name], name)
+    graph.proto.input.extend(model.graph.input)
+    graph.proto.output.extend(model.graph.output)
+    graph.save()
