@@ -62,7 +62,7 @@ class Job:
             worker = await asyncio.to_thread(
                 lambda: subprocess.Popen(
                     [sys.executable, "-P", "-m", "control_plane.api.worker"],
-                    stdin=workers_end,
+                    stdin=workers_end.fileno(),
                     stdout=output,
                     stderr=output,
                     # Ctrl-C reaches the gateway alone, which stops the worker in order.

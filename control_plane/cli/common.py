@@ -22,6 +22,15 @@ RepositoryOption = Annotated[
     ),
 ]
 ModelsOption = Annotated[list[str] | None, typer.Option("--model", metavar="M", help="A model; repeatable.")]
+SlasOption = Annotated[
+    list[str],
+    typer.Option(
+        metavar="NAME|FILE[:SHARE]", help="chat, documents, analytics, or a file. Repeated, a mix of classes."
+    ),
+]
+WorkloadOption = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="The traffic: a description, or a trace.")
+]
 TritonBinaryOption = Annotated[
     Path | None,
     typer.Option(

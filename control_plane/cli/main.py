@@ -12,6 +12,7 @@ from control_plane.cli.cost import cost
 from control_plane.cli.doctor import doctor
 from control_plane.cli.export import export
 from control_plane.cli.serve import serve
+from control_plane.cli.simulate import simulate
 from control_plane.cli.sweep import sweep
 from control_plane.cli.tune import tune
 from control_plane.cli.workload import workload
@@ -21,7 +22,7 @@ from control_plane.machine import interrupt_on_sigterm
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in (tune, serve, sweep, workload, cost, export, doctor):
+for command in (tune, serve, sweep, simulate, workload, cost, export, doctor):
     app.command()(command)
 
 

@@ -9,22 +9,23 @@ from control_plane.cli.common import (
     ConfigNameOption,
     ModelsOption,
     RepositoryOption,
+    SlasOption,
     TritonBinaryOption,
     TritonMetricsOption,
+    WorkloadOption,
     metrics_url,
     parse_option,
     progress,
     triton_address,
 )
 from control_plane.cli.groups import with_groups
-from control_plane.cli.workload import trace_options
+from control_plane.cli.workload import chosen_workload, trace_options
 from control_plane.errors import BadInput
 from control_plane.spec.input_data import load_input_data
 from control_plane.spec.mix import load_agreements
 from control_plane.spec.names import checked_name
 from control_plane.spec.trace_options import TraceOptions
 from control_plane.spec.units import parse_duration_s
-from control_plane.spec.workload import Workload, load_workload
 
 if TYPE_CHECKING:
     from control_plane.tuning.order import Order
@@ -33,17 +34,9 @@ if TYPE_CHECKING:
 @with_groups(trace=trace_options)
 def order_options(
     *,
-    sla: Annotated[
-        list[str],
-        typer.Option(
-            metavar="NAME|FILE[:SHARE]",
-            help="chat, documents, analytics, or a file. Repeated, a mix of classes.",
-        ),
-    ],
+    sla: SlasOption,
     models: ModelsOption = None,
-    workload: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The traffic: a description, or a trace.")
-    ] = None,
+    workload: WorkloadOption = None,
     input_data: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Real inputs, in perf_analyzer's JSON format.")
     ] = None,
@@ -73,13 +66,11 @@ def order_options(
     from control_plane.tuning.order import Order
 
     agreements = load_agreements(sla)
-    if workload is None and trace != TraceOptions():
-        raise BadInput("the options of a trace need one: give it with --workload")
     if output and output.exists() and not output.is_dir():
         raise BadInput(f"--output: {output} is a file; name a folder")
     order = Order(
         agreements,
-        load_workload(workload, trace) if workload else Workload(),
+        chosen_workload(workload, trace),
         tuple(models or ()),
         triton=None if triton is None else triton_address(triton),
         triton_metrics=metrics_url(triton_metrics),

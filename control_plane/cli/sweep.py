@@ -1,3 +1,5 @@
+import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
@@ -33,6 +35,15 @@ def sweep(
     ] = None,
     duration: Annotated[str, typer.Option(metavar="TIME", help="Of each point.")] = "30s",
     bare: Annotated[bool, typer.Option("--bare", help="Send straight to Triton, with no gateway.")] = False,
+    url: Annotated[
+        str | None,
+        typer.Option(
+            "--url", metavar="URL", help="Measure an OpenAI-compatible server, such as http://host/v1."
+        ),
+    ] = None,
+    key_variable: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The environment variable that holds the URL's key.")
+    ] = None,
     csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the table here too.")] = None,
     order: "Order",
     prices: Pricing,
@@ -51,14 +62,30 @@ def sweep(
     from control_plane.report.publish import publish_sweep
     from control_plane.report.terminal import sweep_summary
     from control_plane.tuning.sweep import sweep as run_sweep
+    from control_plane.tuning.url_sweep import sweep_url
 
-    result = run_sweep(order, grid, progress)
+    if url is None:
+        result = run_sweep(order, grid, progress)
+    else:
+        result = sweep_url(order, grid, _api_url(url), _key(key_variable), progress)
     document = publish_sweep(result, prices, csv)
     Console(stderr=as_json, soft_wrap=True).print(sweep_summary(result, prices))
     if as_json:
         print_json(**document)
     if result.error:
         raise result.error
+
+
+def _api_url(written: str) -> str:
+    if not re.fullmatch(r"https?://[^\s/@?#]+(/[^\s?#]*)?", written):
+        raise BadInput("--url: should be like http://localhost:8080/v1, with no password or query")
+    return written
+
+
+def _key(variable: str | None) -> str | None:
+    if variable and not os.environ.get(variable, "").strip():
+        raise BadInput(f"--key-variable: the environment has no {brief(variable)}")
+    return variable and os.environ[variable].strip()
 
 
 def _numbers(flag: str, kind: Callable[[str], Number], options: list[str]) -> tuple[Number, ...]:

@@ -68,6 +68,12 @@ def trace_options(
     return TraceOptions.model_validate(options)
 
 
+def chosen_workload(path: Path | None, trace: TraceOptions) -> Workload:
+    if path is None and trace != TraceOptions():
+        raise BadInput("the options of a trace need one: give it with --workload")
+    return load_workload(path, trace) if path else Workload()
+
+
 @with_groups(options=trace_options)
 def workload(
     file: Annotated[

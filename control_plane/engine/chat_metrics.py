@@ -13,11 +13,13 @@ _INTERVAL_S = 0.25
 _READINGS: dict[str, tuple[str, Callable[[Decoder], int]]] = {
     "steps_total": ("Steps run", lambda d: d.steps_run),
     "step_tokens_total": ("Prompt and decode tokens computed", lambda d: d.tokens_run),
-    "evictions_total": ("Requests that lost their cache to a more urgent one", lambda d: d.evictions),
+    "evictions_total": ("Requests that lost their cache to more urgent ones", lambda d: d.evictions),
     "running_requests": ("Requests that hold a slot", lambda d: d.scheduler.ledger.owners),
     "waiting_requests": ("Requests that wait for a slot", lambda d: d.scheduler.waiting_count),
-    "kv_used_tokens": ("KV cache tokens reserved", lambda d: d.scheduler.ledger.used_tokens),
+    "kv_used_tokens": ("KV cache tokens that requests hold", lambda d: d.scheduler.ledger.used_tokens),
     "kv_capacity_tokens": ("KV cache tokens in all", lambda d: d.scheduler.ledger.capacity_tokens),
+    "prefix_cache_tokens": ("Tokens in the prefix cache", lambda d: d.prefixes.used_tokens),
+    "cached_tokens_total": ("Prompt tokens that came from the prefix cache", lambda d: d.cached_tokens),
     "context_tokens": ("Most tokens of prompt and answer in one request", lambda d: d.context_tokens),
 }
 

@@ -10,8 +10,8 @@ from control_plane.engine.backend import LoadedModel, input_array, utf8_text
 from control_plane.engine.chat_metrics import ChatMetrics
 from control_plane.engine.chat_reply import ChatReply, flag
 from control_plane.engine.decoder import Decoder
+from control_plane.engine.origin import Origin
 from control_plane.engine.sampling import parse_sampling, written_sampling
-from control_plane.engine.urgency import read_urgency
 from control_plane.errors import BadInput
 
 
@@ -60,19 +60,20 @@ class ChatModel:
         prompt = self._decoder.tokenize(prompt_text) if ids is None else ids.ravel().tolist()
         self._decoder.check_prompt(prompt)
         reply.begin(len(prompt), (prompt_text or self._decoder.detokenize(prompt)) if echo else "")
-        self._decoder.submit(prompt, sampling, read_urgency(parameters), reply)
+        self._decoder.submit(prompt, sampling, Origin.read(parameters), reply)
 
     def _step_until_closed(self) -> None:
         while not (self._closing and self._decoder.idle):
+            pause_s = 0.0
             try:
-                self._decoder.step()
+                pause_s = self._decoder.step()
                 self._metrics.publish()
             except Exception as error:
                 # Whatever went wrong, no caller may be left waiting.
                 pb_utils.Logger.log_error(f"a step failed: {error!r}")
                 self._decoder.abort(error)
-            if self._decoder.idle and not self._closing:
-                self._wake.wait()
+            if pause_s or (self._decoder.idle and not self._closing):
+                self._wake.wait(pause_s or None)
                 self._wake.clear()
 
 

@@ -22,10 +22,16 @@ class ChatReply:
         self._sender = request.get_response_sender()
         self._extras = [
             name
-            for name in ("finish_reason", "num_input_tokens", "num_output_tokens", "output_ids")
+            for name in (
+                "finish_reason",
+                "num_input_tokens",
+                "num_output_tokens",
+                "num_cached_tokens",
+                "output_ids",
+            )
             if flag(request, f"return_{name}")
         ]
-        self._prompt_tokens = 0
+        self._prompt_tokens = self.cached_tokens = 0
         self._unsent_text: list[str] = []
         self._unsent_tokens: list[int] = []
 
@@ -64,8 +70,8 @@ class ChatReply:
             return np.array([str(output.finish_reason).encode()], object)
         if name == "output_ids":
             return np.array(self._unsent_tokens, np.int32)
-        count = self._prompt_tokens if name == "num_input_tokens" else len(self._unsent_tokens)
-        return np.array([count], np.uint32)
+        counts = {"num_input_tokens": self._prompt_tokens, "num_cached_tokens": self.cached_tokens}
+        return np.array([counts.get(name, len(self._unsent_tokens))], np.uint32)
 
     def _end_with(self, response: Any) -> None:
         # If even this cannot be sent there is nobody left to tell, and the other requests must go on.

@@ -9,18 +9,22 @@ from tokenizers import Tokenizer
 
 from control_plane.engine.generation import Generation, Listener, StepRecord
 from control_plane.engine.manifest import ONNX_FILE, TOKENIZER_FILE, Manifest
+from control_plane.engine.origin import Origin
+from control_plane.engine.prefix_cache import BLOCK_TOKENS, Block, PrefixCache, restore
 from control_plane.engine.runner import DecoderRunner, Feed
 from control_plane.engine.sampling import Sampling
 from control_plane.engine.session import open_session
 from control_plane.engine.settings import DecoderSettings, thread_count
 from control_plane.errors import BadInput, HeadwayError, Overloaded
 from control_plane.machine import available_memory_bytes
+from control_plane.scheduling.ledger import held_tokens
 from control_plane.scheduling.policies import POLICIES
 from control_plane.scheduling.scheduler import StepScheduler
-from control_plane.scheduling.steps import Request, Step, StepLimits, Urgency
+from control_plane.scheduling.steps import Request, Step, StepLimits
 
 # Asking Triton about a cancellation is a call to another process, so a long queue is asked in turns.
 _WAITING_CHECKS_A_STEP = 32
+_LONGEST_PAUSE_S = 0.05
 
 
 class Decoder:
@@ -49,10 +53,18 @@ class Decoder:
         )
 
         limits = StepLimits(
-            settings.max_running_requests, settings.step_token_budget, kv_tokens, shape.chunk_lanes
+            settings.max_running_requests,
+            settings.step_token_budget,
+            kv_tokens,
+            shape.chunk_lanes,
+            self.context_tokens,
+            settings.preemption,
         )
-        self.scheduler = StepScheduler(limits, POLICIES[settings.policy])
-        self.steps_run = self.tokens_run = self.evictions = 0
+        self.scheduler = StepScheduler(limits, POLICIES[settings.policy], self._reuse_prefix)
+        # It lives in the part of the KV budget that no request holds.
+        self.prefixes = PrefixCache(settings.prefix_cache_tokens(shape, self.context_tokens))
+        self._prefixes_found: dict[Request, list[Block]] = {}
+        self.steps_run = self.tokens_run = self.evictions = self.cached_tokens = 0
         self._runner = DecoderRunner(session, shape, limits.slots, self.context_tokens)
         self._arrivals: deque[Generation] = deque()
         self._generations: dict[Request, Generation] = {}
@@ -79,7 +91,7 @@ class Decoder:
         if min(prompt) < 0 or max(prompt) >= self._shape.vocabulary:
             raise BadInput(f"input_ids must be from 0 to {self._shape.vocabulary - 1}")
 
-    def submit(self, prompt: list[int], sampling: Sampling, urgency: Urgency, listener: Listener) -> None:
+    def submit(self, prompt: list[int], sampling: Sampling, origin: Origin, listener: Listener) -> None:
         """Takes a prompt that passed `check_prompt`."""
         room = self.context_tokens - len(prompt)
         max_tokens = sampling.max_tokens or room
@@ -97,11 +109,12 @@ class Decoder:
             )
         self._arrivals.append(
             Generation(
-                prompt, max_tokens, sampling, urgency, listener, self.detokenize, self._shape.eos_token_ids
+                prompt, max_tokens, sampling, origin, listener, self.detokenize, self._shape.eos_token_ids
             )
         )
 
-    def step(self) -> None:
+    def step(self) -> float:
+        """Returns how long the policy would have it pause, unless a request comes."""
         started_at = time.perf_counter()
         self._take_arrivals()
         self._drop_cancelled()
@@ -110,8 +123,8 @@ class Decoder:
             self._runner.release(request)
         self.evictions += len(step.evicted)
         if not step:
-            return
-        shape = step.shape()
+            return 0.0 if self.scheduler.idle else min(step.retry_at - started_at, _LONGEST_PAUSE_S)
+        shape = step.shape
         members = [self._generations[r] for r in (*step.decodes, *(r for r, _ in step.chunks))]
         record: StepRecord = [self.steps_run, 0.0, *shape]
         for member in members:
@@ -121,11 +134,12 @@ class Decoder:
             self._run(step, record, started_at)
         except Exception as error:
             self._fail([member for member in members if member.request in self._generations], error)
-            return
+            return 0.0
         self.steps_run += 1
         self.tokens_run += shape[0] + shape[1]
         record[1] = time.perf_counter() - started_at
         self.scheduler.timer.observe(shape, record[1])
+        return 0.0
 
     def abort(self, error: Exception) -> None:
         self._take_arrivals()
@@ -138,6 +152,7 @@ class Decoder:
         while self._arrivals:
             generation = self._arrivals[0]
             self._generations[generation.request] = generation
+            generation.request.computed = BLOCK_TOKENS * len(self.prefixes.find(generation.prefix_keys()))
             self.scheduler.add(generation.request)
             self._arrivals.popleft()
 
@@ -152,11 +167,17 @@ class Decoder:
                 listener.cancelled()
 
     def _run(self, step: Step, record: StepRecord, started_at: float) -> None:
+        while self._prefixes_found:
+            request, blocks = self._prefixes_found.popitem()
+            restore(blocks, self._runner.cache_of(request))
+        self.prefixes.shrink_to(self.scheduler.ledger.free_tokens - len(step.decodes))
         logits = self._runner.run(
             [self._feed(request, 1) for request in step.decodes],
             [self._feed(request, tokens) for request, tokens in step.chunks],
         )
-        for request, row in zip(self.scheduler.complete(step, time.perf_counter()), logits, strict=True):
+        now, finished = time.perf_counter(), []
+        advanced = self.scheduler.complete(step, now, now - started_at)
+        for request, row in zip(advanced, logits, strict=True):
             generation = self._generations[request]
             # A request that ends here reports this step as far as it has got.
             record[1] = time.perf_counter() - started_at
@@ -167,7 +188,27 @@ class Decoder:
                 self._fail([generation], error)
                 continue
             if output.finish_reason:
-                self._remove(request)
+                finished.append(request)
+        # A prompt is kept as soon as it is computed, for others that begin as it does.
+        for request in dict.fromkeys([*advanced[len(step.decodes) :], *finished]):
+            if request in self._generations:
+                self._keep_prefix(request, ends=request in finished)
+
+    def _reuse_prefix(self, request: Request) -> int:
+        generation = self._generations[request]
+        self._prefixes_found[request] = blocks = self.prefixes.find(generation.prefix_keys())
+        if not request.evictions:
+            generation.listener.cached_tokens = BLOCK_TOKENS * len(blocks)
+            self.cached_tokens += generation.listener.cached_tokens
+        return BLOCK_TOKENS * len(blocks)
+
+    def _keep_prefix(self, request: Request, *, ends: bool) -> None:
+        room_tokens = self.scheduler.ledger.free_tokens + (held_tokens(request) if ends else 0)
+        self.prefixes.store(
+            self._generations[request].prefix_keys(), self._runner.cache_of(request), room_tokens
+        )
+        if ends:
+            self._remove(request)
 
     def _feed(self, request: Request, count: int) -> Feed:
         tokens = self._generations[request].tokens[request.computed : request.computed + count]
@@ -180,5 +221,6 @@ class Decoder:
 
     def _remove(self, request: Request) -> None:
         del self._generations[request]
+        self._prefixes_found.pop(request, None)
         self.scheduler.remove(request)
         self._runner.release(request)

@@ -1,5 +1,6 @@
 """One request's progress through the decoder."""
 
+import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Literal, Protocol
@@ -7,9 +8,11 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from control_plane.engine.origin import Origin
+from control_plane.engine.prefix_cache import block_keys
 from control_plane.engine.sampling import Sampler, Sampling
 from control_plane.engine.text_stream import TextStream
-from control_plane.scheduling.steps import Request, Urgency
+from control_plane.scheduling.steps import Request
 
 FinishReason = Literal["stop", "length"]
 # A step's number and seconds, then its StepShape.
@@ -27,6 +30,7 @@ class Listener(Protocol):
     """Where a request's answer goes. It hears one ending: a finish reason, a failure or a cancellation."""
 
     steps: list[StepRecord] | None  # filled in, unless None
+    cached_tokens: int  # of the prompt; filled in before the first output
 
     def is_cancelled(self) -> bool: ...
 
@@ -43,24 +47,29 @@ class Generation:
         prompt: list[int],
         max_tokens: int,
         sampling: Sampling,
-        urgency: Urgency,
+        origin: Origin,
         listener: Listener,
         decode: Callable[[list[int]], str],
         eos_token_ids: Collection[int],
     ) -> None:
-        self.request = Request(len(prompt), max_tokens, urgency)
+        self.request = Request(len(prompt), max_tokens, origin.urgency, time.perf_counter() - origin.waited_s)
+        self._tenant = origin.tenant
         self.tokens = list(prompt)
         self.listener = listener
         self._sampler = Sampler(sampling)
         self._text = TextStream(decode, prompt, sampling.stop)
         self._eos_token_ids = () if sampling.ignore_eos else eos_token_ids
 
+    def prefix_keys(self) -> list[bytes]:
+        """Without the last token, which must be computed for its logits, or has not been yet."""
+        return block_keys(self._tenant, self.tokens[:-1])
+
     def advance(self, logits: NDArray[np.float32]) -> Output:
         token = self._sampler.choose(logits)
         self.tokens.append(token)
         at_eos = token in self._eos_token_ids
         text = "" if at_eos else self._text.push(token)
-        if not (at_eos or self._text.stopped or len(self.tokens) == self.request.kv_tokens):
+        if not (at_eos or self._text.stopped or len(self.tokens) == self.request.most_tokens):
             return Output(token, text, None)
         text += self._text.finish()
         return Output(token, text, "stop" if at_eos or self._text.stopped else "length")

@@ -5,6 +5,7 @@ import heapq
 import mmap
 
 import numpy as np
+from numpy.typing import NDArray
 
 from control_plane.engine.manifest import DecoderShape
 
@@ -22,8 +23,9 @@ class KvPool:
         slot_tokens = -(-(context_tokens + 1) // alignment) * alignment
         self.slot_shape = (shape.kv_heads, slot_tokens, shape.head_size)
         self._slot_bytes = shape.kv_heads * slot_tokens * shape.head_size * 4
-        self._tensors = [self._map(slots * self._slot_bytes) for _ in range(2 * shape.layers)]
-        self._starts = [np.frombuffer(tensor, np.uint8).ctypes.data for tensor in self._tensors]
+        self._offsets = [tensor * slots * self._slot_bytes for tensor in range(2 * shape.layers)]
+        self._memory = self._map(len(self._offsets) * slots * self._slot_bytes)
+        self._values = np.frombuffer(self._memory, np.float32).reshape(-1, slots, *self.slot_shape)
         self._free = list(range(slots))
 
     @staticmethod
@@ -40,13 +42,17 @@ class KvPool:
         return memory
 
     def addresses(self, slot: int) -> list[int]:
-        return [start + slot * self._slot_bytes for start in self._starts]
+        start = self._values.ctypes.data + slot * self._slot_bytes
+        return [start + offset for offset in self._offsets]
+
+    def view(self, slot: int) -> NDArray[np.float32]:
+        return self._values[:, slot]
 
     def take(self) -> int:
         """The lowest free slot, which keeps the span of busy slots short."""
         return heapq.heappop(self._free)
 
     def give_back(self, slot: int) -> None:
-        for tensor in self._tensors:
-            tensor.madvise(mmap.MADV_DONTNEED, slot * self._slot_bytes, self._slot_bytes)
+        for offset in self._offsets:
+            self._memory.madvise(mmap.MADV_DONTNEED, offset + slot * self._slot_bytes, self._slot_bytes)
         heapq.heappush(self._free, slot)

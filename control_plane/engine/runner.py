@@ -41,6 +41,9 @@ class DecoderRunner:
         self._bound_spans: dict[int, tuple[int, int]] = {}
         self._logits = np.empty((slots + shape.chunk_lanes, shape.vocabulary), np.float32)
 
+    def cache_of(self, owner: Hashable) -> NDArray[np.float32]:
+        return self._pool.view(self._slot(owner))
+
     def release(self, owner: Hashable) -> None:
         if owner in self._slots:
             self._pool.give_back(self._slots.pop(owner))

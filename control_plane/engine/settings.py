@@ -7,11 +7,12 @@ from typing import Any
 from control_plane.engine.kv_pool import KvPool
 from control_plane.engine.manifest import DecoderShape
 from control_plane.errors import BadInput, brief, suggest
-from control_plane.scheduling.policies import POLICIES
+from control_plane.scheduling.policies import DEFAULT_POLICY, POLICIES
 from control_plane.scheduling.steps import slots_for
 from control_plane.spec.units import parse_size_bytes
 
 MEMORY_HEADROOM = 0.2
+_PREFIX_CACHE_CONTEXTS = 2
 MAX_AUDIO_BYTES = 25 * 2**20
 
 
@@ -28,8 +29,15 @@ def whole_number(parameters: dict[str, str], key: str, default: int, low: int, h
     return int(written)
 
 
+def switch(parameters: dict[str, str], key: str, *, default: bool) -> bool:
+    written = parameters.get(key, str(default)).strip().lower()
+    if written not in ("true", "false"):
+        raise BadInput(f"the parameter {key} must be true or false, not {brief(written)}")
+    return written == "true"
+
+
 def truncates(parameters: dict[str, str]) -> bool:
-    return parameters.get("truncate", "false").lower() == "true"
+    return switch(parameters, "truncate", default=False)
 
 
 def thread_count(parameters: dict[str, str]) -> int:
@@ -45,10 +53,12 @@ class DecoderSettings:
     max_context_tokens: int
     max_waiting_requests: int
     kv_cache_size: str
+    prefix_cache_size: str
+    preemption: bool
 
     @classmethod
     def read(cls, parameters: dict[str, str]) -> "DecoderSettings":
-        policy = parameters.get("policy", "sarathi")
+        policy = parameters.get("policy", DEFAULT_POLICY)
         if policy not in POLICIES:
             raise BadInput(f"unknown policy {brief(policy)}: {suggest(policy, POLICIES)}")
         return cls(
@@ -58,18 +68,14 @@ class DecoderSettings:
             whole_number(parameters, "max_context_tokens", 4096, 2, 1 << 20),
             whole_number(parameters, "max_waiting_requests", 4096, 1, 1 << 20),
             parameters.get("kv_cache_size", "auto").strip().lower(),
+            parameters.get("prefix_cache_size", "auto").strip().lower(),
+            switch(parameters, "preemption", default=True),
         )
 
     def wanted_kv_tokens(self, shape: DecoderShape, context_tokens: int) -> int:
         if self.kv_cache_size == "auto":
             return self.max_running_requests * context_tokens
-        if match := re.fullmatch(r"(\d+)\s*tokens", self.kv_cache_size):
-            tokens = int(match[1])
-        else:
-            try:
-                tokens = parse_size_bytes(self.kv_cache_size) // shape.kv_bytes_per_token
-            except ValueError as error:
-                raise BadInput(f"kv_cache_size: {error}, or as '4096 tokens' or 'auto'") from None
+        tokens = _tokens_in("kv_cache_size", self.kv_cache_size, shape)
         if tokens < 2:
             raise BadInput(
                 f"kv_cache_size {brief(self.kv_cache_size)} holds no request, since a token takes "
@@ -77,8 +83,23 @@ class DecoderSettings:
             )
         return tokens
 
+    def prefix_cache_tokens(self, shape: DecoderShape, context_tokens: int) -> int:
+        if self.prefix_cache_size == "auto":
+            return _PREFIX_CACHE_CONTEXTS * context_tokens
+        is_off = self.prefix_cache_size in ("0", "off")
+        return 0 if is_off else _tokens_in("prefix_cache_size", self.prefix_cache_size, shape)
+
     def affordable_kv_tokens(self, shape: DecoderShape, available_bytes: int) -> int:
         rounding_bytes = slots_for(self.max_running_requests) * KvPool.rounding_bytes_per_slot(shape)
         return max(
             0, int(available_bytes * (1 - MEMORY_HEADROOM) - rounding_bytes) // shape.kv_bytes_per_token
         )
+
+
+def _tokens_in(key: str, size: str, shape: DecoderShape) -> int:
+    if match := re.fullmatch(r"(\d+)\s*tokens", size):
+        return int(match[1])
+    try:
+        return parse_size_bytes(size) // shape.kv_bytes_per_token
+    except ValueError as error:
+        raise BadInput(f"{key}: {error}, or as '4096 tokens' or 'auto'") from None

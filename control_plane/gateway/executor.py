@@ -7,7 +7,7 @@ import time
 import grpc
 from tritonclient.grpc import service_pb2
 
-from control_plane.engine.urgency import urgency_parameters
+from control_plane.engine.origin import Origin
 from control_plane.gateway import tensors
 from control_plane.gateway.callers import Caller
 from control_plane.gateway.catalog import Model
@@ -140,9 +140,14 @@ class Executor:
 def _scheduling_parameters(info: ModelInfo, ticket: Ticket, targets: Targets) -> bytes:
     if info.is_own_decoder:
         longest_step_s = STEP_SHARE_OF_TTFT * ticket.urgent_target_s
-        values = urgency_parameters(
-            Urgency(ticket.priority, targets.first_output_s, targets.tpot_s or math.inf, longest_step_s)
+        urgency = Urgency(
+            ticket.priority,
+            targets.first_output_s,
+            targets.tpot_s or math.inf,
+            longest_step_s,
+            targets.attainment is None,
         )
+        values = Origin(urgency, ticket.tenant, ticket.sent_at - ticket.arrived_at).parameters()
     elif info.follows_classes:
         values = {"priority": ticket.priority}
     else:

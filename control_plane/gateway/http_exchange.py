@@ -123,7 +123,7 @@ class Exchange:
         await Response(body, status, headers, media_type)(self._scope, self._receive, self._send)
 
     async def refuse(self, body: bytes, status: int, headers: dict[str, str]) -> None:
-        """Closing on an unread body would reset the connection, and a client still sending would lose this."""
+        """Closing on an unread body resets the connection, and a client still sending would lose this."""
         self.responding = True
         raw_headers = Response(body, status, headers, "application/json").raw_headers
         await self._send({"type": "http.response.start", "status": status, "headers": raw_headers})

@@ -123,6 +123,7 @@ class _Answer:
         self._created = int(time.time())
         self._finish_reasons: list[str | None] = [None] * len(echoes)
         self._prompt_tokens: dict[int, int] = {}
+        self._cached_tokens: dict[int, int] = {}
         self._output_tokens = 0
 
     async def send(self, exchange: Exchange) -> None:
@@ -162,6 +163,7 @@ class _Answer:
         self._output_tokens += event.tokens
         if (count := tensors.output_count(event.response, "num_input_tokens")) is not None:
             self._prompt_tokens[event.part] = count
+        self._cached_tokens[event.part] = tensors.output_count(event.response, "num_cached_tokens") or 0
         if (reason := tensors.output_text(event.response, "finish_reason")) not in (None, "None"):
             self._finish_reasons[event.part] = reason
         return tensors.output_text(event.response, "text_output") or ""
@@ -173,13 +175,15 @@ class _Answer:
     def _usage(self) -> Json:
         counted = self._reply.flight.source.prompt_tokens
         # A prompt counts once, however many choices it has.
-        prompt = sum(
-            self._prompt_tokens.get(part, counted[part]) for part in range(0, len(counted), self._body.n)
-        )
+        firsts = range(0, len(counted), self._body.n)
+        prompt = sum(self._prompt_tokens.get(part, counted[part]) for part in firsts)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": self._output_tokens,
             "total_tokens": prompt + self._output_tokens,
+            "prompt_tokens_details": {
+                "cached_tokens": sum(self._cached_tokens.get(part, 0) for part in firsts)
+            },
         }
 
     def _choice(self, index: int, text: str, finish_reason: str | None, *, first: bool = False) -> Json:

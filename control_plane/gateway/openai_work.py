@@ -175,7 +175,13 @@ async def _generation_part(
     sampling = tensors.pack_strings([json.dumps(body.sampling(max_tokens, choice)).encode()])
     tensors.add_input(request, "sampling_parameters", "BYTES", ones("sampling_parameters"), sampling)
     # Always a stream, so that the first token's time is known.
-    for name in ("stream", "return_finish_reason", "return_num_input_tokens", "return_num_output_tokens"):
+    for name in (
+        "stream",
+        "return_finish_reason",
+        "return_num_input_tokens",
+        "return_num_output_tokens",
+        "return_num_cached_tokens",
+    ):
         if name in inputs:
             tensors.add_flag(request, name, ones(name))
     part = await make_part(model, request, prompt_tokens)

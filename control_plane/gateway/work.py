@@ -6,8 +6,8 @@ from array import array
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
+from control_plane.engine.origin import PREFIX
 from control_plane.engine.sampling import DEFAULT_MAX_TOKENS, parse_sampling, written_sampling
-from control_plane.engine.urgency import PREFIX
 from control_plane.gateway import tensors
 from control_plane.gateway.catalog import Model
 from control_plane.gateway.errors import Invalid, TooLong

@@ -47,6 +47,13 @@ class Outcome:
         self.last_at = now
         self.tokens += tokens
 
+    def end_stream(self, expected_tokens: int) -> None:
+        if self.first_at is None:
+            self.saw_output(0)
+        self.finished = self.tokens >= expected_tokens
+        if not self.finished:
+            self.error = f"the stream ended after {self.tokens} of {expected_tokens} tokens"
+
     @property
     def first_output_s(self) -> float:
         """TTFT, or the latency of a model that answers once. Infinite unless the request succeeded."""
@@ -59,7 +66,9 @@ class Outcome:
         return (self.last_at - self.first_at) / max(self.tokens - 1, 1)
 
 
-Call = Callable[[grpc.aio.Channel, Outcome], Awaitable[None]]
+# A gRPC channel, or for a URL, an HTTP session.
+Connection = Any
+Call = Callable[[Connection, Outcome], Awaitable[None]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,11 +102,7 @@ def call_for(message: Message, metadata: Metadata = (), class_index: int = 0) ->
                 _record(each.infer_response, outcome)
         finally:
             stream.cancel()
-        if outcome.first_at is None:
-            outcome.saw_output(0)
-        outcome.finished = outcome.tokens >= message.expected_tokens
-        if not outcome.finished:
-            outcome.error = f"the stream ended after {outcome.tokens} of {message.expected_tokens} tokens"
+        outcome.end_stream(message.expected_tokens)
 
     return streaming if message.streams else unary
 

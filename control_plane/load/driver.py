@@ -9,11 +9,12 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import aiohttp
 import grpc
 
 from control_plane.errors import HeadwayError
 from control_plane.load.alarm import Alarm
-from control_plane.load.calls import Call, Outcome
+from control_plane.load.calls import Call, Connection, Outcome
 from control_plane.triton.connection import CHANNEL_OPTIONS
 
 CONNECT_TIMEOUT_S = 10
@@ -35,7 +36,7 @@ class Run:
 
 @dataclass(frozen=True)
 class Server:
-    address: str
+    address: str  # of gRPC, or the URL of an OpenAI-compatible API
     # A run ends when requests are open, and nothing has been answered for this long.
     patience_s: float = math.inf
     # Asked while the server is silent, so that a crash need not be waited out.
@@ -94,9 +95,7 @@ async def closed_loop(
 
 
 class _Sender:
-    def __init__(
-        self, server: Server, channel: grpc.aio.Channel, should_stop: Callable[[Outcome], bool]
-    ) -> None:
+    def __init__(self, server: Server, channel: Connection, should_stop: Callable[[Outcome], bool]) -> None:
         self.outcomes: list[Outcome] = []
         self.open: dict[asyncio.Task[None], Outcome] = {}
         self.started_at = self._answered_at = time.perf_counter()
@@ -158,15 +157,30 @@ async def _cancel(tasks: Sequence[asyncio.Task[Any]]) -> None:
 
 
 @asynccontextmanager
-async def _connected(address: str) -> AsyncIterator[grpc.aio.Channel]:
+async def _connected(address: str) -> AsyncIterator[Connection]:
+    async with _http_session(address) if "://" in address else _grpc_channel(address) as connection:
+        # A full collection of everything imported would stall sending for a tenth of a second.
+        gc.freeze()
+        try:
+            yield connection
+        finally:
+            gc.unfreeze()
+
+
+def _http_session(url: str) -> aiohttp.ClientSession:
+    """With no limit on connections, which would close the loop."""
+    return aiohttp.ClientSession(
+        url.rstrip("/") + "/",
+        connector=aiohttp.TCPConnector(limit=0),
+        timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_S),
+    )
+
+
+@asynccontextmanager
+async def _grpc_channel(address: str) -> AsyncIterator[grpc.aio.Channel]:
     async with grpc.aio.insecure_channel(address, CHANNEL_OPTIONS) as channel:
         try:
             await asyncio.wait_for(channel.channel_ready(), CONNECT_TIMEOUT_S)
         except TimeoutError:
             raise HeadwayError(f"no server answers at {address}") from None
-        # A full collection of everything imported would stall sending for a tenth of a second.
-        gc.freeze()
-        try:
-            yield channel
-        finally:
-            gc.unfreeze()
+        yield channel

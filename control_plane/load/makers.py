@@ -31,6 +31,9 @@ class RequestMaker(ABC):
     @abstractmethod
     def message(self, size: int, output_tokens: int, random: np.random.Generator) -> Message: ...
 
+    def call(self, message: Message, metadata: Metadata, class_index: int) -> Call:
+        return call_for(message, metadata, class_index)
+
     def try_other_values(self) -> bool:
         """For after a refusal. False when there are no others to try."""
         return False
@@ -50,7 +53,7 @@ class RequestMaker(ABC):
                 size_bytes += len(message.encoded)
             else:
                 message = alike[len(calls) % len(alike)]
-            calls.append(call_for(message, metadata[class_index], class_index))
+            calls.append(self.call(message, metadata[class_index], class_index))
         return calls
 
 

@@ -56,6 +56,17 @@ class Schedule:
     def duration_s(self) -> float:
         return len(self) / self.rate_rps
 
+    def middle(self, count: int) -> "Schedule":
+        """At most this many consecutive requests, at the same mean rate."""
+        if count >= len(self):
+            return self
+        first = (len(self) - count) // 2
+        rows, span_s = slice(first, first + count), self.at_s[first + count] - self.at_s[first]
+        at_s = (self.at_s[rows] - self.at_s[first]) * (count / self.rate_rps / (span_s or 1))
+        return Schedule(
+            self.rate_rps, at_s, self.prompt_tokens[rows], self.output_tokens[rows], self.classes[rows]
+        )
+
     def at_rate(self, rate_rps: float) -> "Schedule":
         """The same requests and the same pattern, played faster or slower."""
         return replace(self, rate_rps=rate_rps, at_s=self.at_s * (self.rate_rps / rate_rps))

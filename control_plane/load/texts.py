@@ -7,6 +7,7 @@ from tokenizers import Tokenizer
 
 from control_plane.errors import HeadwayError
 
+NO_TOKENIZER = "its tokenizer is not at hand, so texts have about the workload's lengths"
 _MOST_TOKENS_TRIED = 20_000
 _FEWEST_WORDS = 2
 # Each is one token in most vocabularies.

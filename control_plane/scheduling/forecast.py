@@ -3,15 +3,11 @@
 import math
 from abc import ABC, abstractmethod
 
-from control_plane.scheduling.online_fit import OnlineFit
+from control_plane.scheduling.online_fit import OnlineFit, blend
 from control_plane.scheduling.tickets import Ticket
 
 _MEMORY_S = 2.0
 _LEAST_MEMORY_REQUESTS = 8
-
-
-def _blend(mean: float, sample: float) -> float:
-    return mean + 0.1 * (sample - mean) if mean else sample
 
 
 class Forecast(ABC):
@@ -131,8 +127,8 @@ class StreamForecast(Forecast):
 
     def sent(self, ticket: Ticket, now: float) -> None:
         super().sent(ticket, now)
-        self._charged_work = _blend(self._charged_work, ticket.work)
-        self._prompt_work = _blend(self._prompt_work, ticket.prompt_work)
+        self._charged_work = blend(self._charged_work, ticket.work)
+        self._prompt_work = blend(self._prompt_work, ticket.prompt_work)
         # Without a first token to mark it, the end of a prefill cannot be seen.
         if ticket.streams:
             self._prefill_work += ticket.prompt_work
@@ -149,7 +145,7 @@ class StreamForecast(Forecast):
             self._prefill_work -= ticket.prompt_work
         if not succeeded or now <= ticket.sent_at:
             return
-        self._stream_s = _blend(self._stream_s, now - ticket.sent_at)
+        self._stream_s = blend(self._stream_s, now - ticket.sent_at)
         if ticket.produced_tokens > 1 and ticket.tpot_target_s < math.inf:
             began_at = ticket.first_output_at or ticket.sent_at + self.alone_s(ticket)
             streams = (self._crowding - ticket.crowding_before) / (now - ticket.sent_at)

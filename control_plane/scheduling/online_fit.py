@@ -36,3 +36,8 @@ class OnlineFit:
                 if products[row] > 1e-9:
                     error = self._moments[row] - self.predict(products)
                     self.weights[row] = max(0.0, self.weights[row] + error / products[row])
+
+
+def blend(mean: float, sample: float) -> float:
+    """A running mean, which begins at the first sample."""
+    return mean + 0.1 * (sample - mean) if mean else sample

@@ -1,7 +1,6 @@
-"""Predicts a step's time from recent steps, so that bulk work can be cut to what urgent work can spare."""
+"""Predicts a step's time from recent steps, so that work can be cut to the time that there is."""
 
 import math
-from collections.abc import Iterable
 
 from control_plane.scheduling.online_fit import OnlineFit
 from control_plane.scheduling.steps import Request, StepShape
@@ -12,14 +11,15 @@ PACE = 0.85
 STEP_SHARE_OF_TTFT = 0.3
 
 
-def spare_step_s(urgent: Iterable[Request], now: float) -> float:
+def spare_step_s(urgent: list[Request], now: float) -> float:
     """The longest step that keeps all these requests on pace."""
-    longest_s = math.inf
+    longest_s, seen = math.inf, None
     for request in urgent:
-        tpot_s = request.urgency.tpot_s
-        longest_s = min(longest_s, tpot_s, STEP_SHARE_OF_TTFT * request.urgency.ttft_s)
+        if (urgency := request.urgency) is not seen:
+            longest_s, seen = min(longest_s, urgency.tpot_s, STEP_SHARE_OF_TTFT * urgency.ttft_s), urgency
         if request.generated:
-            longest_s = min(longest_s, request.first_token_at + request.generated * PACE * tpot_s - now)
+            on_pace_s = request.first_token_at + request.generated * PACE * urgency.tpot_s - now
+            longest_s = on_pace_s if on_pace_s < longest_s else longest_s
     return longest_s
 
 
@@ -28,24 +28,44 @@ class StepTimer:
         self._fit = OnlineFit(features=5, memory=300)
         # Follows the machine's slow spells faster than the fit can.
         self._slowdown = 1.0
+        self.empty_s = self._decode_s = self._prompt_s = self._context_s = self._attention_s = 0.0
 
     def observe(self, shape: StepShape, seconds: float) -> None:
         if (expected_s := self._fit.predict((1, *shape))) > 0:
             self._slowdown += 0.3 * (min(seconds / expected_s, 2.0) - self._slowdown)
         self._fit.observe((1, *shape), seconds)
+        self.empty_s, self._decode_s, self._prompt_s, self._context_s, self._attention_s = (
+            self._slowdown * weight for weight in self._fit.weights
+        )
 
     def predict_s(self, shape: StepShape) -> float:
-        return self._slowdown * self._fit.predict((1, *shape))
+        decodes, prompt_tokens, context, attention = shape
+        return (
+            self.empty_s
+            + decodes * self._decode_s
+            + prompt_tokens * self._prompt_s
+            + context * self._context_s
+            + attention * self._attention_s
+        )
 
-    def tokens_within(self, request: Request, tokens: int, shape: StepShape, limit_s: float) -> int:
-        """How many of a request's next tokens can join a step of this shape."""
-        spare_s = limit_s - self.predict_s(shape)
-        _, decode_s, prompt_s, context_s, attention_s = self._fit.weights
-        if request.decoding:
-            token_s = decode_s + context_s * request.computed
-        else:
-            token_s = prompt_s + attention_s * (request.computed + tokens)
-        token_s *= self._slowdown
+    def prefill_s(self, request: Request) -> float:
+        """What the rest of its prompt adds to the steps that it joins."""
+        tokens = request.uncomputed
+        return tokens * (self._prompt_s + self._attention_s * (request.computed + tokens))
+
+    def decodes_s(self, requests: list[Request]) -> float:
+        return len(requests) * self._decode_s + self._context_s * sum([each.computed for each in requests])
+
+    def tokens_within(self, request: Request, tokens: int, spare_s: float) -> int:
+        token_s = self._prompt_s + self._attention_s * (request.computed + tokens)
         if spare_s <= 0:
             return 0
         return tokens if tokens * token_s <= spare_s else int(spare_s / token_s)
+
+    def decodes_within(self, requests: list[Request], spare_s: float) -> int:
+        if self.decodes_s(requests) >= spare_s:
+            for count, request in enumerate(requests):
+                spare_s -= self._decode_s + self._context_s * request.computed
+                if spare_s <= 0:
+                    return count
+        return len(requests)

@@ -15,6 +15,7 @@ class Urgency:
     tpot_s: float = math.inf
     # The longest that this request may make a step, so that a more urgent arrival never waits long.
     longest_step_s: float = math.inf
+    best_effort: bool = False  # its targets are wishes, and a miss costs nothing
 
 
 @dataclass(slots=True, eq=False)
@@ -22,9 +23,17 @@ class Request:
     prompt_tokens: int
     max_output_tokens: int
     urgency: Urgency = field(default=Urgency())
-    computed: int = 0  # tokens whose keys and values are in the cache
+    arrived_at: float = 0.0
+    # Tokens whose keys and values are in the cache. While it waits, those that it is expected to reuse.
+    computed: int = 0
     generated: int = 0
+    reserved: int = 0  # KV set aside when it was admitted; 0 while it waits
     first_token_at: float = 0.0
+    last_token_at: float = 0.0
+    evictions: int = 0
+    missed: bool = False  # as judged by its policy
+    number: int = 0  # in order of arrival
+    rank: tuple[float, ...] = ()  # its place in the queue
     level: int = 0  # the priority that it is scheduled at, which a promotion can raise
     promoted_until: int = 0  # generated tokens
 
@@ -33,13 +42,12 @@ class Request:
         return self.prompt_tokens + self.generated - self.computed
 
     @property
-    def decoding(self) -> bool:
-        """False also while an evicted request is computed again."""
-        return self.generated > 0 and self.prompt_tokens + self.generated - self.computed == 1
+    def most_tokens(self) -> int:
+        return self.prompt_tokens + self.max_output_tokens
 
     @property
-    def kv_tokens(self) -> int:
-        return self.prompt_tokens + self.max_output_tokens
+    def first_token_due_at(self) -> float:
+        return self.arrived_at + self.urgency.ttft_s
 
 
 @dataclass(frozen=True)
@@ -48,6 +56,9 @@ class StepLimits:
     step_tokens: int
     kv_tokens: int
     max_chunks: int
+    context_tokens: int
+    # Whether a class takes time, slots and KV from less urgent ones, or is only admitted before them.
+    preemption: bool = True
 
     @property
     def slots(self) -> int:
@@ -66,16 +77,15 @@ class Step:
     decodes: list[Request] = field(default_factory=list)
     chunks: list[tuple[Request, int]] = field(default_factory=list)
     evicted: list[Request] = field(default_factory=list)  # their slots are to be freed first
+    prompt_tokens: int = 0
+    decode_context: int = 0
+    chunk_attention: int = 0
+    # Of an empty step whose policy holds work back: when to plan again, unless a request comes sooner.
+    retry_at: float = math.inf
 
     def __len__(self) -> int:
         return len(self.decodes) + len(self.chunks)
 
+    @property
     def shape(self) -> StepShape:
-        """Valid until the step is completed."""
-        prompt_tokens = chunk_attention = decode_context = 0
-        for request, tokens in self.chunks:
-            prompt_tokens += tokens
-            chunk_attention += tokens * (request.computed + tokens)
-        for request in self.decodes:
-            decode_context += request.computed
-        return len(self.decodes), prompt_tokens, decode_context, chunk_attention
+        return len(self.decodes), self.prompt_tokens, self.decode_context, self.chunk_attention

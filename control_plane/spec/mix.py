@@ -97,6 +97,14 @@ class Agreements:
             )
         )
 
+    def checked_mix(self, model: str, *, streaming: bool) -> Mix:
+        mix = self.mix(model, streaming=streaming)
+        for each in mix.classes:
+            if not each.targets.limits_s:
+                keys = "ttft or tpot, since it streams" if streaming else "latency"
+                raise BadInput(f"the SLA '{each.name}' sets no target for '{model}': add {keys}")
+        return mix
+
 
 def load_agreements(options: Sequence[str]) -> Agreements:
     """Each is a preset or a file, with or without `:SHARE`."""

@@ -1,71 +1,16 @@
-"""Plays a schedule against a cost model, in simulated time."""
+"""Plays a schedule through Triton's dynamic batcher, against a cost model, in simulated time."""
 
 import heapq
-import itertools
 from bisect import bisect_right
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from control_plane.load.schedule import Schedule
-from control_plane.load.statistics import Timings
-from control_plane.scheduling.policies import Policy
-from control_plane.scheduling.scheduler import StepScheduler
-from control_plane.scheduling.steps import Request, StepLimits, Urgency
-from control_plane.tuning.costs import BatchCost, Floats, StepCost
+from control_plane.tuning.costs import BatchCost, Floats
 
-# The engine's timer learns from every step. This many, and then one in this many, teach it as much.
-_TIMED_STEPS = 24
 # Sizes are counted in parts of the mean one, so that a table of costs stays small.
 _PARTS_OF_A_REQUEST = 16
-
-
-def simulate_steps(
-    schedule: Schedule,
-    limits: StepLimits,
-    policy: Policy,
-    cost: StepCost,
-    urgencies: Sequence[Urgency] = (Urgency(),),
-) -> Timings:
-    """Runs the engine's own scheduler. `urgencies` has an entry for each class."""
-    scheduler = StepScheduler(limits, policy)
-    arrivals = [*schedule.at_s.tolist(), np.inf]
-    prompts, outputs = schedule.prompt_tokens.tolist(), schedule.output_tokens.tolist()
-    first_at, last_at = np.empty(len(schedule)), np.empty(len(schedule))
-    tokens_s, jitter = cost.tokens.table(limits.step_tokens), itertools.cycle(cost.jitter)
-    decode_s, context_s, attention_s = cost.decode_s, cost.decode_context_s, cost.chunk_attention_s
-    index_of: dict[Request, int] = {}
-    classes, is_mix = schedule.classes.tolist(), len(urgencies) > 1
-    now, arrived, steps = 0.0, 0, 0
-    while index_of or arrived < len(prompts):
-        if not index_of:
-            now = max(now, arrivals[arrived])
-        while arrivals[arrived] <= now:
-            request = Request(prompts[arrived], outputs[arrived], urgencies[classes[arrived]])
-            index_of[request] = arrived
-            scheduler.add(request)
-            arrived += 1
-        step = scheduler.plan(now)
-        decodes, prompt_tokens, context, attention = shape = step.shape()
-        step_s = next(jitter) * (
-            tokens_s[decodes + prompt_tokens]
-            + decodes * decode_s
-            + context * context_s
-            + attention * attention_s
-        )
-        now, steps = now + step_s, steps + 1
-        if is_mix and (steps < _TIMED_STEPS or steps % _TIMED_STEPS == 0):
-            scheduler.timer.observe(shape, step_s)
-        for request in scheduler.complete(step, now):
-            if request.generated == request.max_output_tokens:
-                index = index_of.pop(request)
-                first_at[index], last_at[index] = request.first_token_at, now
-                scheduler.remove(request)
-    gaps = (schedule.output_tokens - 1).clip(min=1)
-    ttft_s = first_at - schedule.at_s + cost.transport_s
-    return Timings(schedule.at_s, ttft_s, (last_at - first_at) / gaps, schedule.classes)
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from control_plane.load.schedule import LengthLimits, Schedule
 from control_plane.load.statistics import Timings, quantile
 from control_plane.spec.mix import Mix
 from control_plane.tuning.batch_settings import BatchSettings, Layout, StageSettings
+from control_plane.tuning.batch_simulator import Batcher, simulate_batches, turns_by_priority
 from control_plane.tuning.costs import BatchCost
-from control_plane.tuning.simulator import Batcher, simulate_batches, turns_by_priority
 from control_plane.tuning.twin import Twin, rule_of_thumb_rows
 
 BATCH_SIZES = (32, 16, 24, 48, 64, 12, 8, 6, 4, 3, 2, 1, 96, 128, 192, 256)

@@ -47,7 +47,7 @@ class DecoderSubject(Subject[StepSettings]):
         existing = (self.base, self.previous)
         widest = max(*RUNNING_CAPS, *(each.max_running_requests for each in existing))
         longest = max(*STEP_BUDGETS, *(each.step_token_budget for each in existing))
-        self.activate(StepSettings(self.base.policy, widest, longest), budget)
+        self.activate(StepSettings("sarathi", widest, longest), budget)
         limits = self.maker.limits
         kv_tokens = int(
             self._engine_facts().get("headway_llm_kv_capacity_tokens", widest * limits.total_tokens)

@@ -1,7 +1,7 @@
-"""An LLM's settings, the cap on running requests and the step's token budget, and what its steps cost."""
+"""An LLM's settings, such as its policy, and what its steps cost."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Self
 
@@ -12,18 +12,20 @@ from control_plane.load.driver import Run
 from control_plane.load.schedule import LengthLimits, Schedule
 from control_plane.load.statistics import Timings
 from control_plane.scheduling.gate import decoder_in_flight
-from control_plane.scheduling.policies import POLICIES
+from control_plane.scheduling.policies import DEFAULT_POLICY, POLICIES
 from control_plane.scheduling.step_timer import STEP_SHARE_OF_TTFT
 from control_plane.scheduling.steps import StepLimits, Urgency
 from control_plane.spec.mix import Mix
 from control_plane.tuning.costs import StepCost
 from control_plane.tuning.result import Described
 from control_plane.tuning.settings import unknown_setting
-from control_plane.tuning.simulator import simulate_steps
+from control_plane.tuning.step_simulator import simulate_steps
 from control_plane.tuning.twin import Twin, rule_of_thumb_rows
 
-RUNNING_CAPS = (32, 24, 48, 16, 64, 12, 8, 6, 4, 2, 1)
-STEP_BUDGETS = (128, 96, 192, 64, 256, 48, 384, 32, 512, 24, 16)
+RUNNING_CAPS = (32, 16, 64, 8, 4, 1)
+STEP_BUDGETS = (256, 128, 192, 96, 64, 512, 32, 16)
+# The other policies get a coarser grid, and must gain this much, since only the default bounds a pause.
+_OTHERS_CAPS, _OTHERS_BUDGETS, _OTHERS_GAIN = (32, 12, 4), (128, 64, 256, 32), 1.05
 _MOST_STEPS_KEPT = 10_000
 
 
@@ -32,14 +34,17 @@ class StepSettings:
     policy: str
     max_running_requests: int
     step_token_budget: int
+    preemption: bool = True
 
     @classmethod
     def read(cls, parameters: dict[str, str]) -> Self:
         read = DecoderSettings.read(parameters)
-        return cls(read.policy, read.max_running_requests, read.step_token_budget)
+        return cls(read.policy, read.max_running_requests, read.step_token_budget, read.preemption)
 
     def describe(self) -> Described:
-        return {**asdict(self), "max_in_flight": decoder_in_flight(self.max_running_requests)}
+        named = {key: value for key, value in asdict(self).items() if key != "preemption"}
+        named |= {} if self.preemption else {"preemption": "false"}
+        return {**named, "max_in_flight": decoder_in_flight(self.max_running_requests)}
 
     def changed(self, values: Mapping[str, str]) -> Self:
         own = {name: str(value) for name, value in asdict(self).items()}
@@ -52,7 +57,7 @@ class StepSettings:
 class DecoderTwin(Twin[StepSettings]):
     trial_s = 45
     rehearsal_s = 20
-    search_s = 14
+    search_s = 16
 
     limits: LengthLimits
     base: StepSettings
@@ -64,33 +69,85 @@ class DecoderTwin(Twin[StepSettings]):
     transports_s: list[float] = field(default_factory=list)
     cost: StepCost | None = None
 
+    @property
+    def is_sound(self) -> bool:
+        """For one that was read from a file."""
+        if not (cost := self.cost) or not cost.jitter or len(cost.tokens.knots) != len(cost.tokens.seconds):
+            return False
+        numbers = [
+            cost.decode_s,
+            cost.decode_context_s,
+            cost.chunk_attention_s,
+            cost.transport_s,
+            *cost.tokens.seconds,
+        ]
+        return (
+            all(0 <= each < math.inf for each in numbers)
+            and all(
+                0 < each < math.inf
+                for each in (*cost.jitter, self.chunk_lanes, max(cost.tokens.knots, default=0))
+            )
+            and bool(cost.tokens.at(1.0) > 0)
+            and 2 <= self.limits.total_tokens <= min(self.kv_tokens, 1 << 20)
+        )
+
     def candidates(self, previous: StepSettings, mix: Mix, *, may_lower: bool = False) -> list[StepSettings]:
         grid = [
-            StepSettings(self.base.policy, cap, tokens)
-            for tokens in STEP_BUDGETS
-            for cap in RUNNING_CAPS
+            StepSettings(name, cap, tokens, self.base.preemption)
+            for name, policy in POLICIES.items()
+            for tokens in (
+                STEP_BUDGETS
+                if name == DEFAULT_POLICY
+                else _OTHERS_BUDGETS
+                if policy.cuts_prompts
+                else (self.base.step_token_budget,)
+            )
+            for cap in (RUNNING_CAPS if name == DEFAULT_POLICY else _OTHERS_CAPS)
             if cap <= tokens
         ]
         return list(dict.fromkeys([self.base, previous, *grid]))
 
+    def preference(self, settings: StepSettings, mix: Mix) -> float:
+        return 1.0 if settings.policy == DEFAULT_POLICY else 1 / _OTHERS_GAIN
+
+    def least_requests(self, settings: StepSettings) -> int:
+        return 48
+
     def unbatched(self, settings: StepSettings) -> StepSettings:
-        return StepSettings(settings.policy, 1, max(STEP_BUDGETS))
+        return StepSettings("sarathi", 1, max(STEP_BUDGETS))
 
     def rule_of_thumb(self, mix: Mix) -> StepSettings:
         return replace(self.base, max_running_requests=max(rule_of_thumb_rows(mix)))
 
-    def family(self, settings: StepSettings) -> int:
-        return settings.step_token_budget
+    def family(self, settings: StepSettings) -> Hashable:
+        return settings.policy, settings.step_token_budget
 
     def shares_costs(self, one: StepSettings, other: StepSettings) -> bool:
         return True
 
-    def simulate(self, settings: StepSettings, schedule: Schedule, mix: Mix) -> Timings:
+    def simulate(
+        self, settings: StepSettings, schedule: Schedule, mix: Mix, allowed_misses: Sequence[int] = ()
+    ) -> Timings:
         assert self.cost
-        limits = StepLimits(
-            settings.max_running_requests, settings.step_token_budget, self.kv_tokens, self.chunk_lanes
+        limits, policy = self.step_limits(settings), POLICIES[settings.policy]
+        return simulate_steps(schedule, limits, policy, self.cost, _urgencies(mix), allowed_misses)
+
+    def step_limits(self, settings: StepSettings) -> StepLimits:
+        return StepLimits(
+            settings.max_running_requests,
+            settings.step_token_budget,
+            self.kv_tokens,
+            self.chunk_lanes,
+            self.limits.total_tokens,
+            settings.preemption,
         )
-        return simulate_steps(schedule, limits, POLICIES[settings.policy], self.cost, _urgencies(mix))
+
+    def bound_rps(self, settings: StepSettings, schedule: Schedule) -> float:
+        """No policy is stable above a full budget's tokens a second (arXiv 2504.07347). It ignores KV."""
+        assert self.cost
+        tokens = POLICIES[settings.policy].token_budget(self.step_limits(settings))
+        mean_tokens = (schedule.prompt_tokens + schedule.output_tokens).mean()
+        return float(tokens / self.cost.tokens.at(tokens) / mean_tokens)
 
     def learn(self, settings: StepSettings, schedule: Schedule, run: Run, mix: Mix) -> None:
         self.record(run)
@@ -116,7 +173,11 @@ def _urgencies(mix: Mix) -> list[Urgency]:
         longest_step_s = STEP_SHARE_OF_TTFT * min(above_s, default=math.inf)
         urgencies.append(
             Urgency(
-                each.priority, each.targets.first_output_s, each.targets.tpot_s or math.inf, longest_step_s
+                each.priority,
+                each.targets.first_output_s,
+                each.targets.tpot_s or math.inf,
+                longest_step_s,
+                each.targets.attainment is None,
             )
         )
     return urgencies

@@ -6,7 +6,7 @@ from typing import Any
 from control_plane.errors import BadInput, HeadwayError
 from control_plane.tuning.budget import Budget
 from control_plane.tuning.job import Job
-from control_plane.tuning.order import MOST_RATE_RPS, Order
+from control_plane.tuning.order import Order, check_rate
 from control_plane.tuning.result import Simulation
 from control_plane.tuning.search import IDLE_SHARE, Search
 from control_plane.tuning.store import stored_profile
@@ -22,8 +22,8 @@ def simulate(order: Order, settings: dict[str, str], rate_rps: float | None) -> 
     """`settings` change those of the model's own config. With none, the best are searched for."""
     if len(order.models) != 1:
         raise BadInput("a simulation takes one model")
-    if rate_rps is not None and not 0 < rate_rps <= MOST_RATE_RPS:
-        raise BadInput(f"a rate must be above 0 and at most {MOST_RATE_RPS:,} requests a second")
+    if rate_rps is not None:
+        check_rate(rate_rps)
     job = Job(order, order.models[0])
     if not (profile := stored_profile(job).read()):
         raise NoProfile(f"'{job.model}' has no profile of its present files on this machine: tune it first")

@@ -69,12 +69,7 @@ class Job:
         return lambda message: progress(f"{self.model}: {message}")
 
     def mix(self, *, streaming: bool) -> Mix:
-        mix = self.order.agreements.mix(self.model, streaming=streaming)
-        for each in mix.classes:
-            if not each.targets.limits_s:
-                keys = "ttft or tpot, since it streams" if streaming else "latency"
-                raise BadInput(f"the SLA '{each.name}' sets no target for '{self.model}': add {keys}")
-        return mix
+        return self.order.agreements.checked_mix(self.model, streaming=streaming)
 
 
 def plan_jobs(order: Order, progress: Callable[[str], None]) -> list[Job]:

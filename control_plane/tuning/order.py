@@ -1,5 +1,6 @@
 """What a user asks to have tuned, swept or simulated, by the command or over gRPC."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -17,6 +18,7 @@ MOST_DURATION_S = 3600.0
 MOST_RATE_RPS = 100_000
 MOST_CONCURRENCY = 10_000
 MOST_POINTS = 1000
+MOST_REQUESTS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,11 @@ class Order:
         return self.config_name or self.agreements.name
 
 
+def check_rate(rate_rps: float) -> None:
+    if not 0 < rate_rps <= MOST_RATE_RPS:
+        raise BadInput(f"a rate must be above 0 and at most {MOST_RATE_RPS:,} requests a second")
+
+
 @dataclass(frozen=True)
 class Grid:
     """A sweep runs each combination of `settings` at each rate and each concurrency."""
@@ -55,14 +62,23 @@ class Grid:
     bare: bool = False  # straight to Triton, with no gateway
 
     def __post_init__(self) -> None:
-        if not all(0 < rate_rps <= MOST_RATE_RPS for rate_rps in self.rates_rps):
-            raise BadInput(f"a rate must be above 0 and at most {MOST_RATE_RPS:,} requests a second")
+        for rate_rps in self.rates_rps:
+            check_rate(rate_rps)
         if not all(0 < callers <= MOST_CONCURRENCY for callers in self.concurrencies):
             raise BadInput(f"a concurrency must be from 1 to {MOST_CONCURRENCY:,}")
         if not 0 < self.duration_s <= MOST_DURATION_S:
             raise BadInput("a sweep's duration must be above 0 and at most 1h")
+        if (count := max(self.rates_rps, default=0) * self.duration_s) > MOST_REQUESTS:
+            raise BadInput(f"a point would send {count:,.0f} requests, and the limit is {MOST_REQUESTS:,}")
         points = max(1, len(self.rates_rps) + len(self.concurrencies))
         for values in self.settings.values():
             points *= len(values)
         if not 0 < points <= MOST_POINTS:
             raise BadInput(f"a sweep must have from 1 to {MOST_POINTS:,} points, not {points:,}")
+
+    def loads(self, rates_rps: Iterable[float]) -> list[tuple[float | None, int | None]]:
+        """Each is a rate, or else a number of callers."""
+        return [
+            *((rate_rps, None) for rate_rps in sorted(set(rates_rps))),
+            *((None, callers) for callers in sorted(set(self.concurrencies))),
+        ]

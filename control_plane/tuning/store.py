@@ -23,6 +23,7 @@ from control_plane.tuning.job import Job
 from control_plane.tuning.subject import Subject
 
 FORMAT = 1
+PROFILE_PATH = "profiles/profile.json"
 _RESULT_FOLDERS = {"configs", "reports", "profiles"}
 # A larger file is known by its size and its time.
 _MOST_HASHED_BYTES = 4_000_000
@@ -62,7 +63,7 @@ class Stored(Generic[Content]):
 
 
 def stored_profile(job: Job) -> Stored[Profile]:
-    return Stored(job.folder(job.model) / "profiles/profile.json", Profile, model_key(job))
+    return Stored(job.folder(job.model) / PROFILE_PATH, Profile, model_key(job))
 
 
 def journal_path(job: Job, command: str) -> Path:

@@ -17,7 +17,7 @@ from control_plane.load.calls import Call
 from control_plane.load.driver import Run, Server, closed_loop, open_loop
 from control_plane.load.makers import RequestMaker
 from control_plane.load.schedule import Schedule, draw_schedule
-from control_plane.load.texts import TextMaker
+from control_plane.load.texts import NO_TOKENIZER, TextMaker
 from control_plane.spec.units import format_duration
 from control_plane.triton.configs import read_config
 from control_plane.triton.connection import model_error
@@ -86,7 +86,7 @@ class Subject(ABC, Generic[Settings]):
 
     def texts(self) -> TextMaker:
         if not (repository := self.job.exported):
-            self.notes.append("its tokenizer is not at hand, so texts have about the workload's lengths")
+            self.notes.append(NO_TOKENIZER)
         return TextMaker(repository.weights_folder(self.job.model) / TOKENIZER_FILE if repository else None)
 
     def draw(self, count: int, rate_rps: float = 1.0) -> Schedule:

@@ -13,7 +13,7 @@ from control_plane.triton.connection import LoadFailed
 from control_plane.tuning.budget import Budget
 from control_plane.tuning.job import plan_jobs
 from control_plane.tuning.opening import notes_of, opened, setup_of
-from control_plane.tuning.order import Grid, Order
+from control_plane.tuning.order import MOST_REQUESTS, Grid, Order
 from control_plane.tuning.result import SweepPoint, SweepResult
 from control_plane.tuning.settings import Settings, in_words
 from control_plane.tuning.store import Stored, digest, journal_path, measurement_key, model_key
@@ -21,7 +21,6 @@ from control_plane.tuning.subject import Rejected, Subject
 from control_plane.tuning.tuned_configs import config_texts
 
 Progress = Callable[[str], None]
-MOST_REQUESTS = 1_000_000
 # Of what the model carries at most, the rates of a sweep that names none.
 DEFAULT_LOADS = (0.25, 0.5, 0.7, 0.85, 1.0)
 _CAPACITY_CALLERS = 32
@@ -60,8 +59,6 @@ class _Sweep(Generic[Settings]):
                 for values in itertools.product(*grid.settings.values())
             )
         )
-        if (count := max(grid.rates_rps, default=0) * grid.duration_s) > MOST_REQUESTS:
-            raise BadInput(f"a point would send {count:,.0f} requests, and the limit is {MOST_REQUESTS:,}")
         self._setup = setup_of(job, subject, f"sweep-{job.order.name}")
         key = digest(model_key(job), measurement_key(subject), subject.mix, job.order.seed, grid.bare)
         self._journal = Stored(journal_path(job, "sweep"), _Points, key)
@@ -75,8 +72,7 @@ class _Sweep(Generic[Settings]):
                 said := f"resumed an unfinished sweep, of which {len(self._done)} points were done"
             )
             self._progress(said)
-        loads: list[tuple[float | None, int | None]] = [(rate_rps, None) for rate_rps in self._rates_rps()]
-        loads += [(None, callers) for callers in sorted(set(self._grid.concurrencies))]
+        loads = self._grid.loads(self._rates_rps())
         left_out = []
         for settings in self._combinations:
             try:
@@ -112,7 +108,7 @@ class _Sweep(Generic[Settings]):
         """With none named, a trace's own rate, or else steps up to what the model carries."""
         grid, trace = self._grid, self._subject.job.workload.replay
         if grid.rates_rps or grid.concurrencies:
-            return sorted(set(grid.rates_rps))
+            return list(grid.rates_rps)
         if trace and trace.rate_rps:
             return [min(trace.rate_rps, MOST_REQUESTS / grid.duration_s)]
         self._progress("finding how much it carries")

@@ -1,6 +1,7 @@
 """The engine in this process, where a test can take one step at a time."""
 
 import ctypes
+import random
 
 import psutil
 import pytest
@@ -9,8 +10,10 @@ from control_plane.engine import decoder as decoder_module
 from control_plane.engine.decoder import Decoder
 from control_plane.engine.kv_pool import KvPool
 from control_plane.engine.manifest import DecoderShape
+from control_plane.engine.origin import Origin
 from control_plane.engine.sampling import Sampling
 from control_plane.errors import BadInput, Overloaded
+from control_plane.scheduling.policies import POLICIES
 from control_plane.scheduling.steps import Urgency
 
 KV_BYTES_A_TOKEN = 2 * 2 * 2 * 16 * 4
@@ -44,9 +47,11 @@ def open_decoder(tiny_repository):
     )
 
 
-def submit(decoder, prompt, count, priority=1):
+def submit(decoder, prompt, count, priority=1, tenant=""):
     recorder = Recorder()
-    decoder.submit(prompt, Sampling(count, temperature=0, ignore_eos=True), Urgency(priority), recorder)
+    decoder.submit(
+        prompt, Sampling(count, temperature=0, ignore_eos=True), Origin(Urgency(priority), tenant), recorder
+    )
     return recorder
 
 
@@ -131,17 +136,64 @@ def test_pool_memory_is_committed_as_touched_and_returned():
     assert resident_mb() - before < 20
 
 
-@pytest.mark.parametrize(("kv_cache_size", "evictions"), [("1000 tokens", 0), ("50 tokens", 1)])
+@pytest.mark.parametrize(("kv_cache_size", "evictions"), [("1000 tokens", 0), ("42 tokens", 1)])
 def test_preempted_work_resumes_with_the_same_output(open_decoder, reference, kv_cache_size, evictions):
     decoder = open_decoder(max_running_requests=1, step_token_budget=8, kv_cache_size=kv_cache_size)
     prompt = list(range(10, 22))
     bulk = submit(decoder, prompt, 30, priority=3)
-    while len(bulk.outputs) < 9:
+    while len(bulk.outputs) < 15:
         decoder.step()
     urgent = submit(decoder, [7, 8, 9], 10)
     for _ in range(10):
         decoder.step()
-    assert (urgent.outputs, len(bulk.outputs)) == (reference.greedy([7, 8, 9], 10), 9)
+    assert (urgent.outputs, len(bulk.outputs)) == (reference.greedy([7, 8, 9], 10), 15)
     while not decoder.idle:
         decoder.step()
     assert (bulk.outputs, decoder.evictions) == (reference.greedy(prompt, 30), evictions)
+
+
+def drain(decoder):
+    while not decoder.idle:
+        decoder.step()
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_greedy_output_is_the_same_under_every_policy_eviction_and_cache_hit(open_decoder, reference, policy):
+    decoder = open_decoder(policy=policy, step_token_budget=24, kv_cache_size="220 tokens")
+    dice, system = random.Random(0), list(range(100, 135))
+    prompts = [system + [dice.randrange(2, 300) for _ in range(dice.randint(1, 20))] for _ in range(6)]
+    first = submit(decoder, prompts[0], 70)
+    drain(decoder)
+    recorders = [first, *(submit(decoder, prompt, 70, dice.randint(1, 2)) for prompt in prompts[1:])]
+    while not decoder.idle:
+        decoder.step()
+        assert decoder.scheduler.ledger.used_tokens + decoder.prefixes.used_tokens <= 220
+    assert [each.outputs for each in recorders] == [reference.greedy(prompt, 70) for prompt in prompts]
+    assert decoder.cached_tokens and (decoder.evictions or POLICIES[policy].reserves_answers)
+    assert decoder.scheduler.ledger.used_tokens == 0
+
+
+def test_a_prefix_is_reused_by_its_own_tenant_until_it_is_the_least_recently_used(open_decoder, reference):
+    decoder = open_decoder(prefix_cache_size="96 tokens")
+
+    def cached(prompt, tenant="a", count=1):
+        recorder, before = submit(decoder, prompt, count, tenant=tenant), decoder.tokens_run
+        drain(decoder)
+        assert recorder.outputs == reference.greedy(prompt, count)
+        assert decoder.tokens_run - before == len(prompt) - recorder.cached_tokens + count - 1
+        return recorder.cached_tokens
+
+    one, two, three = (list(range(start, start + 33)) for start in (10, 100, 200))
+    assert (cached(one), cached(one), cached(one[:32]), cached(one, "b")) == (0, 32, 16, 0)
+    assert (cached(two), cached(one), cached(three)) == (0, 32, 0)
+    assert (cached(one), cached(two), cached(one, "b")) == (32, 32, 0)
+    cached(one, count=20)
+    assert cached([*one, *reference.greedy(one, 20), 7]) == 48
+
+
+def test_the_prefix_cache_can_be_turned_off(open_decoder):
+    decoder = open_decoder(prefix_cache_size="off")
+    for _ in range(2):
+        submit(decoder, list(range(2, 60)), 2)
+        drain(decoder)
+    assert decoder.cached_tokens == decoder.prefixes.used_tokens == 0

@@ -101,8 +101,9 @@ def test_a_requests_class_reaches_the_step_scheduler(in_front, backend, referenc
                 headers={"x-headway-sla": "analytics"},
             )
             bulk.read()
-            assert generate(gateway.grpc_address, "the bus", greedy(20)).ids == reference.greedy(
-                "the bus", 20
+            whole_cache = [7, 8, 9, 10] * 500
+            assert generate(gateway.grpc_address, whole_cache, greedy(5)).ids == reference.greedy(
+                whole_cache, 5
             )
             assert bulk.finish().ids == alone.ids
             eventually(lambda: gateway.metric("headway_llm_evictions_total", model="chat") == 1)

@@ -1,4 +1,6 @@
 import hashlib
+import json
+import os
 
 import numpy as np
 import openai
@@ -6,6 +8,7 @@ import pytest
 from tritonclient.utils import InferenceServerException
 
 from tests.support.clients import eventually, greedy, tensor
+from tests.support.commands import assert_refused, headway
 
 SLEEP = ("/v2/models/sleeper/generate", {"seconds": 0})
 CONFIG = {
@@ -40,6 +43,35 @@ def test_a_key_is_needed_for_all_but_health(keyed):
         keyed.grpc().get_model_metadata("chat", headers={"authorization": "Bearer acme-key"}).name == "chat"
     )
     assert b"-key" not in keyed.request("/metrics").body
+
+
+def test_an_earlier_turn_is_cached_for_its_own_tenant_alone(keyed):
+    def ask(key, messages):
+        answer = keyed.openai(key).chat.completions.create(
+            model="chat", messages=messages, max_tokens=8, temperature=0
+        )
+        return answer.choices[0].message.content, answer.usage
+
+    first = [{"role": "user", "content": "riders who come late wait for the next one " * 8}]
+    text, usage = ask("acme-key", first)
+    second = [*first, {"role": "assistant", "content": text}, {"role": "user", "content": "and then?"}]
+    (own_text, own), (other_text, other) = ask("acme-key", second), ask("batch-key", second)
+    assert usage.prompt_tokens_details.cached_tokens == other.prompt_tokens_details.cached_tokens == 0
+    assert usage.prompt_tokens - 16 < own.prompt_tokens_details.cached_tokens < own.prompt_tokens
+    assert own_text == other_text
+
+
+def test_a_sweep_drives_an_openai_url_with_its_key(keyed, tmp_path):
+    (tmp_path / "loose.yaml").write_text("ttft: 60s\n")
+    command = ["sweep", "--url", f"http://{keyed.http_address}/v1", "--model", "chat", "--sla", "loose.yaml"]
+    command += ["--rate", 5, "--concurrency", 2, "--duration", "1s", "--json"]
+    result = headway(*command, "--key-variable", "KEY", cwd=tmp_path, env=os.environ | {"KEY": "acme-key"})
+    assert result.returncode == 0, result.stderr
+    by_rate, by_callers = json.loads(result.stdout)["points"]
+    assert (by_rate["requests"], by_rate["attainment"]) == (5, 1) and by_callers["latencies_ms"][
+        "tpot_p50"
+    ] > 0
+    assert_refused(headway(*command, cwd=tmp_path), 1, "HTTP 401")
 
 
 def test_a_tenant_keeps_to_its_classes(keyed):

@@ -2,11 +2,13 @@ import numpy as np
 import pytest
 
 from control_plane.load.schedule import LengthLimits, Schedule, draw_schedule
-from control_plane.scheduling.policies import sarathi
+from control_plane.scheduling.policies import POLICIES
+from control_plane.scheduling.scheduler import StepScheduler
 from control_plane.scheduling.steps import StepLimits
 from control_plane.spec.workload import Workload
+from control_plane.tuning.batch_simulator import Batcher, simulate_batches, turns_by_priority
 from control_plane.tuning.costs import BatchCost, Curve, StepCost
-from control_plane.tuning.simulator import Batcher, simulate_batches, simulate_steps, turns_by_priority
+from control_plane.tuning.step_simulator import simulate_steps
 
 TEN_PLUS_ONE_EACH = Curve((0, 100), (10, 110))
 
@@ -24,10 +26,23 @@ def batch_ends(schedule, batcher):
 
 def test_steps_worked_by_hand():
     cost = StepCost(TEN_PLUS_ONE_EACH, decode_s=0, decode_context_s=0, chunk_attention_s=0, jitter=[1])
-    timings = simulate_steps(schedule_of([0, 5], [4, 9], [3, 2]), StepLimits(4, 8, 99, 2), sarathi, cost)
+    timings = simulate_steps(
+        schedule_of([0, 5], [4, 9], [3, 2]), StepLimits(4, 8, 99, 2, 99), POLICIES["sarathi"], cost
+    )
     # Steps end at 14 (4 tokens), 32 (1 + 7), 45 (1 + 2) and 56 (1).
     assert timings.first_output_s.tolist() == [14, 40]
     assert timings.tpot_s.tolist() == [15.5, 11]
+
+
+@pytest.mark.parametrize("policy", ["static", "orca", "vllm", "sarathi"])
+def test_skipping_ahead_over_like_steps_changes_nothing(policy, monkeypatch):
+    schedule = draw_schedule(Workload(), LengthLimits(300, True), 200, 0.003, np.random.default_rng(0))
+    cost = StepCost(TEN_PLUS_ONE_EACH, 0.5, 0.01, 0.001, [0.9, 1.0, 1.2])
+    arguments = schedule, StepLimits(6, 32, 300, 2, 300), POLICIES[policy], cost
+    quick = simulate_steps(*arguments)
+    monkeypatch.setattr(StepScheduler, "repeats", lambda self, step: 1)
+    slow = simulate_steps(*arguments)
+    assert np.allclose([quick.first_output_s, quick.tpot_s], [slow.first_output_s, slow.tpot_s])
 
 
 @pytest.mark.parametrize(

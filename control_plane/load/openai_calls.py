@@ -1,0 +1,74 @@
+"""How one request is sent and timed, at an OpenAI-compatible URL."""
+
+import json
+from typing import Any
+
+import aiohttp
+import numpy as np
+
+from control_plane.load.calls import Call, Message, Metadata, Outcome
+from control_plane.load.makers import RequestMaker
+from control_plane.load.schedule import LengthLimits
+from control_plane.load.texts import TextMaker
+
+_QUOTED_BYTES = 300
+
+
+class CompletionMaker(RequestMaker):
+    """Streamed text completions. A server that ignores `ignore_eos` fails the answers that it cuts short."""
+
+    streams = True
+
+    def __init__(self, model: str, texts: TextMaker, context_tokens: int, headers: Metadata = ()) -> None:
+        self.limits = LengthLimits(context_tokens, generates=True)
+        self._model, self._texts, self._headers = model, texts, headers
+
+    def message(self, size: int, output_tokens: int, random: np.random.Generator) -> Message:
+        body = {"model": self._model, "prompt": self._texts.make(size, random), "max_tokens": output_tokens}
+        body |= {
+            "temperature": 0,
+            "ignore_eos": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        return Message(json.dumps(body).encode(), True, output_tokens)
+
+    def call(self, message: Message, metadata: Metadata, class_index: int) -> Call:
+        headers = {"content-type": "application/json", **dict((*self._headers, *metadata))}
+
+        async def complete(session: aiohttp.ClientSession, outcome: Outcome) -> None:
+            outcome.class_index = class_index
+            try:
+                async with session.post(
+                    "completions", data=message.encoded, headers=headers, allow_redirects=False
+                ) as answer:
+                    await _read(answer, outcome)
+            except (aiohttp.ClientError, TimeoutError) as error:
+                outcome.error = f"{type(error).__name__}: {error}"
+            except (ValueError, LookupError, TypeError, AttributeError):
+                outcome.error = "the answer is not a stream of OpenAI's completion chunks"
+            if not outcome.error:
+                outcome.end_stream(message.expected_tokens)
+
+        return complete
+
+
+async def _read(answer: aiohttp.ClientResponse, outcome: Outcome) -> None:
+    if answer.status != 200:
+        # The body of a 401 may quote the key.
+        body = b"" if answer.status == 401 else await answer.content.read(_QUOTED_BYTES)
+        outcome.error = f"HTTP {answer.status}: {body.decode(errors='replace')}"
+        return
+    usage: dict[str, Any] = {}
+    async for line in answer.content:
+        if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
+            continue
+        chunk = json.loads(line[5:])
+        if "error" in chunk:
+            outcome.error = str(chunk["error"])[:_QUOTED_BYTES]
+            return
+        usage = chunk.get("usage") or usage
+        if any(choice["text"] or choice.get("finish_reason") for choice in chunk["choices"]):
+            outcome.saw_output(1)
+    # A chunk may hold several tokens, or none.
+    outcome.tokens = int(usage.get("completion_tokens", outcome.tokens))

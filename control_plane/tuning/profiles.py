@@ -1,0 +1,61 @@
+"""Finds the LLM profile that a user names: a bundled one, a tuned model's, or a file."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from control_plane.errors import BadInput, brief, suggest
+from control_plane.triton.repository import DEFAULT_ROOT
+from control_plane.tuning.bundled_profiles import BUNDLED_PROFILES
+from control_plane.tuning.decoder_twin import DecoderTwin
+from control_plane.tuning.store import FORMAT, PROFILE_PATH, Profile
+
+MOST_BYTES = 16 * 2**20
+
+
+@dataclass(frozen=True)
+class NamedProfile:
+    name: str
+    model: str  # whose targets and workload apply
+    twin: DecoderTwin
+    is_estimate: bool
+
+
+def find_profile(name: str, root: Path | None) -> NamedProfile:
+    if bundled := BUNDLED_PROFILES.get(name.lower()):
+        return NamedProfile(name.lower(), "chat", bundled(), is_estimate=True)
+    tuned = {path.parents[1].name: path for path in (root or DEFAULT_ROOT).glob(f"*/{PROFILE_PATH}")}
+    path = tuned.get(name) or Path(name)
+    if not path.is_file():
+        raise BadInput(
+            f"--profile: {brief(name)} is no file, bundled profile or tuned model: "
+            f"{suggest(name, [*BUNDLED_PROFILES, *tuned])}\n'headway tune' leaves a model's profile."
+        )
+    model = (
+        path.resolve().parents[1].name
+        if path.match(PROFILE_PATH) and path.resolve().parent.parent.name
+        else "chat"
+    )
+    return NamedProfile(name, model, _read(path), is_estimate=False)
+
+
+def _read(path: Path) -> DecoderTwin:
+    """It may come from any machine."""
+    if path.stat().st_size > MOST_BYTES:
+        raise BadInput(f"{path} is larger than a profile's limit of {MOST_BYTES // 2**20} MB")
+    try:
+        document = json.loads(path.read_bytes())
+        if document["format"] > FORMAT:
+            raise BadInput(f"{path} was written by a newer Headway: upgrade")
+        twin = TypeAdapter(Profile).validate_python(document["content"]).twin
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise BadInput(
+            f"{path} is not a profile: give a <model>/{PROFILE_PATH} that 'headway tune' wrote"
+        ) from None
+    if not isinstance(twin, DecoderTwin):
+        raise BadInput(f"{path} is not an LLM's profile, and only an LLM has policies: give that of 'chat'")
+    if not twin.is_sound:
+        raise BadInput(f"{path} is damaged: its costs or limits make no sense; tune the model again")
+    return twin
