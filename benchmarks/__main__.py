@@ -9,7 +9,7 @@ from functools import partial
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
-from benchmarks import any_model, overhead, promise, shaping, throughput
+from benchmarks import any_model, goodput, kv_cache, overhead, policies, promise, shaping, throughput
 from benchmarks.rig import RESULTS
 from control_plane.machine import describe_hardware
 
@@ -20,6 +20,14 @@ BENCHMARKS = {
     "overload": shaping.overload,
     "fairness": shaping.fairness,
     "throughput": throughput.throughput,
+    "perplexity": throughput.perplexity,
+    **{f"goodput-{precision}": partial(goodput.goodput, precision) for precision in ("int8", "fp32")},
+    "prefix": kv_cache.prefix,
+    "soak": kv_cache.soak,
+    "policies-simulated": policies.simulated,
+    "policies-live": policies.live,
+    "simulator-speed": policies.simulator_speed,
+    "simulator-accuracy": policies.accuracy,
     "overhead": overhead.overhead,
     "scaling": overhead.scaling,
     "stall": overhead.stall,

@@ -4,17 +4,16 @@ import itertools
 import json
 import math
 import shutil
-import subprocess
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import fmean
+from statistics import median
 
 import numpy as np
 
 from benchmarks import analyzer_peer
-from benchmarks.rig import HEADWAY, RESULTS, Row, machine_gflops, repository
+from benchmarks.rig import RESULTS, Row, headway_json, machine_gflops, repository
 from control_plane.export.install import export_missing, export_model
 from control_plane.load.schedule import Schedule, draw_schedule
 from control_plane.spec.input_data import load_input_data
@@ -100,7 +99,7 @@ def compare(name: str) -> Iterator[Row]:
     case = CASES[name]
     _lay_out(case)
     started_at = time.monotonic()
-    (tuned,) = _headway("tune", *case.options(), f"--repository={case.folder / 'headway'}")["models"]
+    (tuned,) = headway_json("tune", *case.options(), f"--repository={case.folder / 'headway'}")["models"]
     seconds, goodput_rps = time.monotonic() - started_at, tuned["goodput_rps"]
     yield {
         "tool": "headway",
@@ -147,10 +146,6 @@ def _lay_out(case: Case) -> None:
             {name: {"content": each, "shape": [TOKENS]} for name, each in row.items()} for row in tensors
         ]
         case.data.write_text(json.dumps({"data": shaped}))
-
-
-def _headway(*arguments: str) -> Row:
-    return json.loads(subprocess.run([HEADWAY, *arguments], stdout=subprocess.PIPE, check=True).stdout)
 
 
 def _draw(subject: Subject, rate_rps: float, seconds: float, arrivals: str = "poisson") -> Schedule:
@@ -217,9 +212,9 @@ def _agreement(case: Case, rate_rps: float) -> Iterator[Row]:
     with TritonServer(case.folder / "headway", config_name="sla") as server:
         server.load(case.model)
         where = [f"--triton={server.grpc_address}", f"--output={case.folder / 'sweeps'}", "--bare"]
-        for _ in range(2 if seconds < 20 else 1):
+        for _ in range(3):
             load = [f"--rate={rate_rps}", f"--duration={seconds}s"]
-            (point,) = _headway("sweep", *case.options(), *where, *load)["points"]
+            (point,) = headway_json("sweep", *case.options(), *where, *load)["points"]
             ours_ms = [point["latencies_ms"][f"latency_{name}"] for name in ("mean", "p50", "p95")]
             runs["sweep"].append([point["throughput_rps"], *ours_ms])
             peer = analyzer_peer.perf_analyzer(
@@ -228,4 +223,5 @@ def _agreement(case: Case, rate_rps: float) -> Iterator[Row]:
             runs["perf_analyzer"].append([peer.throughput_rps, peer.mean_ms, peer.p50_ms, peer.p95_ms])
     for index, figure in enumerate(("throughput_rps", "mean_ms", "p50_ms", "p95_ms")):
         ours, theirs = ([round(run[index], 2) for run in own] for own in runs.values())
-        yield {"figure": figure, "sweep": ours, "perf_analyzer": theirs, "ratio": fmean(ours) / fmean(theirs)}
+        ratio = median(a / b for a, b in zip(ours, theirs, strict=True))
+        yield {"figure": figure, "sweep": ours, "perf_analyzer": theirs, "ratio": ratio}

@@ -1,5 +1,9 @@
-"""Runs in the peers' environment. For each line "REQUESTS PROMPT OUTPUT", prints tokens a second."""
+"""Runs in the peers' environment, given a model, a step's tokens and properties as JSON.
 
+For each line "REQUESTS PROMPT OUTPUT", prints tokens a second.
+"""
+
+import json
 import os
 import sys
 import time
@@ -11,9 +15,9 @@ import openvino_genai as genai
 scheduler = genai.SchedulerConfig()
 scheduler.cache_size = 1
 scheduler.enable_prefix_caching = False
-precision = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32"}
+scheduler.max_num_batched_tokens = int(sys.argv[2])
 threads = {"INFERENCE_NUM_THREADS": len(os.sched_getaffinity(0))}
-pipeline = genai.ContinuousBatchingPipeline(sys.argv[1], scheduler, "CPU", precision | threads)
+pipeline = genai.ContinuousBatchingPipeline(sys.argv[1], scheduler, "CPU", json.loads(sys.argv[3]) | threads)
 
 for line in sys.stdin:
     requests, prompt_tokens, output_tokens = map(int, line.split())

@@ -16,7 +16,7 @@ import psutil
 from tritonclient.grpc import service_pb2
 
 from control_plane.engine.manifest import TOKENIZER_FILE
-from control_plane.export.install import export_missing
+from control_plane.export.install import change_precision, export_missing
 from control_plane.load.calls import Call, Message, Metadata, call_for
 from control_plane.load.driver import Run
 from control_plane.load.makers import EmbeddingMaker, GenerationMaker
@@ -25,6 +25,7 @@ from control_plane.load.texts import TextMaker
 from control_plane.machine import die_with_parent
 from control_plane.spec.sla import PRESETS, Targets
 from control_plane.spec.workload import Workload
+from control_plane.triton.configs import set_parameters
 from control_plane.triton.repository import Repository, lay_out_bundled
 from control_plane.triton.server import Ports, TritonServer
 
@@ -78,6 +79,21 @@ def repository() -> Repository:
     return Repository(REPOSITORY)
 
 
+def chat_in(precision: str) -> Repository:
+    if precision == "fp32":
+        models = repository()
+    else:
+        if not (root := RESULTS / precision).exists():
+            lay_out_bundled(root)
+        models = Repository(root)
+    change_precision(models, "chat", precision, print)
+    return models
+
+
+def headway_json(*arguments: str) -> Row:
+    return json.loads(subprocess.run([HEADWAY, *arguments], stdout=subprocess.PIPE, check=True).stdout)
+
+
 def tuned(model: str) -> Row:
     path = RESULTS / "tuned.json"
     if not path.exists():
@@ -86,12 +102,18 @@ def tuned(model: str) -> Row:
 
 
 @contextmanager
-def triton(model: str, config_name: str | None = "chat") -> Iterator[TritonServer]:
-    models = repository()
+def triton(
+    model: str, config_name: str | None = "chat", models: Repository | None = None, **parameters: str
+) -> Iterator[TritonServer]:
+    """`parameters` change the model's own config."""
+    models = models or repository()
     export_missing(models, [model], print)
     with TritonServer(models.root, config_name=config_name) as server:
         for each in models.with_dependencies([model]):
-            server.load(each)
+            config = models.config(each) if parameters and each == model else None
+            if config:
+                set_parameters(config, **parameters)
+            server.load(each, config)
         yield server
 
 
@@ -99,15 +121,16 @@ def triton(model: str, config_name: str | None = "chat") -> Iterator[TritonServe
 class Started:
     address: str
     process: psutil.Process
+    http_address: str
 
 
 @contextmanager
-def started(command: list[str], address: str, ready_words: str) -> Iterator[Started]:
+def started(command: list[str], address: str, ready_words: str, http_address: str = "") -> Iterator[Started]:
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=die_with_parent) as process:
         try:
             if not any(ready_words in line for line in process.stderr):
                 sys.exit(f"{' '.join(command)} did not start")
-            yield Started(address, psutil.Process(process.pid))
+            yield Started(address, psutil.Process(process.pid), http_address)
         finally:
             process.terminate()
 
@@ -120,7 +143,7 @@ def gateway(*arguments: str, behind: TritonServer | None = None, config: Row | N
     if config:
         (RESULTS / "gateway.json").write_text(json.dumps(config))
         command.append(f"--config={RESULTS / 'gateway.json'}")
-    return started(command, ports.address(ports.grpc), " on http://")
+    return started(command, ports.address(ports.grpc), " on http://", ports.address(ports.http))
 
 
 class Traffic:
@@ -132,14 +155,14 @@ class Traffic:
         self._workload = workload or Workload()
         self._random = np.random.default_rng()
         if model in ("chat", "embed"):
-            self._texts = TextMaker(repository().weights_folder(model) / TOKENIZER_FILE)
+            self.texts = TextMaker(repository().weights_folder(model) / TOKENIZER_FILE)
 
     def draw(self, count: int, rate_rps: float = 1, metadata: Metadata = ()) -> tuple[Schedule, list[Call]]:
         limits = LengthLimits(512, generates=self.model == "chat")
         schedule = draw_schedule(self._workload, limits, count, rate_rps, self._random)
         if self.model in ("chat", "embed"):
             kind = GenerationMaker if self.model == "chat" else EmbeddingMaker
-            return schedule, kind(self.model, self._texts, 512).calls(schedule, self._random, [metadata])
+            return schedule, kind(self.model, self.texts, 512).calls(schedule, self._random, [metadata])
         request = service_pb2.ModelInferRequest(model_name=self.model, raw_input_contents=[bytes(64)])
         request.inputs.add(name="x", datatype="FP32", shape=[1, 16])
         return schedule, [call_for(Message(request.SerializeToString()), metadata)] * count

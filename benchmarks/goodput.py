@@ -1,0 +1,97 @@
+"""Goodput under the chat SLA at an OpenAI-compatible URL: the gateway's, and `llama-server`'s."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from statistics import median
+
+import numpy as np
+import uvloop
+
+from benchmarks import llm_peers
+from benchmarks.rig import Row, Traffic, chat_in, gateway, triton
+from control_plane.load.driver import Run, Server, closed_loop
+from control_plane.load.openai_calls import CompletionMaker
+from control_plane.load.schedule import Schedule, draw_schedule
+from control_plane.load.statistics import Timings
+from control_plane.spec.mix import Mix
+from control_plane.spec.workload import Workload
+from control_plane.tuning.result import Trial
+from control_plane.tuning.trial import run_trial
+
+ROUNDS, SAMPLE, RUNG = 3, 300, 1.1
+_PILOT_S, _PILOT_LOAD = 15, 0.7
+_LLAMA_OPTIONS = [
+    f"-np {slots} -c {512 * slots} -b {tokens} -ub {tokens} -fa {flash}"
+    for slots, tokens, flash in (
+        (8, 256, "off"),
+        (8, 256, "on"),
+        (16, 256, "off"),
+        (16, 64, "off"),
+        (4, 128, "off"),
+    )
+]
+
+
+class _Load:
+    def __init__(self) -> None:
+        self._traffic = Traffic("chat")
+        self._maker = CompletionMaker("chat", self._traffic.texts, 512)
+        self._random = np.random.default_rng()
+
+    def draw(self, count: int) -> Schedule:
+        return draw_schedule(Workload(), self._maker.limits, count, 1, self._random)
+
+    def capacity_rps(self, url: str) -> float:
+        calls = self._maker.calls(self.draw(32), self._random)
+        return 32 / uvloop.run(closed_loop(Server(url), calls, 16, send_s=60, limit_s=120)).seconds
+
+    def trial(self, url: str, schedule: Schedule, *, stop_early: bool = True) -> tuple[Trial, Run]:
+        calls, mix = self._maker.calls(schedule, self._random), Mix.single(self._traffic.targets)
+        limit_s = schedule.duration_s + 60
+        return run_trial(Server(url), schedule, calls, mix, limit_s, streaming=True, stop_early=stop_early)
+
+    def strain(self, url: str, schedule: Schedule) -> float:
+        run = self.trial(url, schedule, stop_early=False)[1]
+        return float(np.percentile(Timings.of(run).strain(self._traffic.targets), 90, method="lower"))
+
+
+@contextmanager
+def _headway(precision: str) -> Iterator[str]:
+    with (
+        triton("chat", config_name=None, models=chat_in(precision), prefix_cache_size="off") as server,
+        gateway(behind=server) as front,
+    ):
+        yield f"http://{front.http_address}/v1"
+
+
+def goodput(precision: str) -> Iterator[Row]:
+    """In each round both get the same arrivals, from too high a rate down to the first that passes."""
+    llm_peers.install_llama(chat_in("fp32").manifest("chat").checkpoint)
+    load, strains, pilot = _Load(), {}, None
+    for options in _LLAMA_OPTIONS:
+        with llm_peers.llama_server(*options.split()) as url:
+            if not pilot:
+                rate_rps = _PILOT_LOAD * load.capacity_rps(url)
+                pilot = load.draw(round(rate_rps * _PILOT_S)).at_rate(rate_rps)
+            strains[options] = round(load.strain(url, pilot), 2)
+    yield {"pilot_rps": rate_rps, "p90_share_of_target": strains}
+    with ExitStack() as stack:
+        urls = {
+            "llama-server": stack.enter_context(
+                llm_peers.llama_server(*min(strains, key=strains.get).split())
+            ),
+            f"Headway {precision}": stack.enter_context(_headway(precision)),
+        }
+        starts_rps = {name: load.capacity_rps(url) for name, url in urls.items()}
+        found_rps = {name: [] for name in urls}
+        for _ in range(ROUNDS):
+            schedule = load.draw(SAMPLE)
+            for name, url in urls.items():
+                rate_rps, tries = starts_rps[name], 1
+                while not load.trial(url, schedule.at_rate(rate_rps))[0].passed and tries < 20:
+                    rate_rps, tries = rate_rps / RUNG, tries + 1
+                found_rps[name].append(round(rate_rps, 2) if tries < 20 else 0)
+                starts_rps[name] = rate_rps * RUNG**2
+                yield {"engine": name, "passed_rps": found_rps[name][-1], "higher_rates_failed": tries - 1}
+    theirs, ours = found_rps.values()
+    yield {**found_rps, "ratio": median(a / b for a, b in zip(ours, theirs, strict=True))}

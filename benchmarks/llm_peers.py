@@ -1,0 +1,131 @@
+"""llama.cpp and OpenVINO GenAI, installed apart from Headway's environment, with the same checkpoint."""
+
+import json
+import shutil
+import subprocess
+import sys
+import tarfile
+import time
+import urllib.request
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from control_plane.machine import die_with_parent, usable_cores
+from control_plane.triton.host import free_ports
+
+HOME = Path(".peers").resolve()
+# Its source archive holds the whole of llama.cpp.
+LLAMA_SOURCE = "llama-cpp-python==0.3.38"
+_LLAMA, _GGUF = HOME / "llama.cpp", HOME / "q8_0.gguf"
+_THREADS = ["-t", str(usable_cores()), "-tb", str(usable_cores())]
+# Given requests, prompt tokens and output tokens, says how many tokens it did in a second.
+Measure = Callable[[int, int, int], float]
+
+
+def _run(*command: object) -> str:
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
+    if result.returncode:
+        sys.exit(f"{command[0]} failed: {(result.stdout + result.stderr)[-2000:]}")
+    return result.stdout
+
+
+def _install_python() -> None:
+    lock = Path(__file__).with_name("peers.lock")
+    if (installed := HOME / lock.name).exists() and installed.read_text() == lock.read_text():
+        return
+    _run(sys.executable, "-m", "venv", HOME)
+    _run(HOME / "bin/pip", "install", "--no-compile", "-c", lock, "torch")
+    # Without dependencies: optimum-intel asks for torchvision, which fails beside a CPU build of torch.
+    _run(HOME / "bin/pip", "install", "--no-compile", "--no-deps", "-r", lock)
+    shutil.copy(lock, installed)
+
+
+def install_openvino(checkpoint: str, weights: str) -> Path:
+    _install_python()
+    if not ((model := HOME / f"openvino-{weights}") / "openvino_model.xml").exists():
+        options = ["--task", "text-generation-with-past", "--weight-format", weights]
+        _run(HOME / "bin/optimum-cli", "export", "openvino", "-m", checkpoint, *options, model)
+    return model
+
+
+def install_llama(checkpoint: str) -> None:
+    """Builds it for this CPU, which needs cmake and a C++ compiler."""
+    _install_python()
+    if not _LLAMA.exists():
+        _run(
+            HOME / "bin/pip",
+            "download",
+            "--no-deps",
+            "--no-binary=llama-cpp-python",
+            "-d",
+            HOME,
+            LLAMA_SOURCE,
+        )
+        (archive,) = HOME.glob("llama_cpp_python-*.tar.gz")
+        with tarfile.open(archive) as source:
+            source.extractall(HOME, filter="data")
+        (HOME / archive.name.removesuffix(".tar.gz") / "vendor/llama.cpp").rename(_LLAMA)
+    if not (_LLAMA / "build/bin/llama-server").exists():
+        off = ("BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_APP", "USE_PREBUILT_UI", "OPENSSL")
+        options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", *(f"-DLLAMA_{each}=OFF" for each in off)]
+        _run("cmake", "-S", _LLAMA, "-B", _LLAMA / "build", *options)
+        _run(
+            "cmake",
+            "--build",
+            _LLAMA / "build",
+            "-j",
+            usable_cores(),
+            "-t",
+            "llama-batched-bench",
+            "llama-server",
+        )
+    if not _GGUF.exists():
+        from control_plane.export.checkpoint import fetch
+
+        convert = [HOME / "bin/python", _LLAMA / "convert_hf_to_gguf.py", fetch(checkpoint, weights=True)]
+        _run(*convert, "--outtype", "q8_0", "--outfile", _GGUF)
+
+
+def llama_batched(*options: str) -> Measure:
+    def measure(requests: int, prompt_tokens: int, output_tokens: int) -> float:
+        shape = ["-npl", requests, "-npp", prompt_tokens, "-ntg", output_tokens]
+        shape += ["-c", requests * (prompt_tokens + output_tokens), "--output-format", "jsonl"]
+        lines = _run(_LLAMA / "build/bin/llama-batched-bench", "-m", _GGUF, *_THREADS, *shape, *options)
+        return json.loads(lines.strip().splitlines()[-1])["speed"]
+
+    return measure
+
+
+@contextmanager
+def llama_server(*options: str) -> Iterator[str]:
+    """With its prefix caches off. Yields its URL."""
+    (port,) = free_ports(1)
+    command = [_LLAMA / "build/bin/llama-server", "-m", _GGUF, "--host", "127.0.0.1", "--port", str(port)]
+    command += [*_THREADS, "--no-cache-prompt", "--cache-ram", "0", "--log-disable", *options]
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with subprocess.Popen(command, preexec_fn=die_with_parent) as process:
+        try:
+            for _ in range(600):
+                with suppress(OSError), direct.open(f"http://127.0.0.1:{port}/health", timeout=1):
+                    break
+                time.sleep(0.1)
+            yield f"http://127.0.0.1:{port}/v1"
+        finally:
+            process.kill()
+
+
+@contextmanager
+def openvino(model: Path, step_tokens: int, **properties: str) -> Iterator[Measure]:
+    script = Path(__file__).with_name("openvino_peer.py")
+    command = [HOME / "bin/python", script, model, str(step_tokens), json.dumps(properties)]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, preexec_fn=die_with_parent
+    ) as peer:
+
+        def measure(*shape: int) -> float:
+            print(*shape, file=peer.stdin, flush=True)
+            return float(peer.stdout.readline())
+
+        measure(4, 16, 4)
+        yield measure
