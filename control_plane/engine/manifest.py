@@ -12,6 +12,8 @@ MANIFEST_FILE = "export.json"
 ONNX_FILE = "model.onnx"
 TOKENIZER_FILE = "tokenizer.json"
 LABELS_FILE = "labels.txt"
+# How many prompts can share a step of a decoder that is exported now. Each lane costs time when idle.
+CHUNK_LANES = 3
 
 Kind = Literal["decoder", "encoder", "reranker", "transcriber", "image_classifier"]
 Precision = Literal["fp32", "int8"]

@@ -9,7 +9,7 @@ import transformers
 from numpy.typing import NDArray
 from scipy.special import log_softmax
 
-from control_plane.engine.manifest import ONNX_FILE, DecoderShape, Manifest, Precision
+from control_plane.engine.manifest import CHUNK_LANES, ONNX_FILE, DecoderShape, Manifest, Precision
 from control_plane.engine.runner import DecoderRunner, Feed
 from control_plane.engine.session import open_session
 from control_plane.errors import BadInput, HeadwayError
@@ -18,8 +18,6 @@ from control_plane.export.int8 import sample_text
 from control_plane.export.llama_graph import LlamaGraph
 from control_plane.export.rotation import rotate
 
-# With two, the end of one prompt and the start of the next share a step. Each costs time when idle.
-CHUNK_LANES = 2
 ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
 MAX_CONTEXT_TOKENS = 32_768
 # Of the largest logit. Rounding in fp32 stays near 1e-6 of it; a wrong graph is near 1.
@@ -123,8 +121,8 @@ def _largest_error(
     third = length // 3
     runner = DecoderRunner(open_session(folder / ONNX_FILE), shape, len(sequences), length)
     steps: list[tuple[list[int], list[tuple[int, int]]]] = [
-        ([], [(0, third), (1, third)]),
-        ([0], [(1, third), (2, 2 * third)]),
+        ([], [(0, third), (1, third), (2, third)]),
+        ([0], [(1, third), (2, third)]),
         *[([0, 2], [])] * (third // 2),
         *[([0, 1, 2], [])] * (third // 2),
     ]

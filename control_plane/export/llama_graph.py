@@ -26,6 +26,7 @@ class LlamaGraph:
         # The checkpoint's own module makes the tables, so every static RoPE scaling carries over.
         cos, sin = model.model.rotary_emb(torch.zeros(1), torch.arange(max_tokens)[None])
         self._rotary = [self._weight(table[0, :, : shape.head_size // 2]) for table in (cos, sin)]
+        self._one_sequence = graph.integers([1, -1, self._heads * shape.head_size])
         self._flat_shape = graph.integers([-1, self._heads * shape.head_size])
 
     def write(self) -> None:
@@ -94,8 +95,9 @@ class LlamaGraph:
                 do_rotary=1,
                 local_window_size=window or -1,
             )
-            outputs.append(graph.node("Reshape", [attended, self._flat_shape]))
-        return graph.node("Concat", outputs, axis=0)
+            # A chunk's lane is one sequence already.
+            outputs.append(attended if lane else graph.node("Reshape", [attended, self._one_sequence]))
+        return graph.node("Reshape", [graph.node("Concat", outputs, axis=1), self._flat_shape])
 
     def _norm_heads(self, packed: str, attention: Any) -> str:
         """Qwen3 normalizes each head of the queries and of the keys."""

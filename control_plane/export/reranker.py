@@ -89,7 +89,8 @@ def export_reranker(checkpoint: str, source: Path, folder: Path, precision: Prec
             for document in (one, other)
         ]
         losses = [abs(a - b).item() for a, b in quantize_and_compare(folder / ONNX_FILE, pairs)]
-        check = f"{len(pairs)} scores differ from fp32 by {np.mean(losses):.3f} on average, {max(losses):.3f} at most"
+        mean, most = np.mean(losses), max(losses)
+        check = f"{len(pairs)} scores differ from fp32 by {mean:.3f} on average, and {most:.3f} at most"
         if not np.max(losses) <= INT8_SCORE_TOLERANCE:
             raise HeadwayError(f"int8 loses too much ({check}): export it in fp32")
     Manifest("reranker", checkpoint, precision, max_tokens, fingerprint(folder)).write(folder)

@@ -1,5 +1,6 @@
 """The settings of a model under Triton's own schedulers, or of each member of an ensemble."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Self
@@ -12,6 +13,7 @@ from control_plane.tuning.settings import unknown_setting
 
 MOST_ROWS = 65_536
 MOST_INSTANCES = 256
+_LEVELS = "priority_levels"
 _IN_FLIGHT = "max_in_flight"
 
 
@@ -74,7 +76,9 @@ class StageSettings:
         max_rows = whole_number(values, "max_batch_size", self.max_rows, 1, MOST_ROWS)
         preferred = [rows for rows in self.preferred_rows if rows <= max_rows]
         if written := values.get(key := "preferred_batch_size"):
-            preferred = [whole_number({key: each}, key, 1, 1, max_rows) for each in written.split("+")]
+            # As 4+8, or as a result prints it.
+            sizes = re.split("[+,]", written.strip().removeprefix("[").removesuffix("]"))
+            preferred = [whole_number({key: each}, key, 1, 1, max_rows) for each in sizes]
         delay_us = whole_number(values, "max_queue_delay_microseconds", self.delay_us, 0, 3_600_000_000)
         return replace(self, layout=layout).batching(tuple(sorted(set(preferred))), delay_us, max_rows)
 
@@ -105,12 +109,12 @@ class BatchSettings:
             for name, value in stage.describe().items()
         }
         if self.priority_levels:
-            described["priority_levels"] = self.priority_levels
+            described[_LEVELS] = self.priority_levels
         return {**described, _IN_FLIGHT: self.in_flight}
 
     def changed(self, values: Mapping[str, str]) -> Self:
         """In an ensemble, a name without a member's before it changes every member that has it."""
-        unused, stages = values.keys() - {_IN_FLIGHT}, []
+        unused, stages = values.keys() - {_IN_FLIGHT, _LEVELS}, []
         for stage in self.stages:
             spellings = {prefix + name: name for prefix in ("", f"{stage.model}.") for name in stage.names()}
             stages.append(
@@ -124,7 +128,10 @@ class BatchSettings:
             raise unknown_setting(min(unused), [*known, _IN_FLIGHT])
         kept = self.own_in_flight if tuple(stages) == self.stages else 0
         return replace(
-            self, stages=tuple(stages), own_in_flight=whole_number(dict(values), _IN_FLIGHT, kept, 0, 10**6)
+            self,
+            stages=tuple(stages),
+            priority_levels=whole_number(dict(values), _LEVELS, self.priority_levels, 0, 16),
+            own_in_flight=whole_number(dict(values), _IN_FLIGHT, kept, 0, 10**6),
         )
 
     def _prefix(self, stage: StageSettings) -> str:

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import replace
 from statistics import fmean
 
+from control_plane.engine.manifest import CHUNK_LANES
 from control_plane.engine.settings import DecoderSettings
 from control_plane.errors import BadInput
 from control_plane.load.driver import Run
@@ -21,7 +22,6 @@ from control_plane.tuning.subject import Breakdown, Subject
 _PROFILE_SHARE = 0.12
 _PROFILE_MOST_S = 16
 _PROFILE_OUTPUT_TOKENS = 24
-_USUAL_CHUNK_LANES = 2
 
 
 class DecoderSubject(Subject[StepSettings]):
@@ -35,7 +35,7 @@ class DecoderSubject(Subject[StepSettings]):
         self.previous = StepSettings.read(parameters(self.earlier_configs().get(model, parts.written[model])))
         context_tokens, self._chunk_lanes = (
             DecoderSettings.read(written).max_context_tokens,
-            _USUAL_CHUNK_LANES,
+            CHUNK_LANES,
         )
         if self.job.exported and (manifest := self.job.exported.manifest(model)).decoder:
             context_tokens = min(context_tokens, manifest.max_tokens)

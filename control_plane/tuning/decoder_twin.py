@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 
 from control_plane.engine.settings import DecoderSettings
+from control_plane.errors import BadInput
 from control_plane.load.driver import Run
 from control_plane.load.schedule import LengthLimits, Schedule
 from control_plane.load.statistics import Timings
@@ -48,9 +49,13 @@ class StepSettings:
 
     def changed(self, values: Mapping[str, str]) -> Self:
         own = {name: str(value) for name, value in asdict(self).items()}
-        if unknown := values.keys() - own.keys():
+        if unknown := values.keys() - own.keys() - {"max_in_flight"}:
             raise unknown_setting(min(unknown), own)
-        return self.read({**own, **values})
+        changed = self.read({**own, **values})
+        follows = str(decoder_in_flight(changed.max_running_requests))
+        if values.get("max_in_flight", follows).strip() != follows:
+            raise BadInput("an LLM's max_in_flight follows from max_running_requests: set that instead")
+        return changed
 
 
 @dataclass

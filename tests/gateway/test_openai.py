@@ -20,7 +20,9 @@ def test_chat_uses_the_checkpoints_template_whole_and_streamed(gateway, referenc
     usage = {"prompt_tokens": len(prompt), "completion_tokens": 12, "total_tokens": len(prompt) + 12}
     whole = gateway.openai().chat.completions.create(model="chat", messages=MESSAGES, **GREEDY)
     assert (whole.choices[0].message.content, whole.choices[0].finish_reason) == (expected, "length")
-    assert whole.usage.model_dump(exclude_none=True) == usage
+    assert whole.usage.model_dump(exclude_none=True) == usage | {
+        "prompt_tokens_details": {"cached_tokens": 0}
+    }
 
     parts = [MESSAGES[0], {"role": "user", "content": [{"type": "text", "text": "the bus is late"}]}]
     options = {"stream": True, "stream_options": {"include_usage": True}}
@@ -30,6 +32,7 @@ def test_chat_uses_the_checkpoints_template_whole_and_streamed(gateway, referenc
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == expected
     assert chunks[0].choices[0].delta.role == "assistant"
     assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + ["length"]
+    usage["prompt_tokens_details"] = {"cached_tokens": (len(prompt) - 1) // 16 * 16}
     assert (last.choices, last.usage.model_dump(exclude_none=True)) == ([], usage)
 
 

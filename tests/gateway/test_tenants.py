@@ -16,6 +16,7 @@ CONFIG = {
     "tenants": {
         "acme": {"key": "sha256:" + hashlib.sha256(b"acme-key").hexdigest()},
         "batch": {"key": "batch-key", "slas": ["analytics"]},
+        "rival": {"key": "rival-key"},
         "few": {"key": "few-key", "requests_per_minute": 2},
         "single": {"key": "single-key", "max_concurrent": 1},
         "terse": {"key": "terse-key", "tokens_per_minute": 60},
@@ -55,7 +56,7 @@ def test_an_earlier_turn_is_cached_for_its_own_tenant_alone(keyed):
     first = [{"role": "user", "content": "riders who come late wait for the next one " * 8}]
     text, usage = ask("acme-key", first)
     second = [*first, {"role": "assistant", "content": text}, {"role": "user", "content": "and then?"}]
-    (own_text, own), (other_text, other) = ask("acme-key", second), ask("batch-key", second)
+    (own_text, own), (other_text, other) = ask("acme-key", second), ask("rival-key", second)
     assert usage.prompt_tokens_details.cached_tokens == other.prompt_tokens_details.cached_tokens == 0
     assert usage.prompt_tokens - 16 < own.prompt_tokens_details.cached_tokens < own.prompt_tokens
     assert own_text == other_text

@@ -1,5 +1,5 @@
+import contextlib
 import json
-import re
 import signal
 import socket
 from dataclasses import replace
@@ -35,6 +35,13 @@ def test_a_bad_setting_is_named_when_a_model_fails_to_load(triton, tiny_reposito
         triton.load("chat", config)
 
 
+def shared_memory_of(process):
+    """What the stubs of its Triton have mapped."""
+    with contextlib.suppress(psutil.Error):
+        mapped = (Path(each.path) for child in descendants(process) for each in child.memory_maps())
+        return {path for path in mapped if path.match("/dev/shm/headway-*")}
+
+
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_triton_never_outlives_headway(own_repository, tmp_path, how):
     earlier = own_repository.tuned_path("chat", "chat")
@@ -42,18 +49,14 @@ def test_triton_never_outlives_headway(own_repository, tmp_path, how):
     earlier.write_text("# an earlier result\n")
     with start("tune", "--sla", "chat", "--model", "chat", cwd=tmp_path) as process:
         read_until(process, "profiling")
-        eventually(lambda: len(descendants(process)) >= 3)  # the keeper, Triton and a model's stub
+        regions = eventually(lambda: shared_memory_of(process))
         children = descendants(process)
-        region = re.search(
-            r"shm-region-prefix-name=(\S+)", " ".join(word for each in children for word in each.cmdline())
-        )[1]
-        assert list(Path("/dev/shm").glob(f"{region}*"))
         process.send_signal(how)
         errors = process.stderr.read()
     wait_until_gone(children)
     assert process.returncode != 0 and "Traceback" not in errors
     assert earlier.read_text() == "# an earlier result\n"
-    assert not list(Path("/dev/shm").glob(f"{region}*"))
+    assert not any(region.exists() for region in regions)
 
 
 def test_a_port_in_use_is_named(tmp_path, own_repository):
