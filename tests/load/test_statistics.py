@@ -60,3 +60,12 @@ def test_a_late_or_busy_driver_is_named():
     assert driver_trouble(Run([punctual] * 100, 10, 2, False), 5) is None
     assert "1000ms late" in driver_trouble(Run([punctual] * 95 + [late] * 5, 10, 2, False), 5)
     assert "95% of a core" in driver_trouble(Run([punctual] * 100, 10, 9.5, False), 5)
+
+
+@pytest.mark.parametrize("targets", [Targets(None, ttft_s=10), Targets(0.8, ttft_s=1)])
+def test_starving_a_few_requests_until_the_end_is_a_growing_backlog(targets):
+    at_s, waits_s = np.arange(600.0), np.full(600, 0.1)
+    waits_s[::10] = 3
+    assert Timings(at_s, waits_s, 0 * at_s).passes(targets)
+    waits_s[::10] = 620 - at_s[::10]
+    assert not Timings(at_s, waits_s, 0 * at_s).passes(targets)
