@@ -25,6 +25,9 @@ from control_plane.scheduling.steps import Request, Step, StepLimits
 # Asking Triton about a cancellation is a call to another process, so a long queue is asked in turns.
 _WAITING_CHECKS_A_STEP = 32
 _LONGEST_PAUSE_S = 0.05
+# Faulting pages in again costs a short request a tenth of its time. So where no size was set and memory is
+# to spare, a slot that held no more than this keeps its pages.
+_MOST_WARM_TOKENS = 256
 
 
 class Decoder:
@@ -66,6 +69,8 @@ class Decoder:
         self._prefixes_found: dict[Request, list[Block]] = {}
         self.steps_run = self.tokens_run = self.evictions = self.cached_tokens = 0
         self._runner = DecoderRunner(session, shape, limits.slots, self.context_tokens)
+        spare_tokens = affordable - kv_tokens if settings.kv_cache_size == "auto" else 0
+        self._warm_tokens = min(_MOST_WARM_TOKENS, spare_tokens // limits.slots)
         self._arrivals: deque[Generation] = deque()
         self._generations: dict[Request, Generation] = {}
         self._waiting_checked = 0
@@ -223,4 +228,5 @@ class Decoder:
         del self._generations[request]
         self._prefixes_found.pop(request, None)
         self.scheduler.remove(request)
-        self._runner.release(request)
+        tokens = request.prompt_tokens + request.generated
+        self._runner.release(request, keep_pages=tokens <= self._warm_tokens)

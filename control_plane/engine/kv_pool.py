@@ -52,7 +52,7 @@ class KvPool:
         """The lowest free slot, which keeps the span of busy slots short."""
         return heapq.heappop(self._free)
 
-    def give_back(self, slot: int) -> None:
-        for offset in self._offsets:
+    def give_back(self, slot: int, *, keep_pages: bool = False) -> None:
+        for offset in () if keep_pages else self._offsets:
             self._memory.madvise(mmap.MADV_DONTNEED, offset + slot * self._slot_bytes, self._slot_bytes)
         heapq.heappush(self._free, slot)

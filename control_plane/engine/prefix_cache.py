@@ -45,14 +45,21 @@ class PrefixCache:
     def store(self, keys: list[bytes], slot: NDArray[np.float32], room_tokens: int) -> None:
         keys = keys[: min(room_tokens, self.capacity_tokens) // BLOCK_TOKENS]
         known = len(self.find(keys))
-        self.shrink_to(min(room_tokens, self.capacity_tokens) - (len(keys) - known) * BLOCK_TOKENS)
+        dropped = self.shrink_to(min(room_tokens, self.capacity_tokens) - (len(keys) - known) * BLOCK_TOKENS)
         for index in range(known, len(keys)):
-            self._blocks[keys[index]] = slot[:, :, _span(index)].copy()
+            values = slot[:, :, _span(index)]
+            # A dropped block's memory is paged in already.
+            self._blocks[keys[index]] = block = (
+                dropped.pop() if dropped else np.empty(values.shape, np.float32)
+            )
+            block[...] = values
         self._touch(keys)
 
-    def shrink_to(self, tokens: int) -> None:
+    def shrink_to(self, tokens: int) -> list[Block]:
+        dropped = []
         while self.used_tokens > tokens:
-            self._blocks.popitem(last=False)
+            dropped.append(self._blocks.popitem(last=False)[1])
+        return dropped
 
     def _touch(self, keys: list[bytes]) -> None:
         # Backwards, so that a block never outlasts the one before it, without which it is of no use.

@@ -44,9 +44,9 @@ class DecoderRunner:
     def cache_of(self, owner: Hashable) -> NDArray[np.float32]:
         return self._pool.view(self._slot(owner))
 
-    def release(self, owner: Hashable) -> None:
+    def release(self, owner: Hashable, *, keep_pages: bool = False) -> None:
         if owner in self._slots:
-            self._pool.give_back(self._slots.pop(owner))
+            self._pool.give_back(self._slots.pop(owner), keep_pages=keep_pages)
 
     def run(self, decodes: Sequence[Feed], chunks: Sequence[Feed]) -> NDArray[np.float32]:
         """A row of logits for each feed that wants one, in order, valid until the next run."""

@@ -64,7 +64,7 @@ class DecoderSettings:
         return cls(
             policy,
             whole_number(parameters, "max_running_requests", 32, 1, 1024),
-            whole_number(parameters, "step_token_budget", 256, 1, 16384),
+            whole_number(parameters, "step_token_budget", 512, 1, 16384),
             whole_number(parameters, "max_context_tokens", 4096, 2, 1 << 20),
             whole_number(parameters, "max_waiting_requests", 4096, 1, 1 << 20),
             parameters.get("kv_cache_size", "auto").strip().lower(),

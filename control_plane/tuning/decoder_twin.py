@@ -24,7 +24,7 @@ from control_plane.tuning.step_simulator import simulate_steps
 from control_plane.tuning.twin import Twin, rule_of_thumb_rows
 
 RUNNING_CAPS = (32, 16, 64, 8, 4, 1)
-STEP_BUDGETS = (256, 128, 192, 96, 64, 512, 32, 16)
+STEP_BUDGETS = (512, 256, 128, 192, 96, 64, 32, 16)
 # The other policies get a coarser grid, and must gain this much, since only the default bounds a pause.
 _OTHERS_CAPS, _OTHERS_BUDGETS, _OTHERS_GAIN = (32, 12, 4), (128, 64, 256, 32), 1.05
 _MOST_STEPS_KEPT = 10_000
