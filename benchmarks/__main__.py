@@ -15,8 +15,8 @@ from control_plane.machine import describe_hardware
 
 BENCHMARKS = {
     "tune": promise.tune,
-    "promise": promise.promise,
-    "flood": shaping.flood,
+    **{f"promise-{model}": partial(promise.promise, model) for model in ("chat", "embed")},
+    **{f"flood-{model}": partial(shaping.flood, model) for model in ("chat", "embed")},
     "overload": shaping.overload,
     "fairness": shaping.fairness,
     "throughput": throughput.throughput,

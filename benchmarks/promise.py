@@ -44,30 +44,29 @@ def tune() -> Iterator[Row]:
         yield {key: model[key] for key in fields} | {"unbatched_rps": model["unbatched"]["goodput_rps"]}
 
 
-def promise() -> Iterator[Row]:
-    for model in ("chat", "embed"):
-        traffic = Traffic(model)
-        with gateway(f"--model={model}") as served:
-            uvloop.run(closed_loop(Server(served.address), traffic.draw(4)[1], 1, send_s=10, limit_s=60))
-            for share in (0.9, 1.3):
-                rate_rps = share * tuned(model)["goodput_rps"]
-                schedule, calls = traffic.draw(max(300, int(rate_rps * LEAST_RUN_S)), rate_rps)
-                speed = machine_gflops()
-                trial, _ = run_trial(
-                    Server(served.address),
-                    schedule,
-                    calls,
-                    Mix.single(traffic.targets),
-                    schedule.duration_s + 60,
-                    streaming=model == "chat",
-                    stop_early=False,
-                )
-                yield {
-                    "model": model,
-                    "share_of_goodput": share,
-                    "rate_rps": rate_rps,
-                    "requests": trial.requests,
-                    "attainment": trial.attainment,
-                    "sla_met": trial.passed,
-                    "core_gflops": (round(speed), round(machine_gflops())),
-                }
+def promise(model: str) -> Iterator[Row]:
+    traffic = Traffic(model)
+    with gateway(f"--model={model}") as served:
+        uvloop.run(closed_loop(Server(served.address), traffic.draw(4)[1], 1, send_s=10, limit_s=60))
+        for share in (0.9, 1.3):
+            rate_rps = share * tuned(model)["goodput_rps"]
+            schedule, calls = traffic.draw(max(300, int(rate_rps * LEAST_RUN_S)), rate_rps)
+            speed = machine_gflops()
+            trial, _ = run_trial(
+                Server(served.address),
+                schedule,
+                calls,
+                Mix.single(traffic.targets),
+                schedule.duration_s + 60,
+                streaming=model == "chat",
+                stop_early=False,
+            )
+            yield {
+                "model": model,
+                "share_of_goodput": share,
+                "rate_rps": rate_rps,
+                "requests": trial.requests,
+                "attainment": trial.attainment,
+                "sla_met": trial.passed,
+                "core_gflops": (round(speed), round(machine_gflops())),
+            }

@@ -128,8 +128,9 @@ class Started:
 def started(command: list[str], address: str, ready_words: str, http_address: str = "") -> Iterator[Started]:
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=die_with_parent) as process:
         try:
-            if not any(ready_words in line for line in process.stderr):
-                sys.exit(f"{' '.join(command)} did not start")
+            said: list[str] = []
+            if not any(said.append(line) or ready_words in line for line in process.stderr):
+                sys.exit(f"{' '.join(command)} did not start:\n{''.join(said)}")
             yield Started(address, psutil.Process(process.pid), http_address)
         finally:
             process.terminate()

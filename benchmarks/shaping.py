@@ -46,26 +46,25 @@ async def _flooded(
     return done + traffic.done_a_second(bulk, await flood, since, since + seconds), attainment, count
 
 
-def flood() -> Iterator[Row]:
-    for model in ("chat", "embed"):
-        traffic, rate_rps = Traffic(model), 0.4 * tuned(model)["goodput_rps"]
-        seconds = max(300 / rate_rps, 2 * RUN_S[model])
-        with triton(model) as server, gateway(behind=server) as front:
-            # The flood alone runs on bare Triton, before and after, since the machine's speed drifts.
-            before, _, _ = uvloop.run(_flooded(traffic, server.grpc_address, 0, RUN_S[model]))
-            mixed = {"gateway": uvloop.run(_flooded(traffic, front.address, rate_rps, seconds))}
-            after, _, _ = uvloop.run(_flooded(traffic, server.grpc_address, 0, RUN_S[model]))
-            mixed["bare"] = uvloop.run(_flooded(traffic, server.grpc_address, rate_rps, RUN_S[model] / 2))
-        for through, (done, attainment, count) in mixed.items():
-            yield {
-                "model": model,
-                "through": through,
-                "chat_requests": count,
-                "attainment": attainment,
-                "throughput": done,
-                "flood_alone": (round(before), round(after)),
-                "share_of_flood_alone": done / ((before + after) / 2),
-            }
+def flood(model: str) -> Iterator[Row]:
+    traffic, rate_rps = Traffic(model), 0.4 * tuned(model)["goodput_rps"]
+    seconds = max(300 / rate_rps, 2 * RUN_S[model])
+    with triton(model) as server, gateway(behind=server) as front:
+        # The flood alone runs on bare Triton, before and after, since the machine's speed drifts.
+        before, _, _ = uvloop.run(_flooded(traffic, server.grpc_address, 0, RUN_S[model]))
+        mixed = {"gateway": uvloop.run(_flooded(traffic, front.address, rate_rps, seconds))}
+        after, _, _ = uvloop.run(_flooded(traffic, server.grpc_address, 0, RUN_S[model]))
+        mixed["bare"] = uvloop.run(_flooded(traffic, server.grpc_address, rate_rps, RUN_S[model] / 2))
+    for through, (done, attainment, count) in mixed.items():
+        yield {
+            "model": model,
+            "through": through,
+            "chat_requests": count,
+            "attainment": attainment,
+            "throughput": done,
+            "flood_alone": (round(before), round(after)),
+            "share_of_flood_alone": done / ((before + after) / 2),
+        }
 
 
 def overload() -> Iterator[Row]:

@@ -41,7 +41,8 @@ def tune_summary(result: TuneResult, pricing: Pricing) -> Group:
                 carried = (
                     rate(other.goodput_rps) if other.goodput_rps else "misses even under a very light load"
                 )
-                rows.append((label, f"{carried} (simulated only)"))
+                is_chosen = name == "previous" and other.settings == result.settings
+                rows.append((label, "the same settings" if is_chosen else f"{carried} (simulated only)"))
         rows += _cost_rows(findings.tune_cost(result, pricing))
         rows.append(("config", str(result.config or "not written")))
     elif result.error:

@@ -20,7 +20,7 @@ from control_plane.scheduling.tickets import OUTPUT_TOKEN_WORK, Refusal, Stage, 
 # Of the time that a request can wait, this much is promised; the rest covers the forecast's error.
 _PROMISED_SHARE = 0.85
 # Of an urgent request's target, what the less urgent work in flight may take.
-_BULK_SHARE_OF_TARGET = 0.6
+_BULK_SHARE_OF_TARGET = 0.45
 # With other tenants about, one may hold this many times the queue's free room.
 _ROOM_FACTOR = 8
 
