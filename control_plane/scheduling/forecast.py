@@ -76,7 +76,8 @@ class BatchForecast(Forecast):
         spent_s, self._unsettled_s = self._unsettled_s, 0.0
         if not succeeded:
             return
-        if not ticket.work_ahead:
+        # A busy model is never seen alone, but it is no slower alone than in a crowd.
+        if not ticket.work_ahead or now - ticket.sent_at < self._alone.predict((1, ticket.work)):
             self._alone.observe((1, ticket.work), now - ticket.sent_at)
         keep = max(math.exp(-spent_s / _MEMORY_S), 1 - 1 / _LEAST_MEMORY_REQUESTS)
         self._busy_s = keep * self._busy_s + spent_s

@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from control_plane.scheduling.forecast import BatchForecast
 from control_plane.scheduling.gate import Capacity, Gate, QueueLimits
 from control_plane.scheduling.quota import Quota
 from control_plane.scheduling.tickets import Refusal, Stage, Ticket
@@ -261,3 +262,14 @@ def test_every_request_ends_exactly_once_and_nothing_leaks(seed, limit, streams,
         assert gate.capacity.preempts or gate.rows_in_flight <= limit or len(flying) == 1
     assert endings == dict.fromkeys(offered, 1) and set(sent.values()) <= {1}
     assert (gate.rows_in_flight, gate.queued, *(quota.concurrent for quota in quotas.values())) == (0,) * 5
+
+
+def test_a_slow_first_request_is_forgotten_even_if_the_model_is_never_idle_again():
+    forecast = BatchForecast(limit_rows=4, parallel_rows=1)
+    tickets = [Ticket("tenant", 1, 1, 0, 10, 0, 1, 100) for _ in range(200)]
+    forecast.sent(tickets[0], 0)
+    for number, (earlier, later) in enumerate(itertools.pairwise(tickets)):
+        later.sent_at = now = 2 + 0.05 * number
+        forecast.sent(later, now)
+        forecast.ended(earlier, now, succeeded=True)
+    assert forecast.alone_s(tickets[0]) < 0.1
