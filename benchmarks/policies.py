@@ -13,7 +13,7 @@ from control_plane.spec.mix import load_agreements
 from control_plane.spec.trace_options import TraceOptions
 from control_plane.spec.workload import Workload, load_workload
 from control_plane.tuning.budget import Budget
-from control_plane.tuning.comparison import Comparison
+from control_plane.tuning.comparison import PolicyComparison
 from control_plane.tuning.job import Job
 from control_plane.tuning.opening import opened
 from control_plane.tuning.order import Order
@@ -45,7 +45,7 @@ def simulator_speed() -> Iterator[Row]:
     workload = load_workload(_trace(), TraceOptions(max_prompt_tokens=3000, max_output_tokens=1000))
     twin, mix = find_profile("a100-7b", None).twin, load_agreements(MIX).mix("chat", streaming=True)
     for policy, laps in (*((each, 1) for each in POLICIES), ("headway", 10)):
-        schedule = Comparison.of(twin, workload, mix, {}, laps * len(workload.replay), 0).schedule
+        schedule = PolicyComparison.of(twin, workload, mix, {}, laps * len(workload.replay), 0).schedule
         started_at = time.perf_counter()
         twin.simulate(twin.base.changed({"policy": policy}), schedule.at_rate(5), mix)
         yield {"policy": policy, "requests": len(schedule), "seconds": time.perf_counter() - started_at}
@@ -67,7 +67,7 @@ def live() -> Iterator[Row]:
     """Each policy at its own best settings, on the same requests, at the best simulated goodput."""
     with opened(_job(load_workload(_trace(), SCALED_DOWN)), _PROFILING) as subject:
         twin = _rehearsed(subject)
-        comparison = Comparison.of(twin, subject.job.workload, subject.mix, {}, 1500, 0)
+        comparison = PolicyComparison.of(twin, subject.job.workload, subject.mix, {}, 1500, 0)
         best = {policy: comparison.best_settings(policy) for policy in POLICIES}
         rate_rps = max(goodput_rps for _, goodput_rps in best.values())
         schedule = comparison.schedule.middle(round(rate_rps * LIVE_S)).at_rate(rate_rps)
@@ -96,7 +96,9 @@ def accuracy() -> Iterator[Row]:
         fixed = {key: str(getattr(twin.base, key)) for key in ("max_running_requests", "step_token_budget")}
         rate_rps = (
             0.8
-            * Comparison.of(twin, Workload(), subject.mix, fixed, 1000, 0).run(twin.base.policy).goodput_rps
+            * PolicyComparison.of(twin, Workload(), subject.mix, fixed, 1000, 0)
+            .run(twin.base.policy)
+            .goodput_rps
         )
         schedule = subject.draw(round(rate_rps * ACCURACY_S), rate_rps)
         before = twin.simulate(twin.base, schedule, subject.mix).percentiles_ms(streaming=True)

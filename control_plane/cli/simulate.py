@@ -24,7 +24,7 @@ from control_plane.spec.mix import load_agreements
 from control_plane.spec.trace_options import TraceOptions
 
 if TYPE_CHECKING:
-    from control_plane.tuning.comparison import Comparison, PolicyResult
+    from control_plane.tuning.comparison import PolicyComparison, PolicyResult
 
 
 @with_groups(trace=trace_options)
@@ -55,7 +55,7 @@ def simulate(
 ) -> None:
     """Compare an LLM's step policies in simulation, with no server."""
     from control_plane.report.policies import policies_document, policies_table
-    from control_plane.tuning.comparison import Comparison
+    from control_plane.tuning.comparison import PolicyComparison
     from control_plane.tuning.order import check_rate
     from control_plane.tuning.profiles import find_profile
 
@@ -71,7 +71,7 @@ def simulate(
     mix = load_agreements(sla).checked_mix(found.model, streaming=True)
     traffic = chosen_workload(workload, trace).for_model(found.model)
     found.twin.limits.refuse_oversized(traffic, profile)
-    comparison = Comparison.of(found.twin, traffic, mix, fixed, requests, seed)
+    comparison = PolicyComparison.of(found.twin, traffic, mix, fixed, requests, seed)
     progress(f"simulating {len(comparison.schedule):,} requests")
     results = []
     for result in _compare(comparison, names, rate):
@@ -83,7 +83,9 @@ def simulate(
         print_json(**policies_document(results, found, comparison, notes))
 
 
-def _compare(comparison: "Comparison", names: list[str], rate: float | None) -> Iterator["PolicyResult"]:
+def _compare(
+    comparison: "PolicyComparison", names: list[str], rate: float | None
+) -> Iterator["PolicyResult"]:
     run = partial(comparison.run, rate_rps=rate)
     if (workers := min(usable_cores(), len(names))) == 1:
         yield from map(run, names)

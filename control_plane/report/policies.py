@@ -9,14 +9,14 @@ from rich.table import Table
 from rich.text import Text
 
 from control_plane.scheduling.policies import POLICIES
-from control_plane.tuning.comparison import Comparison, PolicyResult
+from control_plane.tuning.comparison import PolicyComparison, PolicyResult
 from control_plane.tuning.profiles import NamedProfile
 
 _LATENCIES = ("ttft_p50", "ttft_p99", "tpot_p50", "tpot_p99")
 
 
 def policies_document(
-    results: list[PolicyResult], profile: NamedProfile, comparison: Comparison, notes: Sequence[str]
+    results: list[PolicyResult], profile: NamedProfile, comparison: PolicyComparison, notes: Sequence[str]
 ) -> dict[str, Any]:
     return {
         "profile": profile.name,
@@ -24,19 +24,21 @@ def policies_document(
         "requests": len(comparison.schedule),
         "bound_rps": max(each.bound_rps for each in results),
         "notes": list(notes),
-        "policies": [
-            {key: value for key, value in asdict(each).items() if key != "latencies_ms"}
-            | {"attainment": each.attainment}
-            | {f"{name}_ms": ms for name, ms in each.latencies_ms.items()}
-            for each in results
-        ],
+        "policies": list(map(_policy_fields, results)),
     }
+
+
+def _policy_fields(result: PolicyResult) -> dict[str, Any]:
+    fields = asdict(result)
+    fields |= fields.pop("point") | {"attainment": result.point.attainment}
+    latencies = {f"{name}_ms": ms for name, ms in fields.pop("latencies_ms").items()}
+    return fields | latencies
 
 
 def policies_table(
     results: list[PolicyResult],
     profile: NamedProfile,
-    comparison: Comparison,
+    comparison: PolicyComparison,
     rate_rps: float | None,
     notes: Sequence[str],
 ) -> Group:
@@ -50,8 +52,8 @@ def policies_table(
             each.policy,
             f"{each.goodput_rps:.3g}",
             f"{each.bound_rps:.3g}",
-            f"{each.attainment:.1%}",
-            *(f"{each.latencies_ms[name]:,.0f}" for name in _LATENCIES),
+            f"{each.point.attainment:.1%}",
+            *(f"{each.point.latencies_ms[name]:,.0f}" for name in _LATENCIES),
             str(each.settings["max_running_requests"]),
             str(each.settings["step_token_budget"]) if POLICIES[each.policy].cuts_prompts else "-",
             "no" if "preemption" in each.settings else "yes",

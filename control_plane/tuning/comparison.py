@@ -14,8 +14,8 @@ from control_plane.spec.mix import Mix
 from control_plane.spec.workload import Workload
 from control_plane.tuning.decoder_twin import DecoderTwin, StepSettings
 from control_plane.tuning.order import MOST_REQUESTS
-from control_plane.tuning.result import ClassResult, Described
-from control_plane.tuning.trial import class_results
+from control_plane.tuning.result import Described, SimulatedPoint
+from control_plane.tuning.trial import simulated_point
 
 DEFAULT_REQUESTS = 3000
 # Rates are tried on a ladder with rungs this far apart, which begins at this share of the bound.
@@ -33,18 +33,11 @@ class PolicyResult:
     settings: Described
     goodput_rps: float
     bound_rps: float
-    rate_rps: float  # what the rest was seen at
-    passed: bool
-    classes: list[ClassResult]
-    latencies_ms: dict[str, float]
-
-    @property
-    def attainment(self) -> float:
-        return sum(each.met for each in self.classes) / sum(each.requests for each in self.classes)
+    point: SimulatedPoint  # at the rate that was asked for, or else at the goodput
 
 
 @dataclass(frozen=True)
-class Comparison:
+class PolicyComparison:
     twin: DecoderTwin
     mix: Mix
     schedule: Schedule
@@ -59,7 +52,7 @@ class Comparison:
         fixed: Mapping[str, str],
         count: int | None,
         seed: int,
-    ) -> "Comparison":
+    ) -> "PolicyComparison":
         twin.base.changed(fixed)
         count = count or min(len(workload.replay) if workload.replay else DEFAULT_REQUESTS, MOST_REQUESTS)
         shares = [each.share for each in mix.classes]
@@ -86,10 +79,7 @@ class Comparison:
             },
             goodput_rps,
             bound_rps,
-            at_rps,
-            timings.meets(self.mix),
-            class_results(timings, self.mix, streaming=True),
-            timings.percentiles_ms(streaming=True),
+            simulated_point(at_rps, timings, self.mix, streaming=True),
         )
 
     def best_settings(self, policy: str) -> tuple[StepSettings, float]:

@@ -15,7 +15,7 @@ from control_plane.spec.workload import Workload
 from control_plane.tuning.budget import Budget
 from control_plane.tuning.result import Candidate, SimulatedPoint
 from control_plane.tuning.settings import Settings
-from control_plane.tuning.trial import class_results
+from control_plane.tuning.trial import simulated_point
 from control_plane.tuning.twin import Twin
 
 MIN_SIMULATIONS = 1000
@@ -106,13 +106,7 @@ class Search(Generic[Settings]):
 
     def point(self, settings: Settings, rate_rps: float) -> SimulatedPoint:
         timings = self.simulate(settings, self._schedule(settings, self.long_run_requests).at_rate(rate_rps))
-        streaming = self.twin.streams
-        return SimulatedPoint(
-            rate_rps,
-            timings.meets(self.mix),
-            class_results(timings, self.mix, streaming=streaming),
-            timings.percentiles_ms(streaming=streaming),
-        )
+        return simulated_point(rate_rps, timings, self.mix, streaming=self.twin.streams)
 
     @property
     def prediction_s(self) -> float:

@@ -11,7 +11,7 @@ from control_plane.load.driver import Run, Server, closed_loop, open_loop
 from control_plane.load.schedule import Schedule
 from control_plane.load.statistics import Timings, driver_trouble
 from control_plane.spec.mix import Mix
-from control_plane.tuning.result import ClassResult, Trial
+from control_plane.tuning.result import ClassResult, SimulatedPoint, Trial
 
 TOO_MANY_MISSES = "too many misses"
 
@@ -69,6 +69,11 @@ def class_results(timings: Timings, mix: Mix, *, streaming: bool) -> list[ClassR
         )
         for each, own in timings.by_class(mix)
     ]
+
+
+def simulated_point(rate_rps: float, timings: Timings, mix: Mix, *, streaming: bool) -> SimulatedPoint:
+    classes = class_results(timings, mix, streaming=streaming)
+    return SimulatedPoint(rate_rps, timings.meets(mix), classes, timings.percentiles_ms(streaming=streaming))
 
 
 def _judge(run: Run, rate_rps: float, mix: Mix, streaming: bool, too_many_misses: bool) -> Trial:

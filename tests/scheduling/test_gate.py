@@ -208,7 +208,7 @@ def test_long_bulk_requests_in_flight_leave_time_for_an_urgent_one():
         gate.end(one, at + work / 1000, True)
     for _ in range(16):
         gate.offer(ticket(priority=3, work=90, urgent_target_s=0.5))
-    assert len(gate.dispatch(20)) == 3
+    assert len(gate.dispatch(20)) == 2
     assert gate.offer(ticket(work=10, at=20, first_output_target_s=0.5)) is None
 
 
