@@ -16,7 +16,7 @@ serve: .venv/.installed
 	@exec $(BIN)/headway serve $${SLA:+--sla "$$SLA"} $${MODEL:+--model "$$MODEL"} $(ARGS)
 
 test: .venv/.installed-dev
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

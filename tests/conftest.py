@@ -12,6 +12,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The slowest files go first, so that the test processes end together."""
+    items.sort(
+        key=lambda item: not (item.get_closest_marker("checkpoints") or item.path.parent.name == "tuning")
+    )
+
+
 @pytest.fixture(scope="session")
 def made_once(tmp_path_factory):
     """Fills a named folder once for all the test processes."""

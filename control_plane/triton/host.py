@@ -1,8 +1,10 @@
 """Checks that this machine can run the embedded Triton, and names the cause when it cannot."""
 
+import contextlib
 import importlib.metadata
 import importlib.util
 import platform
+import random
 import socket
 import sys
 import sysconfig
@@ -12,6 +14,7 @@ from pathlib import Path
 from control_plane.errors import HeadwayError
 
 MIN_GLIBC = (2, 35)
+_PRIVATE_PORTS = range(10_000, 30_000)
 
 
 @dataclass(frozen=True)
@@ -108,11 +111,14 @@ def check_port(host: str, port: int, flag: str) -> Check:
 
 
 def free_ports(count: int) -> list[int]:
-    sockets = [listen("127.0.0.1", 0) for _ in range(count)]
-    ports = [each.getsockname()[1] for each in sockets]
-    for each in sockets:
-        each.close()
-    return ports
+    """They are bound some seconds later, so they come from below the range that the kernel hands out."""
+    ports = []
+    for port in random.SystemRandom().sample(_PRIVATE_PORTS, 1000):
+        with contextlib.suppress(OSError), listen("127.0.0.1", port):
+            ports.append(port)
+        if len(ports) == count:
+            return ports
+    raise HeadwayError(f"no loopback port is free from {_PRIVATE_PORTS[0]} to {_PRIVATE_PORTS[-1]}")
 
 
 def listen(host: str, port: int) -> socket.socket:

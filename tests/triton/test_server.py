@@ -10,7 +10,7 @@ import pytest
 
 from control_plane.errors import HeadwayError
 from control_plane.triton.configs import set_parameters
-from control_plane.triton.host import Host, require
+from control_plane.triton.host import Host, free_ports, require
 from control_plane.triton.server import Ports, TritonServer
 from tests.support.clients import eventually
 from tests.support.commands import assert_refused, descendants, headway, read_until, start, wait_until_gone
@@ -103,3 +103,8 @@ def test_doctor_passes_here_and_writes_nothing(tmp_path):
 def test_doctor_shows_a_models_own_error(tmp_path):
     add_python_model(tmp_path, "broken", BROKEN)
     assert_refused(headway("doctor", "--repository", tmp_path), 1, "broken", "the lookup table is missing")
+
+
+def test_free_ports_are_not_among_those_that_the_kernel_hands_out():
+    ports = free_ports(50)
+    assert len(set(ports)) == 50 and max(ports) < 32768

@@ -1,6 +1,7 @@
 """The search for batch settings and the configs that it writes, on cost models whose best answer is known."""
 
 import math
+from unittest import mock
 
 import pytest
 
@@ -40,7 +41,10 @@ def twin_of(fixed_s, row_s, most_rows=256):
 
 
 def best(twin, mix=ONE_SECOND, previous=None, **options):
-    search = Search(twin, Workload(), mix, 0, 0.3)
+    # The search sizes its runs by how long a first one takes, which must not depend on this machine.
+    with mock.patch("control_plane.tuning.search.time") as clock:
+        clock.perf_counter.side_effect = [0, 2e-4]
+        search = Search(twin, Workload(), mix, 0, 0.3)
     candidates = twin.candidates(previous or twin.base, mix, **options)
     return search.finalists(candidates, Budget("m", math.inf))[0]
 
