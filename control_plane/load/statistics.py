@@ -100,16 +100,19 @@ class Timings:
         # A best-effort target is loose, and says nothing of what growth is harmless.
         target_s = (targets.ttft_s or targets.latency_s) if targets.attainment else None
         floor_s = BACKLOG_FLOOR * target_s if target_s else early_s
-        # A policy that starves some requests keeps the median low, but not the length of the queue.
-        queue_growth_s = self._queue_s(-third, -1) - self._queue_s(0, third)
-        growth_s = max(late_s - early_s, queue_growth_s)
-        return math.isinf(late_s) or bool(growth_s > max(BACKLOG_SLOPE * elapsed_s, floor_s))
+        if math.isinf(late_s):
+            return True
+        # A policy that starves some requests keeps the median low, while more and more of them wait.
+        usual_s = 2 * max(early_s, late_s)
+        starved_growth_s = self._overdue_s(usual_s, -third, -1) - self._overdue_s(usual_s, 0, third)
+        return bool(max(late_s - early_s, starved_growth_s) > max(BACKLOG_SLOPE * elapsed_s, floor_s))
 
-    def _queue_s(self, first: int, last: int) -> float:
-        """How many requests waited between two arrivals, on average, in seconds' worth of arrivals."""
+    def _overdue_s(self, usual_s: float, first: int, last: int) -> float:
+        """The mean count of requests past the usual wait between two arrivals, in seconds of arrivals."""
         since, until = self.at_s[first], self.at_s[last]
-        ends_at = self.at_s + np.nan_to_num(self.first_output_s, posinf=0)
-        waited_s = (ends_at.clip(since, until) - self.at_s.clip(since, until)).sum()
+        due_at = self.at_s + usual_s
+        ends_at = np.maximum(due_at, self.at_s + np.nan_to_num(self.first_output_s, posinf=0))
+        waited_s = (ends_at.clip(since, until) - due_at.clip(since, until)).sum()
         return float(waited_s / ((until - since) or 1) * (self.at_s[-1] - self.at_s[0]) / len(self.at_s))
 
     def passes(self, targets: Targets) -> bool:

@@ -30,6 +30,7 @@ _MOST_BISECTIONS = 40
 _FINAL_BISECTIONS = 7
 _HURRY_SHARE = 0.35
 _DRAWS = 7
+_MIX_RUN_S = 0.001
 # Past this many requests, one draw is much like another.
 _LARGE_SAMPLE = 20_000
 
@@ -118,6 +119,9 @@ class Search(Generic[Settings]):
 
     def _schedule(self, settings: Settings, count: int) -> Schedule:
         least = max(self.twin.least_requests(settings), 6 * len(self.mix.classes))
+        if len(self.mix.classes) > 1:
+            # With few requests of the strictest class, hopeless settings would tie with the best.
+            least = max(least, min(self.mix.full_sample // 3, int(_MIX_RUN_S / self._seconds_per_request)))
         count = count if count >= least else 1 << (least - 1).bit_length()
         if count not in self._schedules:
             self._schedules[count] = self.draw(count)
