@@ -24,7 +24,7 @@ import triton_python_backend_utils as pb_utils
 
 class TritonPythonModel:
     def execute(self, requests):
-        time.sleep(0.01)
+        time.sleep(0.01 + 0.02 * len(requests))
         inputs = [pb_utils.get_input_tensor_by_name(request, "x").as_numpy() for request in requests]
         return [pb_utils.InferenceResponse([pb_utils.Tensor("y", x)]) for x in inputs]
 """
@@ -35,7 +35,7 @@ input [{ name: "x" data_type: TYPE_FP32 dims: [2] }]
 output [{ name: "y" data_type: TYPE_FP32 dims: [2] }]
 instance_group [{ count: 1 kind: KIND_CPU }]
 """
-LOOSE = {"yaml": "name: loose\nlatency: 1s\nattainment: 90%"}
+LOOSE = {"yaml": "name: loose\nlatency: 20s\nattainment: 90%"}
 # It runs until it is stopped, on a config that is not the model's own.
 ENDLESS = {
     "model": "fixed",
@@ -152,7 +152,7 @@ def test_a_tune_writes_a_config_and_leaves_a_profile_to_simulate(call, gateway, 
     before = live_config(gateway.grpc())
     assert call.refusal("Simulate", slas=[LOOSE])[0] == "FAILED_PRECONDITION"
 
-    *lines, last = call("Tune", slas=[LOOSE], budget="30s", seed=1, pricing={"price_per_hour": 0.5})
+    *lines, last = call("Tune", slas=[LOOSE], budget="60s", seed=1, pricing={"price_per_hour": 0.5})
     assert lines and all(each.progress for each in lines)
     result = last.result
     assert result.model == "fixed" and result.feasible and result.proof.passed

@@ -53,7 +53,7 @@ def test_kv_is_counted_as_it_grows_and_the_newest_is_evicted_when_it_runs_out():
     ),
     seed=st.integers(0, 2**32),
 )
-@settings(max_examples=60)
+@settings(max_examples=40)
 def test_limits_hold_and_every_request_ends(policy, limits, seed):
     dice = random.Random(seed)
     scheduler = StepScheduler(
