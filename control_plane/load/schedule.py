@@ -14,6 +14,9 @@ from control_plane.spec.workload import Arrivals, Lengths, Workload
 # Gaps from a gamma distribution of this shape vary twice as much as Poisson ones.
 BURSTY_SHAPE = 0.25
 
+# A prompt's leading blocks, each as (id, tokens). Prompts share just their common leading blocks.
+Prefix = tuple[tuple[int, int], ...]
+
 
 @dataclass(frozen=True)
 class LengthLimits:
@@ -48,9 +51,13 @@ class Schedule:
     prompt_tokens: NDArray[np.int64]  # or the size of an input without tokens
     output_tokens: NDArray[np.int64]
     classes: NDArray[np.int64]  # indices into a mix
+    prefixes: Sequence[Prefix] = ()  # empty if no request has one
 
     def __len__(self) -> int:
         return len(self.at_s)
+
+    def prefix(self, index: int) -> Prefix:
+        return self.prefixes[index] if self.prefixes else ()
 
     @property
     def duration_s(self) -> float:
@@ -63,9 +70,8 @@ class Schedule:
         first = (len(self) - count) // 2
         rows, span_s = slice(first, first + count), self.at_s[first + count] - self.at_s[first]
         at_s = (self.at_s[rows] - self.at_s[first]) * (count / self.rate_rps / (span_s or 1))
-        return Schedule(
-            self.rate_rps, at_s, self.prompt_tokens[rows], self.output_tokens[rows], self.classes[rows]
-        )
+        columns = self.prompt_tokens[rows], self.output_tokens[rows], self.classes[rows]
+        return Schedule(self.rate_rps, at_s, *columns, self.prefixes[rows])
 
     def at_rate(self, rate_rps: float) -> "Schedule":
         """The same requests and the same pattern, played faster or slower."""
