@@ -24,10 +24,10 @@ from control_plane.triton.repository import Repository
 from control_plane.triton.server import TritonServer
 from control_plane.tuning.budget import Budget
 from control_plane.tuning.job import Job
-from control_plane.tuning.opening import opened
-from control_plane.tuning.order import Order
+from control_plane.tuning.kinds.opening import opened
+from control_plane.tuning.live.live_model import LiveModel
+from control_plane.tuning.request import TuneRequest
 from control_plane.tuning.result import Trial
-from control_plane.tuning.subject import Subject
 
 SAMPLE, TOKENS = 300, 16
 STEP = 1.05
@@ -71,7 +71,7 @@ class Case:
         return [f"--model={self.model}", f"--sla={self.folder / 'sla.yaml'}", "--json", *data]
 
     def job(self, tool: str) -> Job:
-        order = Order(
+        order = TuneRequest(
             load_agreements([str(self.folder / "sla.yaml")]),
             repository=Repository(self.folder / tool),
             input_data=load_input_data(self.data) if self.data else None,
@@ -148,12 +148,12 @@ def _lay_out(case: Case) -> None:
         case.data.write_text(json.dumps({"data": shaped}))
 
 
-def _draw(subject: Subject, rate_rps: float, seconds: float, arrivals: str = "poisson") -> Schedule:
+def _draw(subject: LiveModel, rate_rps: float, seconds: float, arrivals: str = "poisson") -> Schedule:
     count = max(SAMPLE, round(rate_rps * seconds))
     return draw_schedule(Workload(arrivals=arrivals), subject.maker.limits, count, rate_rps, subject.random)
 
 
-def _try(subject: Subject, schedule: Schedule, *, stop_early: bool = True) -> Trial:
+def _try(subject: LiveModel, schedule: Schedule, *, stop_early: bool = True) -> Trial:
     return subject.try_rate(schedule, schedule.duration_s + 30, stop_early=stop_early)[0]
 
 

@@ -15,8 +15,8 @@ from control_plane.load.schedule import Schedule, draw_schedule
 from control_plane.load.statistics import Timings
 from control_plane.spec.mix import Mix
 from control_plane.spec.workload import Workload
+from control_plane.tuning.live.trial import run_trial
 from control_plane.tuning.result import Trial
-from control_plane.tuning.trial import run_trial
 
 ROUNDS, SAMPLE, RUNG = 3, 300, 1.1
 _PILOT_S, _PILOT_LOAD = 15, 0.7

@@ -13,11 +13,11 @@ from control_plane.spec.mix import load_agreements
 from control_plane.spec.trace_options import TraceOptions
 from control_plane.spec.workload import Workload, load_workload
 from control_plane.tuning.budget import Budget
-from control_plane.tuning.comparison import PolicyComparison
+from control_plane.tuning.commands.compare_policies import PolicyComparison
 from control_plane.tuning.job import Job
-from control_plane.tuning.opening import opened
-from control_plane.tuning.order import Order
-from control_plane.tuning.profiles import find_profile
+from control_plane.tuning.kinds.opening import opened
+from control_plane.tuning.request import TuneRequest
+from control_plane.tuning.storage.profiles import find_profile
 
 MIX = ["chat:30", "documents:50", "analytics:20"]
 CLIPPED = ["--max-prompt-tokens=3000", "--max-output-tokens=1000"]
@@ -56,7 +56,7 @@ def simulator_speed() -> Iterator[Row]:
 
 
 def _job(workload: Workload) -> Job:
-    return Job(Order(load_agreements(["chat"]), workload, repository=chat_in("fp32")), "chat")
+    return Job(TuneRequest(load_agreements(["chat"]), workload, repository=chat_in("fp32")), "chat")
 
 
 def _rehearsed(subject):

@@ -14,7 +14,7 @@ import uvloop
 from benchmarks.rig import HEADWAY, REPOSITORY, RESULTS, Row, Traffic, gateway, machine_gflops, tuned
 from control_plane.load.driver import Server, closed_loop
 from control_plane.spec.mix import Mix
-from control_plane.tuning.trial import run_trial
+from control_plane.tuning.live.trial import run_trial
 
 LEAST_RUN_S = 30
 

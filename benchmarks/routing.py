@@ -16,9 +16,9 @@ from control_plane.scheduling.routing import ReplicaLoad, choose
 from control_plane.scheduling.steps import Request
 from control_plane.scheduling.tickets import Ticket
 from control_plane.spec.mix import load_agreements
-from control_plane.tuning.decoder_twin import urgencies
-from control_plane.tuning.profiles import find_profile
-from control_plane.tuning.step_simulator import SimulatedEngine
+from control_plane.tuning.kinds.llm.performance import urgencies
+from control_plane.tuning.simulation.steps import SimulatedEngine
+from control_plane.tuning.storage.profiles import find_profile
 
 Rule = Callable[[list[ReplicaLoad], Ticket, int], int]
 RULES: dict[str, Rule] = {

@@ -13,16 +13,16 @@ from control_plane.spec.prices import Pricing
 from control_plane.spec.units import format_duration, parse_duration_s
 from control_plane.spec.workload import TraceOptions, Workload, parse_workload
 from control_plane.triton.repository import Repository
-from control_plane.tuning.forecast import NoProfile, simulate
-from control_plane.tuning.order import (
+from control_plane.tuning.commands.sweep import sweep
+from control_plane.tuning.commands.tune import tune_models
+from control_plane.tuning.commands.what_if import NoProfile, simulate
+from control_plane.tuning.request import (
     DEFAULT_BUDGET_S,
     DEFAULT_DURATION_S,
-    LEAST_BUDGET_S,
+    MIN_BUDGET_S,
     Grid,
-    Order,
+    TuneRequest,
 )
-from control_plane.tuning.sweep import sweep
-from control_plane.tuning.tuner import tune_models
 
 Send = Callable[[Progress | Result], None]
 
@@ -38,10 +38,10 @@ def perform(task: Task, send: Send) -> Failure | None:
     return None
 
 
-def _tune(order: Order, request: Message, send: Send) -> None:
+def _tune(order: TuneRequest, request: Message, send: Send) -> None:
     budget_s = _duration_s("budget", request.budget, DEFAULT_BUDGET_S)
-    if budget_s < LEAST_BUDGET_S:
-        raise BadInput(f"budget: give at least {format_duration(LEAST_BUDGET_S)}")
+    if budget_s < MIN_BUDGET_S:
+        raise BadInput(f"budget: give at least {format_duration(MIN_BUDGET_S)}")
     pricing = _pricing(request.pricing)
     first_error: HeadwayError | None = None
     for result in tune_models(order, budget_s, lambda line: send(Progress(line))):
@@ -52,7 +52,7 @@ def _tune(order: Order, request: Message, send: Send) -> None:
         raise first_error
 
 
-def _sweep(order: Order, request: Message, send: Send) -> None:
+def _sweep(order: TuneRequest, request: Message, send: Send) -> None:
     grid = Grid(
         tuple(request.rates_rps),
         tuple(request.concurrencies),
@@ -71,14 +71,14 @@ def _sweep(order: Order, request: Message, send: Send) -> None:
         raise result.error
 
 
-def _simulate(order: Order, request: Message, send: Send) -> None:
+def _simulate(order: TuneRequest, request: Message, send: Send) -> None:
     rate_rps = request.rate_rps if request.HasField("rate_rps") else None
     simulation = simulate(order, dict(request.settings), rate_rps)
     send(Result(write_response("Simulate", results.simulation_fields(simulation))))
 
 
-def _order(task: Task, request: Message) -> Order:
-    return Order(
+def _order(task: Task, request: Message) -> TuneRequest:
+    return TuneRequest(
         task.agreements,
         _workload(request.workload),
         task.models,

@@ -29,7 +29,7 @@ from control_plane.spec.trace_options import TraceOptions
 from control_plane.spec.units import parse_duration_s
 
 if TYPE_CHECKING:
-    from control_plane.tuning.order import Order
+    from control_plane.tuning.request import TuneRequest
 
 
 @with_groups(trace=trace_options)
@@ -63,14 +63,14 @@ def order_options(
         bool, typer.Option("--black-box", help="Measure Headway's own LLM from outside, as vLLM is measured.")
     ] = False,
     trace: TraceOptions,
-) -> "Order":
+) -> "TuneRequest":
     from control_plane.triton.repository import DEFAULT_ROOT, Repository
-    from control_plane.tuning.order import Order
+    from control_plane.tuning.request import TuneRequest
 
     agreements = load_agreements(sla)
     if output and output.exists() and not output.is_dir():
         raise BadInput(f"--output: {output} is a file; name a folder")
-    order = Order(
+    order = TuneRequest(
         agreements,
         chosen_workload(workload, trace),
         tuple(models or ()),

@@ -24,7 +24,7 @@ from control_plane.spec.mix import load_agreements
 from control_plane.spec.trace_options import TraceOptions
 
 if TYPE_CHECKING:
-    from control_plane.tuning.comparison import PolicyComparison, PolicyResult
+    from control_plane.tuning.commands.compare_policies import PolicyComparison, PolicyResult
 
 
 @with_groups(trace=trace_options)
@@ -55,9 +55,9 @@ def simulate(
 ) -> None:
     """Compare an LLM's step policies in simulation, with no server."""
     from control_plane.report.policies import policies_document, policies_table
-    from control_plane.tuning.comparison import PolicyComparison
-    from control_plane.tuning.order import check_rate
-    from control_plane.tuning.profiles import find_profile
+    from control_plane.tuning.commands.compare_policies import PolicyComparison
+    from control_plane.tuning.request import check_rate
+    from control_plane.tuning.storage.profiles import find_profile
 
     names = list(dict.fromkeys(each.strip().lower() for p in policies or POLICIES for each in p.split(",")))
     if unknown := [name for name in names if name not in POLICIES]:

@@ -16,7 +16,7 @@ from control_plane.spec.prices import Pricing
 from control_plane.spec.units import parse_duration_s
 
 if TYPE_CHECKING:
-    from control_plane.tuning.order import Order
+    from control_plane.tuning.request import TuneRequest
 
 Number = TypeVar("Number", int, float)
 
@@ -45,12 +45,12 @@ def sweep(
         str | None, typer.Option(metavar="NAME", help="The environment variable that holds the URL's key.")
     ] = None,
     csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the table here too.")] = None,
-    order: "Order",
+    order: "TuneRequest",
     prices: Pricing,
     as_json: JsonOption = False,
 ) -> None:
     """Measure a model live, over a grid of settings, rates and concurrencies."""
-    from control_plane.tuning.order import Grid
+    from control_plane.tuning.request import Grid
 
     grid = Grid(
         _numbers("--rate", float, rate or []),
@@ -61,8 +61,8 @@ def sweep(
     )
     from control_plane.report.publish import publish_sweep
     from control_plane.report.terminal import sweep_summary
-    from control_plane.tuning.sweep import sweep as run_sweep
-    from control_plane.tuning.url_sweep import sweep_url
+    from control_plane.tuning.commands.sweep import sweep as run_sweep
+    from control_plane.tuning.commands.url_sweep import sweep_url
 
     if url is None:
         result = run_sweep(order, grid, progress)

@@ -12,14 +12,14 @@ from control_plane.spec.prices import Pricing
 from control_plane.spec.units import parse_duration_s
 
 if TYPE_CHECKING:
-    from control_plane.tuning.order import Order
+    from control_plane.tuning.request import TuneRequest
 
 
 @with_groups(order=order_options, prices=pricing)
 def tune(
     *,
     budget: Annotated[str, typer.Option(metavar="TIME", help="The most time to spend on each model.")] = "6m",
-    order: "Order",
+    order: "TuneRequest",
     lower_max_batch_size: Annotated[
         bool, typer.Option("--lower-max-batch-size", help="Allow a max_batch_size below the present one.")
     ] = False,
@@ -31,7 +31,7 @@ def tune(
     # Imported here, so that other commands and bad options need not wait for SciPy and plotly.
     from control_plane.report.publish import publish_tune, tune_failure
     from control_plane.report.terminal import tune_summary
-    from control_plane.tuning.tuner import tune_models
+    from control_plane.tuning.commands.tune import tune_models
 
     documents, failures = [], []
     for result in tune_models(replace(order, lower_max_batch_size=lower_max_batch_size), budget_s, progress):

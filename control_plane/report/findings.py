@@ -8,7 +8,7 @@ from control_plane.spec.prices import Pricing
 from control_plane.spec.sla import Targets
 from control_plane.tuning.gpu_watch import HEADROOM
 from control_plane.tuning.result import Described, Setup, SweepPoint, SweepResult, Trial, TuneResult
-from control_plane.tuning.verification import MOST_REQUESTS
+from control_plane.tuning.search.verification import MAX_REQUESTS
 
 NO_BATCHING = "no batching"
 _PERCENTILES = (50, 95, 99)
@@ -73,9 +73,7 @@ def tune_warnings(result: TuneResult) -> list[str]:
     if result.proof and result.small_sample:
         needed, rate_rps = result.setup.mix.full_sample, result.proof.rate_rps
         time = duration(1e3 * needed / rate_rps if rate_rps else None)
-        fix = (
-            "raise --budget" if needed <= MOST_REQUESTS else f"a trial is at most {MOST_REQUESTS:,} requests"
-        )
+        fix = "raise --budget" if needed <= MAX_REQUESTS else f"a trial is at most {MAX_REQUESTS:,} requests"
         notes.append(
             f"small sample: only {result.proof.requests} requests passed, and a full proof takes {needed} "
             f"({time} at this rate); {fix}"

@@ -9,8 +9,8 @@ from rich.table import Table
 from rich.text import Text
 
 from control_plane.scheduling.policies import POLICIES
-from control_plane.tuning.comparison import PolicyComparison, PolicyResult
-from control_plane.tuning.profiles import NamedProfile
+from control_plane.tuning.commands.compare_policies import PolicyComparison, PolicyResult
+from control_plane.tuning.storage.profiles import NamedProfile
 
 _LATENCIES = ("ttft_p50", "ttft_p99", "tpot_p50", "tpot_p99")
 

@@ -1,4 +1,4 @@
-"""One model's part of an order, checked before anything is exported or started."""
+"""One model's part of a request, checked before anything is exported or started."""
 
 import contextlib
 import ipaddress
@@ -20,34 +20,34 @@ from control_plane.triton.configs import Engine, ModelConfig, engine_of, paramet
 from control_plane.triton.connection import Triton
 from control_plane.triton.launch import require_startable
 from control_plane.triton.repository import DEFAULT_MODELS, DEFAULT_OUTPUT, Repository
-from control_plane.tuning.order import Order
+from control_plane.tuning.request import TuneRequest
 
 _TEXT_ENGINES = (Engine.DECODER, Engine.EMBEDDER, Engine.RERANKER)
 
 
 @dataclass(frozen=True)
 class Job:
-    order: Order
+    request: TuneRequest
     model: str
 
     @cached_property
     def workload(self) -> Workload:
-        return self.order.workload.for_model(self.model)
+        return self.request.workload.for_model(self.model)
 
     @cached_property
     def repository(self) -> Repository | None:
         """If it has the model."""
-        repository = self.order.repository
+        repository = self.request.repository
         return repository if repository and self.model in repository.models() else None
 
     @cached_property
     def cores(self) -> int | None:
         """None for a server on another machine."""
-        return usable_cores() if self.order.triton is None or _is_here(self.order.triton) else None
+        return usable_cores() if self.request.triton is None or _is_here(self.request.triton) else None
 
     @property
     def hardware(self) -> str:
-        return describe_hardware() if self.cores else f"the server at {self.order.triton}"
+        return describe_hardware() if self.cores else f"the server at {self.request.triton}"
 
     @property
     def exported(self) -> Repository | None:
@@ -60,25 +60,29 @@ class Job:
         """Where a model's results go. A server names its models, and must not choose a path."""
         if model.startswith(".") or "/" in model or "\0" in model:
             raise BadInput(f"the model name {brief(model)} cannot be a folder's name")
-        root = self.order.output or (self.repository.root if self.repository else DEFAULT_OUTPUT)
+        root = self.request.output or (self.repository.root if self.repository else DEFAULT_OUTPUT)
         return root.resolve() / model
 
     def tuned_path(self, model: str) -> Path:
-        return self.folder(model) / "configs" / f"{self.order.name}.pbtxt"
+        return self.folder(model) / "configs" / f"{self.request.name}.pbtxt"
 
     def reporting(self, progress: Callable[[str], None]) -> Callable[[str], None]:
         return lambda message: progress(f"{self.model}: {message}")
 
     def mix(self, *, streaming: bool) -> Mix:
-        return self.order.agreements.checked_mix(self.model, streaming=streaming)
+        return self.request.agreements.checked_mix(self.model, streaming=streaming)
 
 
-def plan_jobs(order: Order, progress: Callable[[str], None]) -> list[Job]:
+def plan_jobs(request: TuneRequest, progress: Callable[[str], None]) -> list[Job]:
     """Also exports what is missing."""
-    configs = _running_models(order.triton) if order.triton else _repository_models(order)
-    where = f"the Triton at {order.triton}" if order.triton else order.repository and order.repository.root
-    slas = order.agreements.slas
-    named = list(dict.fromkeys(order.models or [model for sla in slas for model in sla.models or ()]))
+    configs = _running_models(request.triton) if request.triton else _repository_models(request)
+    where = (
+        f"the Triton at {request.triton}"
+        if request.triton
+        else request.repository and request.repository.root
+    )
+    slas = request.agreements.slas
+    named = list(dict.fromkeys(request.models or [model for sla in slas for model in sla.models or ()]))
     for model in named:
         if model not in configs:
             raise BadInput(f"{where} has no model {brief(model)}: {suggest(model, configs)}")
@@ -90,7 +94,7 @@ def plan_jobs(order: Order, progress: Callable[[str], None]) -> list[Job]:
             )
     jobs, complaint = [], None
     for model in named or _default_models(configs, where):
-        job, config = Job(order, model), configs[model]
+        job, config = Job(request, model), configs[model]
         try:
             # Whether any other model streams is known only once Triton has completed its config.
             if config and engine_of(config):
@@ -101,18 +105,18 @@ def plan_jobs(order: Order, progress: Callable[[str], None]) -> list[Job]:
     # Of the default models, those that the SLA does not speak of are simply left out.
     if complaint and (named or not jobs):
         raise complaint
-    if not order.triton:
-        _make_ready(order, jobs, progress)
+    if not request.triton:
+        _make_ready(request, jobs, progress)
     return jobs
 
 
-def _repository_models(order: Order) -> dict[str, ModelConfig | None]:
-    assert order.repository
-    configs = dict.fromkeys(order.repository.models())
+def _repository_models(request: TuneRequest) -> dict[str, ModelConfig | None]:
+    assert request.repository
+    configs = dict.fromkeys(request.repository.models())
     for model in configs:
         # Another model's broken config is not this one's trouble.
         with contextlib.suppress(BadInput):
-            configs[model] = order.repository.config(model)
+            configs[model] = request.repository.config(model)
     return configs
 
 
@@ -136,16 +140,16 @@ def _default_models(configs: dict[str, ModelConfig | None], where: object) -> li
     return outermost
 
 
-def _make_ready(order: Order, jobs: list[Job], progress: Callable[[str], None]) -> None:
-    repository = order.repository
+def _make_ready(request: TuneRequest, jobs: list[Job], progress: Callable[[str], None]) -> None:
+    repository = request.repository
     assert repository
-    require_startable(order.triton_binary)
+    require_startable(request.triton_binary)
     export_missing(repository, [repository.owner(job.model) for job in jobs], progress)
     refresh_plans(repository, repository.with_dependencies([job.model for job in jobs]), progress)
     # Now, so that the last model's limit does not end a long tune.
     for job in jobs:
         engine = engine_of(repository.config(job.model))
-        if engine in _TEXT_ENGINES and not order.input_data:
+        if engine in _TEXT_ENGINES and not request.input_data:
             limits = LengthLimits(repository.manifest(job.model).max_tokens, engine is Engine.DECODER)
             limits.refuse_oversized(job.workload, job.model)
 

@@ -6,6 +6,7 @@ and `tpot_*`. A live run adds `latency_mean` or `ttft_mean`, and for a stream `l
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from control_plane.errors import HeadwayError
 from control_plane.load.statistics import attainment_interval
@@ -14,6 +15,8 @@ from control_plane.tuning.gpu_watch import GpuUse
 
 # Settings by the names that users know.
 Described = dict[str, object]
+Evidence = Literal["proven", "estimated"]
+Bottleneck = Literal["model", "gateway", "driver"]
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,7 @@ class SimulatedPoint:
 
 @dataclass(frozen=True)
 class Candidate:
-    """Simulated."""
+    """One of the best few, simulated, with the same margin as the goodput."""
 
     settings: Described
     goodput_rps: float
@@ -88,10 +91,10 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Comparison:
-    """Simulated by the corrected cost model, with a trial's margin, so that it compares with the goodput."""
+    """By the calibrated simulator, with the same margin as the goodput. The chosen one has the goodput."""
 
     settings: Described
-    goodput_rps: float
+    goodput_rps: float  # 0 if it cannot meet the SLA
     curve: list[SimulatedPoint]
 
 
@@ -133,10 +136,21 @@ class TuneResult:
     candidates: list[Candidate] = field(default_factory=list)
     common_rate_rps: float = 0.0
     # When the SLA can be met:
-    proof: Trial | None = None
+    proof: Trial | None = None  # all the live requests at the goodput, which is its rate
     settings: Described = field(default_factory=dict)
     config: Path | None = None
-    predicted_rps: float = 0.0
+    predicted_rps: float = 0.0  # before any trial
+    evidence: Evidence = "estimated"
+    # Where the true goodput of these settings lies, at 90%. It includes the promised one.
+    goodput_interval_rps: tuple[float, float] = (0.0, 0.0)
+    proof_budget_s: float | None = None  # that would prove an estimated goodput
+    limited_by: Bottleneck = "model"
+    # Of the config that was in force, with the same margin. 0 if it cannot meet the SLA.
+    previous_rps: float = 0.0
+    previous_is_live: bool = False
+    last_tuned_rps: float | None = None  # what the tuned config before this one recorded
+    # The other models that were under load meanwhile. Without any, the figure assumes a machine to itself.
+    together_with: tuple[str, ...] = ()
     # By "chosen", "previous", "no batching" and, for a model that can batch, "rule of thumb".
     comparisons: dict[str, Comparison] = field(default_factory=dict)
     # By model: its config's text before and after.
@@ -154,6 +168,24 @@ class TuneResult:
     @property
     def small_sample(self) -> bool:
         return self.proof is not None and self.proof.requests < self.setup.mix.full_sample
+
+
+@dataclass(frozen=True)
+class VerifyResult:
+    setup: Setup
+    seconds: float
+    rate_rps: float = 0.0
+    holds: bool = False
+    evidence: Evidence = "estimated"  # of the verdict, whichever it is
+    goodput_interval_rps: tuple[float, float] = (0.0, 0.0)
+    proof_budget_s: float | None = None  # that would settle an estimated verdict
+    limited_by: Bottleneck = "model"
+    sample: Trial | None = None  # all the live requests
+    trials: list[LiveTrial] = field(default_factory=list)
+    settings: Described = field(default_factory=dict)
+    config: Path | None = None  # None for a running server's own
+    notes: list[str] = field(default_factory=list)
+    error: HeadwayError | None = None  # when it ended early, with no verdict
 
 
 @dataclass(frozen=True)

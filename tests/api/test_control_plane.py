@@ -254,4 +254,4 @@ def test_a_killed_gateway_still_restores_the_config(borrowed, connect, tmp_path)
 def test_serving_imports_none_of_the_tuner():
     script = "import sys, control_plane.cli.main, control_plane.api.service; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert not {"scipy", "plotly", "control_plane.tuning.tuner"} & set(modules)
+    assert not {"scipy", "plotly", "control_plane.tuning.commands.tune"} & set(modules)

@@ -17,8 +17,8 @@ from control_plane.triton.configs import read_config
 from control_plane.triton.history import History
 from control_plane.triton.plans import PlanRecord
 from control_plane.triton.provenance import tuned_goodput_rps
-from control_plane.tuning.profiles import read_twin
-from control_plane.tuning.search import Search
+from control_plane.tuning.search.candidates import Search
+from control_plane.tuning.storage.profiles import read_performance
 from tests.support import results
 
 SAMPLES = Path(__file__).with_name("samples")
@@ -36,10 +36,11 @@ def test_an_export_a_plan_and_a_tuned_config():
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"), [("batch", "BatchTwin"), ("decoder", "DecoderTwin"), ("black-box", "BlackBoxTwin")]
+    ("name", "kind"),
+    [("batch", "BatcherPerformance"), ("decoder", "LlmPerformance"), ("black-box", "ExternalLlmPerformance")],
 )
 def test_a_profile_can_still_be_simulated(name, kind):
-    twin = read_twin(SAMPLES / f"profile-{name}.json")
+    twin = read_performance(SAMPLES / f"profile-{name}.json")
     mix = load_agreements(["documents"]).mix("m", streaming=twin.streams)
     assert type(twin).__name__ == kind
     assert Search(twin, Workload(), mix, 0, 0.1).predict(twin.base).goodput_rps > 0
@@ -50,7 +51,7 @@ def test_a_profile_with_a_number_that_is_not_finite_is_refused(tmp_path, number)
     text = (SAMPLES / "profile-black-box.json").read_text().replace('"knots": [0.0', f'"knots": [{number}')
     (tmp_path / "profile.json").write_text(text)
     with pytest.raises(BadInput, match="is not a profile"):
-        read_twin(tmp_path / "profile.json")
+        read_performance(tmp_path / "profile.json")
 
 
 def test_results_can_be_priced_again_and_a_sweeps_columns_stay(tmp_path):

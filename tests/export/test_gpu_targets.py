@@ -24,8 +24,8 @@ from control_plane.triton.launch import supply_missing_backends
 from control_plane.triton.metrics import free_memory_bytes
 from control_plane.triton.repository import Repository
 from control_plane.triton.server import TritonServer
-from control_plane.tuning.batch_configs import Parts
 from control_plane.tuning.gpu_watch import GpuUse, gpu_use
+from control_plane.tuning.kinds.batcher.configs import Parts
 from tests.support import models
 from tests.support.checkpoints import export_here
 from tests.support.clients import eventually, generate, greedy

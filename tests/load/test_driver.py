@@ -11,7 +11,7 @@ from control_plane.load.texts import TextMaker
 from control_plane.spec.mix import Mix
 from control_plane.spec.sla import Targets
 from control_plane.spec.workload import Workload
-from control_plane.tuning.trial import run_trial
+from control_plane.tuning.live.trial import run_trial
 
 
 def test_requests_are_sent_while_none_is_answered_and_never_early(triton):

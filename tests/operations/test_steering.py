@@ -14,9 +14,9 @@ from control_plane.load.schedule import LengthLimits
 from control_plane.scheduling.steps import Request, Urgency
 from control_plane.triton.configs import parameter, parse_config, set_parameters
 from control_plane.triton.repository import PROFILE_PATH, Repository
-from control_plane.tuning.costs import Curve, StepCost
-from control_plane.tuning.decoder_twin import DecoderTwin, StepSettings
-from control_plane.tuning.store import Profile, Stored
+from control_plane.tuning.kinds.llm.performance import LlmPerformance, StepSettings
+from control_plane.tuning.simulation.costs import Curve, StepCost
+from control_plane.tuning.storage.stored import Profile, Stored
 from tests.support.clients import eventually
 from tests.support.monitoring import MONITORING, metrics_named_in
 
@@ -27,7 +27,9 @@ HOSTILE = "<img src=x onerror=alert(1)>"
 def gateway(in_front, start_replica, root, tmp_path_factory):
     """Its LLM was tuned for prompts of 4 tokens, and it has a class whose TTFT nothing can meet."""
     cost = StepCost(Curve((0.0, 512.0), (0.03, 0.3)), 0.001, 0.0, 0.0, [1.0])
-    twin = DecoderTwin(LengthLimits(256, generates=True), StepSettings("headway", 4, 8), 10_000, 3, cost=cost)
+    twin = LlmPerformance(
+        LengthLimits(256, generates=True), StepSettings("headway", 4, 8), 10_000, 3, cost=cost
+    )
     Stored(root / "chat" / PROFILE_PATH, Profile, "").write(Profile(twin, "", []))
     (hasty := tmp_path_factory.mktemp("sla") / "hasty.yaml").write_text("ttft: 0.01ms\ntpot: 10m")
     settings = {

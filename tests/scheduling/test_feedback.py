@@ -11,8 +11,8 @@ from control_plane.scheduling.observations import Served
 from control_plane.scheduling.policies import POLICIES
 from control_plane.scheduling.probation import Tally, has_failed
 from control_plane.scheduling.steps import Request, StepLimits, Urgency
-from control_plane.tuning.costs import Curve, StepCost
-from control_plane.tuning.step_simulator import SimulatedEngine
+from control_plane.tuning.simulation.costs import Curve, StepCost
+from control_plane.tuning.simulation.steps import SimulatedEngine
 
 COST = StepCost(Curve((0.0, 512.0), (0.03, 0.3)), 0.001, 0.0, 0.0, [1.0])
 

@@ -12,11 +12,11 @@ from control_plane.spec.sla import Targets
 from control_plane.spec.workload import Workload
 from control_plane.triton.configs import parameter, parse_config
 from control_plane.triton.queue_policy import follows_classes, may_stall
-from control_plane.tuning.batch_configs import Parts
-from control_plane.tuning.batch_twin import BatchTwin, Measured
 from control_plane.tuning.budget import Budget
-from control_plane.tuning.costs import BatchCost, Curve
-from control_plane.tuning.search import Search
+from control_plane.tuning.kinds.batcher.configs import Parts
+from control_plane.tuning.kinds.batcher.performance import BatcherPerformance, Measured
+from control_plane.tuning.search.candidates import Search
+from control_plane.tuning.simulation.costs import BatchCost, Curve
 
 CONFIG = """
 backend: "onnxruntime"
@@ -37,12 +37,14 @@ def twin_of(fixed_s, row_s, most_rows=256):
     base = parts_of().read()
     cost = BatchCost(Curve((0, 256), (fixed_s, fixed_s + 256 * row_s)), 1)
     limits = LengthLimits(9, generates=False, sizes=(1,))
-    return BatchTwin(limits, base, False, True, (most_rows,), measured=[Measured(base.layouts, [cost], 0)])
+    return BatcherPerformance(
+        limits, base, False, True, (most_rows,), measured=[Measured(base.layouts, [cost], 0)]
+    )
 
 
 def best(twin, mix=ONE_SECOND, previous=None, **options):
     # The search sizes its runs by how long a first one takes, which must not depend on this machine.
-    with mock.patch("control_plane.tuning.search.time") as clock:
+    with mock.patch("control_plane.tuning.search.candidates.time") as clock:
         clock.perf_counter.side_effect = [0, 2e-4]
         search = Search(twin, Workload(), mix, 0, 0.3)
     candidates = twin.candidates(previous or twin.base, mix, **options)

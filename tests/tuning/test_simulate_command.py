@@ -4,8 +4,8 @@ from dataclasses import replace
 import pytest
 
 from control_plane.scheduling.policies import POLICIES
-from control_plane.tuning.bundled_profiles import BUNDLED_PROFILES
-from control_plane.tuning.store import Profile, Stored
+from control_plane.tuning.storage.bundled_profiles import BUNDLED_PROFILES
+from control_plane.tuning.storage.stored import Profile, Stored
 from tests.support.commands import assert_refused, headway
 
 FIELDS = {"policy", "goodput_rps", "attainment", "ttft_p50_ms", "ttft_p99_ms", "tpot_p99_ms"}

@@ -6,9 +6,9 @@ from control_plane.scheduling.policies import POLICIES
 from control_plane.scheduling.scheduler import StepScheduler
 from control_plane.scheduling.steps import StepLimits
 from control_plane.spec.workload import Workload
-from control_plane.tuning.batch_simulator import Batcher, simulate_batches, turns_by_priority
-from control_plane.tuning.costs import BatchCost, Curve, StepCost
-from control_plane.tuning.step_simulator import simulate_steps
+from control_plane.tuning.simulation.batches import Batcher, simulate_batches, turns_by_priority
+from control_plane.tuning.simulation.costs import BatchCost, Curve, StepCost
+from control_plane.tuning.simulation.steps import simulate_steps
 
 TEN_PLUS_ONE_EACH = Curve((0, 100), (10, 110))
 

@@ -9,7 +9,7 @@ import pytest
 from control_plane.triton.configs import parameter, read_config
 from control_plane.triton.repository import PROFILE_PATH
 from control_plane.triton.server import TritonServer
-from control_plane.tuning.profiles import read_twin
+from control_plane.tuning.storage.profiles import read_performance
 from tests.support.commands import assert_refused, headway, patient_tune
 
 LOOSE = "\ufeffname: loose\r\nattainment: 90%\r\nttft: 20s\r\nlatency: 20s\r\nmax_batch_delay: 2ms\r\n"
@@ -54,7 +54,7 @@ def test_an_llm_is_tuned_from_outside_by_the_names_that_vllm_uses(own_repository
     tuned = read_config(Path(chat["config"]))
     assert parameter(tuned, "max_running_requests") == str(chat["settings"]["max_num_seqs"])
     assert parameter(tuned, "step_token_budget") == str(chat["settings"]["max_num_batched_tokens"])
-    assert read_twin(own_repository.root / "chat" / PROFILE_PATH).step_cost.tokens.at(1.0) > 0
+    assert read_performance(own_repository.root / "chat" / PROFILE_PATH).step_cost.tokens.at(1.0) > 0
 
 
 def test_an_impossible_sla_exits_3_with_the_nearest_target_and_no_config(own_repository, tmp_path):

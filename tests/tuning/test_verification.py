@@ -4,11 +4,11 @@ import pytest
 
 from control_plane.spec.mix import Mix
 from control_plane.spec.sla import Targets
-from control_plane.tuning.attempts import Attempt
 from control_plane.tuning.budget import Budget, OutOfTime
 from control_plane.tuning.result import Trial
-from control_plane.tuning.search import Prediction
-from control_plane.tuning.verification import Verification
+from control_plane.tuning.search.attempts import Attempt
+from control_plane.tuning.search.candidates import Prediction
+from control_plane.tuning.search.verification import Verification
 
 
 class World:

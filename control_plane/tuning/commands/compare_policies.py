@@ -1,0 +1,138 @@
+"""Compares step policies in simulation, on the same requests, each at its own best settings."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+
+from control_plane.load.schedule import Schedule, draw_schedule
+from control_plane.load.statistics import Timings
+from control_plane.scheduling.policies import DEFAULT_POLICY, POLICIES
+from control_plane.spec.mix import Mix
+from control_plane.spec.workload import Workload
+from control_plane.tuning.kinds.llm.performance import LlmPerformance, StepSettings
+from control_plane.tuning.live.trial import simulated_point
+from control_plane.tuning.request import MAX_REQUESTS
+from control_plane.tuning.result import Described, SimulatedPoint
+
+DEFAULT_REQUESTS = 3000
+# Rates are tried on a ladder with rungs this far apart, which begins at this share of the bound.
+RESOLUTION = 1.01
+_MIN_SHARE = 0.001
+# Settings are chosen on a stretch of the requests, and the goodput is then found on all of them.
+_STRETCH = 2000
+_BUDGET_SHARES = (1, 0.75, 0.5, 0.375, 0.25, 0.125, 1.5, 2)
+_CAP_SHARES = (1, 0.5, 0.25, 0.125, 2)
+
+
+@dataclass(frozen=True)
+class PolicyResult:
+    policy: str
+    settings: Described
+    goodput_rps: float
+    bound_rps: float
+    point: SimulatedPoint  # at the rate that was asked for, or else at the goodput
+
+
+@dataclass(frozen=True)
+class PolicyComparison:
+    twin: LlmPerformance
+    mix: Mix
+    schedule: Schedule
+    fixed: Mapping[str, str]  # settings that are not searched
+
+    @classmethod
+    def of(
+        cls,
+        twin: LlmPerformance,
+        workload: Workload,
+        mix: Mix,
+        fixed: Mapping[str, str],
+        count: int | None,
+        seed: int,
+    ) -> "PolicyComparison":
+        twin.base.changed(fixed)
+        count = count or min(len(workload.replay) if workload.replay else DEFAULT_REQUESTS, MAX_REQUESTS)
+        shares = [each.share for each in mix.classes]
+        return cls(
+            twin,
+            mix,
+            draw_schedule(workload, twin.limits, count, 1, np.random.default_rng(seed), shares),
+            fixed,
+        )
+
+    def run(self, policy: str, rate_rps: float | None = None) -> PolicyResult:
+        settings, goodput_rps = self.best_settings(policy)
+        goodput_rps, timings = self._climb(settings, self.schedule, goodput_rps)
+        # A cap that suited the stretch may be too low for the trace's peak.
+        uncapped = replace(settings, max_running_requests=self.twin.base.max_running_requests)
+        if (uncapped := uncapped.changed(self.fixed)).max_running_requests > settings.max_running_requests:
+            target_rps = goodput_rps * RESOLUTION**2
+            if goodput_rps and self._passing(uncapped, self.schedule, target_rps):
+                rival_rps, rival_timings = self._climb(uncapped, self.schedule, target_rps)
+                if rival_rps > goodput_rps:
+                    settings, goodput_rps, timings = uncapped, rival_rps, rival_timings
+        bound_rps = self.twin.bound_rps(settings, self.schedule)
+        at_rps = rate_rps or goodput_rps or _MIN_SHARE * bound_rps
+        if rate_rps or not timings:
+            timings = self.twin.simulate(settings, self.schedule.at_rate(at_rps), self.mix)
+        return PolicyResult(
+            policy,
+            {
+                key: value
+                for key, value in settings.describe().items()
+                if key not in ("policy", "max_in_flight")
+            },
+            goodput_rps,
+            bound_rps,
+            simulated_point(at_rps, timings, self.mix, streaming=True),
+        )
+
+    def best_settings(self, policy: str) -> tuple[StepSettings, float]:
+        """The budget first and then the cap. A published policy runs as published: without preemption."""
+        stretch, base = self.schedule.middle(_STRETCH), self.twin.base
+        best = replace(base, policy=policy, preemption=policy == DEFAULT_POLICY).changed(self.fixed)
+        best_rps, _ = self._climb(best, stretch, 0)
+        budget_shares = _BUDGET_SHARES if POLICIES[policy].cuts_prompts else ()
+        for name, shares in (("step_token_budget", budget_shares), ("max_running_requests", _CAP_SHARES)):
+            for share in () if name in self.fixed else shares[1:]:
+                value = min(max(1, round(share * getattr(base, name))), 1024 if "max" in name else 16384)
+                rival = best.changed({name: str(value)})
+                target_rps = best_rps * RESOLUTION**2
+                if not best_rps or self._passing(rival, stretch, target_rps):
+                    rival_rps, _ = self._climb(rival, stretch, target_rps)
+                    best, best_rps = (rival, rival_rps) if rival_rps > best_rps else (best, best_rps)
+        return best, best_rps
+
+    def _passing(self, settings: StepSettings, schedule: Schedule, rate_rps: float) -> Timings | None:
+        if rate_rps > self.twin.bound_rps(settings, schedule):
+            return None
+        counts = np.bincount(schedule.classes, minlength=len(self.mix.classes)).tolist()
+        allowed = [each.targets.allowed_misses(n) for each, n in zip(self.mix.classes, counts, strict=True)]
+        timings = self.twin.simulate(settings, schedule.at_rate(rate_rps), self.mix, allowed)
+        return timings if timings.meets(self.mix) else None
+
+    def _climb(
+        self, settings: StepSettings, schedule: Schedule, guess_rps: float
+    ) -> tuple[float, Timings | None]:
+        """The highest rung that passes, by strides that double away from a guess and then halve."""
+        least_rps = _MIN_SHARE * self.twin.bound_rps(self.twin.base, self.schedule)
+
+        @cache
+        def tried(rung: int) -> Timings | None:
+            return self._passing(settings, schedule, least_rps * RESOLUTION**rung)
+
+        guess = max(0, round(math.log((guess_rps or 0.5 * least_rps / _MIN_SHARE) / least_rps, RESOLUTION)))
+        low, high, stride = guess, guess, 4 if guess_rps else 32
+        while tried(high):
+            low, high, stride = high, high + stride, 2 * stride
+        while not tried(low):
+            if low == 0:
+                return 0.0, None
+            low, high, stride = max(0, low - stride), low, 2 * stride
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (middle, high) if tried(middle) else (low, middle)
+        return least_rps * RESOLUTION**low, tried(low)

@@ -1,0 +1,1 @@
+"""A model under Triton's own schedulers, or an ensemble of them."""

@@ -1,0 +1,135 @@
+"""A model under Triton's own schedulers: any backend, an ensemble, or one of Headway's encoders."""
+
+from statistics import fmean
+
+import uvloop
+
+from control_plane.errors import HeadwayError
+from control_plane.load.driver import Run, Server, closed_loop
+from control_plane.load.makers import (
+    EmbeddingMaker,
+    GenerationMaker,
+    RequestMaker,
+    RerankingMaker,
+    SpeechMaker,
+)
+from control_plane.load.tensor_maker import TensorMaker
+from control_plane.load.tensor_values import Fill
+from control_plane.spec.workload import MAX_TOKENS
+from control_plane.triton.activity import Activity
+from control_plane.triton.configs import Engine, engine_of
+from control_plane.tuning.budget import Budget
+from control_plane.tuning.kinds.batcher.configs import Configs, Parts
+from control_plane.tuning.kinds.batcher.performance import BatcherPerformance
+from control_plane.tuning.kinds.batcher.probes import stalls
+from control_plane.tuning.kinds.batcher.profile import profile_batches
+from control_plane.tuning.kinds.batcher.settings import BatchSettings
+from control_plane.tuning.live.deployment import Deployment
+from control_plane.tuning.live.live_model import Breakdown, LiveModel, Rejected
+
+_USUAL_ENCODER_TOKENS = 512
+_VLLM_INPUTS = {"text_input", "sampling_parameters", "stream", "return_num_output_tokens"}
+_FIRST_REQUESTS = 16
+_BURSTS = 6
+_BATCHES_IN_A_BURST = 5
+
+
+class LiveBatcher(LiveModel[BatchSettings]):
+    def __init__(self, live: Deployment, parts: Parts, *, bare: bool = False) -> None:
+        super().__init__(live, parts, bare=bare)
+        self.base = parts.read()
+        self.previous = parts.read(self.earlier_configs())
+        self.maker = self._maker()
+        self.maker.limits.refuse_oversized(self.job.workload, self.job.model)
+        self._has_answered = False
+
+    def profile(self, budget: Budget) -> BatcherPerformance:
+        return profile_batches(self, budget)
+
+    def configs(self, settings: BatchSettings) -> Configs:
+        return self.parts.configs(settings, self.mix)
+
+    def survives_bursts(self, settings: BatchSettings, budget: Budget) -> bool:
+        """Straight to Triton, with silence after each burst, since steady traffic hides a stall."""
+        self.activate(settings, budget)
+        (stage,) = settings.stages
+        server, full = Server(self.live.triton.grpc_address), stage.rows * stage.layout.instances
+
+        def burst(size: int) -> Run:
+            calls = self.probe_calls(self.draw(size))
+            run = uvloop.run(closed_loop(server, calls, size, send_s=0, limit_s=budget.left_s))
+            self.require_sound(run, tolerated=0)
+            return run
+
+        batch_s = min(burst(full).seconds for _ in range(3))
+        return not any(stalls(burst(_BATCHES_IN_A_BURST * full).outcomes, batch_s) for _ in range(_BURSTS))
+
+    def _maker(self) -> RequestMaker:
+        job, config = self.job, self.parts.served[self.job.model]
+        engine = None if job.request.input_data else engine_of(config)
+        if engine is Engine.TRANSCRIBER:
+            return SpeechMaker(job.model, job.workload.audio_length)
+        if engine in (Engine.EMBEDDER, Engine.RERANKER):
+            max_tokens = (
+                job.exported.manifest(job.model).max_tokens if job.exported else _USUAL_ENCODER_TOKENS
+            )
+            kind = EmbeddingMaker if engine is Engine.EMBEDDER else RerankingMaker
+            return kind(job.model, self.texts(), max_tokens)
+        streams = self.parts.streams
+        if streams and not job.request.input_data and {each.name for each in config.input} >= _VLLM_INPUTS:
+            return GenerationMaker(job.model, self.texts(), MAX_TOKENS)
+        maker = TensorMaker(
+            job.model,
+            config,
+            job.workload,
+            job.request.input_data,
+            streams=streams,
+            sequences=self.parts.stateful,
+        )
+        self.notes += maker.notes
+        return maker
+
+    def _warm_up(self, settings: BatchSettings, budget: Budget) -> None:
+        if not self._has_answered:
+            self._find_values(budget)
+        instances = max(layout.instances for layout in settings.layouts)
+        self.probe(self.probe_calls(self.draw(8 * instances)), 2 * instances, budget, send_s=0.3)
+
+    def _find_values(self, budget: Budget) -> None:
+        first_refusal = None
+        while not self._has_answered:
+            try:
+                self.probe(self.probe_calls(self.draw(_FIRST_REQUESTS)), 1, budget, send_s=0.5)
+                self._has_answered = True
+            except Rejected as refusal:
+                first_refusal = first_refusal or str(refusal).partition(" requests: ")[2]
+                if not self.maker.try_other_values():
+                    given = self.job.request.input_data
+                    source = f"the inputs of {given.source}" if given else "the generated inputs"
+                    fix = "" if given else "\nGive real ones with --input-data, or `shapes` in the workload."
+                    raise HeadwayError(
+                        f"'{self.job.model}' rejected {source}: {first_refusal}{fix}"
+                    ) from None
+        if isinstance(self.maker, TensorMaker) and self.maker.fill is not Fill.RANDOM:
+            self.notes.append(
+                f"it rejected random values ({first_refusal}), so it was sent {self.maker.fill.value}; "
+                "if its cost depends on them, give real ones with --input-data"
+            )
+
+    def _watch(self) -> Breakdown:
+        before = {name: Activity.read(self.live.triton, name) for name in self.parts.stages}
+
+        def breakdown(run: Run) -> tuple[dict[int, int], dict[str, float]]:
+            done = {name: Activity.read(self.live.triton, name) - earlier for name, earlier in before.items()}
+            finished = [each for each in run.outcomes if each.finished]
+            inside_ms = {}
+            for name, each in done.items():
+                prefix, requests = f"{name}: " if len(done) > 1 else "", max(each.requests, 1)
+                inside_ms[f"{prefix}Triton's queue"] = each.queue_ns / requests / 1e6
+                inside_ms[f"{prefix}compute"] = each.compute_ns / requests / 1e6
+            whole_ms = 1e3 * fmean(each.last_at - each.scheduled_at for each in finished)
+            outside = "gateway and transport" if self.live.gateway else "transport"
+            busiest = max(done.values(), key=lambda each: each.busy_s)
+            return busiest.batches, {outside: whole_ms - sum(inside_ms.values()), **inside_ms}
+
+        return breakdown

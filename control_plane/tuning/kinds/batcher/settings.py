@@ -1,0 +1,138 @@
+"""The settings of a model under Triton's own schedulers, or of each member of an ensemble."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Self
+
+from control_plane.engine.settings import whole_number
+from control_plane.errors import BadInput
+from control_plane.scheduling.gate import batcher_in_flight
+from control_plane.tuning.result import Described
+from control_plane.tuning.settings import unknown_setting
+
+MAX_ROWS = 65_536
+MAX_INSTANCES = 256
+_LEVELS = "priority_levels"
+_IN_FLIGHT = "max_in_flight"
+
+
+@dataclass(frozen=True)
+class Layout:
+    instances: int
+    threads: int  # for each instance; 0 leaves it to the backend
+
+
+@dataclass(frozen=True)
+class StageSettings:
+    model: str
+    layout: Layout
+    thread_parameter: str  # empty for a backend without one
+    max_rows: int
+    batches: bool  # whether Triton joins requests
+    preferred_rows: tuple[int, ...] = ()
+    delay_us: int = 0
+    stateful: bool = False
+
+    @property
+    def rows(self) -> int:
+        """Of a full batch."""
+        return max(self.preferred_rows, default=self.max_rows) if self.batches else 1
+
+    @property
+    def has_batcher_settings(self) -> bool:
+        return self.max_rows > 0 and not self.stateful
+
+    def batching(self, preferred_rows: tuple[int, ...], delay_us: int, max_rows: int) -> Self:
+        return replace(
+            self, batches=True, preferred_rows=preferred_rows, delay_us=delay_us, max_rows=max_rows
+        )
+
+    def describe(self) -> Described:
+        described: Described = {"max_batch_size": self.max_rows}
+        if self.batches and self.has_batcher_settings:
+            described["preferred_batch_size"] = list(self.preferred_rows or [self.max_rows])
+            described["max_queue_delay_microseconds"] = self.delay_us
+        described["instance_count"] = self.layout.instances
+        if self.layout.threads:
+            described[self.thread_parameter] = self.layout.threads
+        return described
+
+    def names(self) -> list[str]:
+        batcher = ["max_batch_size", "preferred_batch_size", "max_queue_delay_microseconds"]
+        return [
+            *batcher * self.has_batcher_settings,
+            "instance_count",
+            *filter(None, [self.thread_parameter]),
+        ]
+
+    def changed(self, values: dict[str, str]) -> Self:
+        layout = Layout(
+            whole_number(values, "instance_count", self.layout.instances, 1, MAX_INSTANCES),
+            whole_number(values, self.thread_parameter or "threads", self.layout.threads, 0, 1024),
+        )
+        if not values.keys() - {"instance_count", self.thread_parameter}:
+            return replace(self, layout=layout)
+        max_rows = whole_number(values, "max_batch_size", self.max_rows, 1, MAX_ROWS)
+        preferred = [rows for rows in self.preferred_rows if rows <= max_rows]
+        if written := values.get(key := "preferred_batch_size"):
+            # As 4+8, or as a result prints it.
+            sizes = re.split("[+,]", written.strip().removeprefix("[").removesuffix("]"))
+            preferred = [whole_number({key: each}, key, 1, 1, max_rows) for each in sizes]
+        delay_us = whole_number(values, "max_queue_delay_microseconds", self.delay_us, 0, 3_600_000_000)
+        return replace(self, layout=layout).batching(tuple(sorted(set(preferred))), delay_us, max_rows)
+
+
+@dataclass(frozen=True)
+class BatchSettings:
+    stages: tuple[StageSettings, ...]  # in the order that a request meets them
+    priority_levels: int = 0  # Headway's own, which follow the classes
+    own_in_flight: int = 0  # in place of the derived limit
+
+    @property
+    def layouts(self) -> tuple[Layout, ...]:
+        return tuple(stage.layout for stage in self.stages)
+
+    @property
+    def in_flight(self) -> int:
+        widest = max(stage.layout.instances * stage.rows for stage in self.stages)
+        return self.own_in_flight or batcher_in_flight(widest) * len(self.stages)
+
+    def with_layouts(self, layouts: tuple[Layout, ...]) -> "BatchSettings":
+        pairs = zip(self.stages, layouts, strict=True)
+        return BatchSettings(tuple(replace(stage, layout=layout) for stage, layout in pairs))
+
+    def describe(self) -> Described:
+        described = {
+            self._prefix(stage) + name: value
+            for stage in self.stages
+            for name, value in stage.describe().items()
+        }
+        if self.priority_levels:
+            described[_LEVELS] = self.priority_levels
+        return {**described, _IN_FLIGHT: self.in_flight}
+
+    def changed(self, values: Mapping[str, str]) -> Self:
+        """In an ensemble, a name without a member's before it changes every member that has it."""
+        unused, stages = values.keys() - {_IN_FLIGHT, _LEVELS}, []
+        for stage in self.stages:
+            spellings = {prefix + name: name for prefix in ("", f"{stage.model}.") for name in stage.names()}
+            stages.append(
+                stage.changed({name: values[key] for key, name in spellings.items() if key in values})
+            )
+            unused -= spellings.keys()
+        if unused and "batch" in min(unused) and not any(stage.has_batcher_settings for stage in self.stages):
+            raise BadInput(f"{min(unused)} cannot be set: the model has max_batch_size 0, or keeps sequences")
+        if unused:
+            known = [self._prefix(stage) + name for stage in self.stages for name in stage.names()]
+            raise unknown_setting(min(unused), [*known, _IN_FLIGHT])
+        kept = self.own_in_flight if tuple(stages) == self.stages else 0
+        return replace(
+            self,
+            stages=tuple(stages),
+            priority_levels=whole_number(dict(values), _LEVELS, self.priority_levels, 0, 16),
+            own_in_flight=whole_number(dict(values), _IN_FLIGHT, kept, 0, 10**6),
+        )
+
+    def _prefix(self, stage: StageSettings) -> str:
+        return f"{stage.model}." if len(self.stages) > 1 else ""

@@ -1,0 +1,1 @@
+"""An LLM that shows nothing of its steps, such as vLLM."""

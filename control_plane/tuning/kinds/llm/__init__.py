@@ -1,0 +1,1 @@
+"""An LLM on Headway's own engine, which reports each step."""

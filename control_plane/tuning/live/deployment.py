@@ -1,0 +1,250 @@
+"""Where a model runs while it is measured: a Triton of Headway's own, or a borrowed one."""
+
+import contextlib
+import time
+from abc import ABC, abstractmethod
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+from tritonclient.utils import InferenceServerException
+
+from control_plane.errors import BadInput, HeadwayError
+from control_plane.gpus import gpus
+from control_plane.machine import uninterrupted
+from control_plane.spec.mix import Mix
+from control_plane.triton.configs import Engine, ModelConfig, copy_of, engine_of, is_vllm, parameter
+from control_plane.triton.connection import CONTROL_TIMEOUT_S, LoadFailed, Triton
+from control_plane.triton.devices import placed
+from control_plane.triton.provenance import portable
+from control_plane.triton.queue_policy import moved_to_gateway
+from control_plane.triton.server import TritonServer
+from control_plane.tuning.job import Job
+from control_plane.tuning.kinds.batcher.configs import Configs, Parts
+from control_plane.tuning.live.trial_gateway import TrialGateway
+
+_RESTORE_TRIES = 3
+
+
+class Deployment(ABC):
+    triton: Triton
+    metrics_url: str | None
+    # How long open requests may finish when a run ends early.
+    drain_s = 0.0
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.gateway: TrialGateway | None = None
+        self._front = ExitStack()
+
+    @abstractmethod
+    def inspect(self, timeout_s: float) -> Parts:
+        """Starts or connects, and reads the configs of the model and of all that it calls."""
+
+    @abstractmethod
+    def deploy(self, configs: Configs, mix: Mix | None, timeout_s: float) -> None:
+        """With a mix, behind a gateway."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @property
+    def address(self) -> str:
+        return self.gateway.address if self.gateway else self.triton.grpc_address
+
+    def require_running(self) -> None:
+        self.triton.require_running()
+        if not self.triton.healthy:
+            words = self.triton.last_words()
+            raise HeadwayError(
+                f"a process of '{self.job.model}' in Triton has died, by a crash or for lack of memory"
+                + (f"; Triton's last words: {words}" if words else "")
+            )
+        if self.gateway:
+            self.gateway.require_running()
+
+    def _start_gateway(self, mix: Mix | None) -> None:
+        if mix:
+            root = self.job.repository.root if self.job.repository else None
+            self.gateway = TrialGateway(self.triton.grpc_address, mix, root, self._front)
+
+    def _stop_gateway(self) -> None:
+        self.gateway = None
+        self._front.close()
+
+    def _served(self, model: str) -> Configs:
+        config = self.triton.config(model)
+        called = [step.model_name for step in config.ensemble_scheduling.step]
+        called += [encoder] if engine_of(config) and (encoder := parameter(config, "encoder")) else []
+        configs: Configs = {}
+        for name in called:
+            configs |= self._served(name)
+        return configs | {model: config}
+
+
+class OwnDeployment(Deployment):
+    """Starts afresh for each config, since a reload would hold two copies of the model, and can hang."""
+
+    _server: TritonServer | None = None
+    _used = False
+
+    def inspect(self, timeout_s: float) -> Parts:
+        repository, model = self.job.repository, self.job.model
+        assert repository
+        self._start()
+        files = {
+            name: placed(repository, name, repository.config(name), self.job.request.triton_binary)
+            for name in repository.with_dependencies([model])
+        }
+        # A large model takes minutes to load, and its config has nothing for Triton to complete.
+        if engine_of(files[model]) or (is_vllm(files[model]) and files[model].input):
+            return Parts(files, {name: _with_gpus_listed(config) for name, config in files.items()})
+        self._used = True
+        self.triton.load(model, timeout_s=timeout_s)
+        served = self._served(model)
+        return Parts(
+            {name: _to_write(repository.config(name), each) for name, each in served.items()}, served
+        )
+
+    def deploy(self, configs: Configs, mix: Mix | None, timeout_s: float) -> None:
+        if self._used:
+            self.close()
+            self._start()
+        self._used = True
+        self._start_gateway(mix)
+
+        def load(name: str) -> None:
+            # As `serve` would load it.
+            config = moved_to_gateway(configs[name]) if mix else configs[name]
+            self.triton.load(name, _uncached(config), timeout_s)
+
+        ensembles = [name for name, config in configs.items() if config.HasField("ensemble_scheduling")]
+        pool = ThreadPoolExecutor()
+        try:
+            list(pool.map(load, [name for name in configs if name not in ensembles]))
+        finally:
+            pool.shutdown(wait=False)
+        for name in ensembles:
+            load(name)
+        if self.gateway:
+            self.gateway.wait_until_serving(self.job.model)
+
+    def close(self) -> None:
+        self._stop_gateway()
+        if self._server:
+            # Nothing in it is worth an orderly stop, which takes seconds.
+            self._server.stop(at_once=True)
+
+    def _start(self) -> None:
+        assert self.job.repository
+        self._server = TritonServer(self.job.repository.root, binary=self.job.request.triton_binary)
+        self.triton, self.metrics_url = self._server, self._server.metrics_url
+        self._server.start()
+
+
+class BorrowedDeployment(Deployment):
+    """Gives every model its original config back, however the work ends."""
+
+    # Triton 2.51 may never let go of a model after a cancelled call.
+    drain_s = 5.0
+
+    def __init__(self, job: Job, address: str) -> None:
+        super().__init__(job)
+        self.triton, self.metrics_url = Triton(address), job.request.triton_metrics
+        self._client = self.triton.connect()
+        self._original: Configs = {}
+        self._loaded: Configs = {}
+        self._were_unloaded: list[str] = []
+
+    def inspect(self, timeout_s: float) -> Parts:
+        before = self.triton.models()
+        if not before[self.job.model]:
+            self._were_unloaded.append(self.job.model)
+            self.triton.load(self.job.model, timeout_s=timeout_s)
+            encoder = parameter(config := self.triton.config(self.job.model), "encoder")
+            if engine_of(config) and encoder and not before.get(encoder):
+                self._were_unloaded.append(encoder)
+                self.triton.load(encoder, timeout_s=timeout_s)
+        self._original = self._served(self.job.model)
+        self._were_unloaded = [name for name in reversed(self._original) if not before.get(name)]
+        served = {name: portable(config) for name, config in self._original.items()}
+        self._loaded = dict(served)
+        return Parts(served, served)
+
+    def deploy(self, configs: Configs, mix: Mix | None, timeout_s: float) -> None:
+        self._stop_gateway()
+        for name, config in configs.items():
+            if (wanted := _uncached(config)) != (earlier := self._loaded[name]):
+                # Noted first, since a load goes on in the server after its caller is interrupted.
+                self._loaded[name] = wanted
+                try:
+                    self._reload(name, wanted, timeout_s)
+                except BadInput:
+                    self._loaded[name] = earlier
+                    raise
+                except LoadFailed:
+                    self._loaded[name] = None
+                    raise
+        self._start_gateway(mix)
+        if self.gateway:
+            self.gateway.wait_until_serving(self.job.model)
+
+    def close(self) -> None:
+        with uninterrupted(), self._client:
+            self._stop_gateway()
+            changed = [
+                name
+                for name, config in self._original.items()
+                if name not in self._were_unloaded and self._loaded.get(name) != portable(config)
+            ]
+            errors = [error for name in changed if (error := self._restore(name))]
+            for name in self._were_unloaded:
+                with contextlib.suppress(InferenceServerException):
+                    self._client.unload_model(name, client_timeout=CONTROL_TIMEOUT_S)
+        if errors:
+            raise HeadwayError(
+                f"the server did not take its original config back, so load it again: {errors[0]}"
+            )
+
+    def _reload(self, name: str, config: ModelConfig, timeout_s: float) -> None:
+        # An LLM sizes its KV cache by what is free of a GPU, so it must not load beside its first copy.
+        on_gpu = any(group.kind == group.KIND_GPU for group in config.instance_group)
+        if is_vllm(config) or (on_gpu and engine_of(config) is Engine.DECODER):
+            try:
+                self.triton.unload(name)
+            except InferenceServerException as error:
+                raise BadInput(f"cannot unload '{name}': {error.message()[:200]}") from None
+        self.triton.load(name, config, timeout_s)
+
+    def _restore(self, name: str) -> HeadwayError | None:
+        for tries in range(1, _RESTORE_TRIES + 1):
+            try:
+                self._reload(name, self._original[name], self.job.request.load_timeout_s)
+                return None
+            except HeadwayError as error:
+                if tries == _RESTORE_TRIES or not isinstance(error, LoadFailed):
+                    return error
+                time.sleep(1)
+        return None
+
+
+def _to_write(file: ModelConfig, served: ModelConfig) -> ModelConfig:
+    """A file that leaves its tensors or its batch size to Triton cannot take tuned settings as it is."""
+    is_whole = file.input and file.output and (file.backend or file.platform)
+    return file if is_whole and file.max_batch_size == served.max_batch_size else portable(served)
+
+
+def _with_gpus_listed(config: ModelConfig) -> ModelConfig:
+    listed = copy_of(config)
+    for group in listed.instance_group:
+        if group.kind == group.KIND_GPU and not group.gpus:
+            group.gpus[:] = range(len(gpus()))
+    return listed
+
+
+def _uncached(config: ModelConfig) -> ModelConfig:
+    """Inputs may repeat, and a cache hit would flatter the model."""
+    if not config.response_cache.enable:
+        return config
+    uncached = copy_of(config)
+    uncached.ClearField("response_cache")
+    return uncached

@@ -1,0 +1,1 @@
+"""Pure code that picks candidates, plans trials and weighs their evidence."""

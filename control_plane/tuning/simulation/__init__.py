@@ -1,0 +1,1 @@
+"""Plays requests through measured costs, in simulated time."""

@@ -1,0 +1,1 @@
+"""What is kept between runs: profiles, journals and tuned configs."""

@@ -1,0 +1,119 @@
+"""What is kept between runs: a model's profile, and the progress of an unfinished tune or sweep.
+
+Each file names what it was measured on by a key, and is used only while that key is unchanged.
+"""
+
+import hashlib
+import importlib.metadata
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from pydantic import TypeAdapter
+
+from control_plane.errors import HeadwayError
+from control_plane.files import write_atomically
+from control_plane.triton.configs import parameter
+from control_plane.triton.repository import PROFILE_PATH, Repository
+from control_plane.tuning.job import Job
+from control_plane.tuning.kinds.batcher.performance import BatcherPerformance
+from control_plane.tuning.kinds.external_llm.performance import ExternalLlmPerformance
+from control_plane.tuning.kinds.llm.performance import LlmPerformance
+from control_plane.tuning.live.live_model import LiveModel
+
+FORMAT = 1
+_RESULT_FOLDERS = {"configs", "reports", "profiles"}
+# A larger file is known by its size and its time.
+_MAX_HASHED_BYTES = 4_000_000
+AnyPerformance = BatcherPerformance | LlmPerformance | ExternalLlmPerformance
+Content = TypeVar("Content")
+
+
+@dataclass
+class Profile:
+    twin: AnyPerformance
+    measurement_key: str
+    notes: list[str]
+
+
+class Stored(Generic[Content]):
+    def __init__(self, path: Path, kind: type[Content], key: str) -> None:
+        self.path, self._key = path, key
+        self._adapter = TypeAdapter(kind)
+
+    def read(self) -> Content | None:
+        """None if it is absent, damaged or outdated: all of it can be measured again."""
+        try:
+            document = json.loads(self.path.read_bytes())
+            if document["format"] > FORMAT:
+                raise HeadwayError(f"{self.path} was written by a newer Headway: upgrade, or pass --fresh")
+            return (
+                self._adapter.validate_python(document["content"]) if document["key"] == self._key else None
+            )
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+
+    def write(self, content: Content) -> None:
+        document = {"format": FORMAT, "key": self._key, "content": self._adapter.dump_python(content)}
+        write_atomically(self.path, json.dumps(document))
+
+    def remove(self) -> None:
+        self.path.unlink(missing_ok=True)
+
+
+def stored_profile(job: Job) -> Stored[Profile]:
+    return Stored(job.folder(job.model) / PROFILE_PATH, Profile, model_key(job))
+
+
+def journal_path(job: Job, command: str) -> Path:
+    return job.folder(job.model) / f"profiles/unfinished-{command}-{job.request.name}.json"
+
+
+def digest(*facts: Any) -> str:
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+
+
+def model_key(job: Job) -> str:
+    """Of the machine, and of the model's files where they are at hand. It needs no server."""
+    files = _files(job.repository, job.model, set()) if job.repository else []
+    return digest(importlib.metadata.version("headway"), job.hardware, job.model, files)
+
+
+def measurement_key(live_model: LiveModel[Any]) -> str:
+    """Of all else that a profile depends on. The tightest target decides how far batches are measured."""
+    job = live_model.job
+    return digest(
+        live_model.triton_version,
+        job.request.triton_binary,
+        [config.SerializeToString(deterministic=True) for config in live_model.parts.served.values()],
+        job.workload.fingerprint,
+        job.request.input_data and job.request.input_data.requests,
+        live_model.mix.first_output_s,
+        *["black box"] * job.request.black_box,
+    )
+
+
+def _files(repository: Repository, model: str, seen: set[str]) -> list[object]:
+    if model in seen or model not in repository.models():
+        return []
+    seen.add(model)
+    facts: list[object] = []
+    root = repository.root / model
+    for folder, folders, names in os.walk(root, followlinks=True):
+        skipped = {"__pycache__", *(_RESULT_FOLDERS if Path(folder) == root else ())}
+        folders[:] = sorted(set(folders) - skipped)
+        for path in (Path(folder, name) for name in sorted(names)):
+            if path.is_file():
+                status = path.stat()
+                is_small = status.st_size <= _MAX_HASHED_BYTES
+                content = hashlib.sha256(path.read_bytes()).digest() if is_small else status.st_mtime_ns
+                facts.append((str(path.relative_to(root)), status.st_size, content))
+    config = repository.config(model)
+    for called in (
+        parameter(config, "encoder"),
+        *(step.model_name for step in config.ensemble_scheduling.step),
+    ):
+        facts += _files(repository, called, seen)
+    return facts

@@ -1,0 +1,43 @@
+"""Writes the configs that a tune has proven, with a record of how they were measured."""
+
+from pathlib import Path
+
+from control_plane.files import write_atomically
+from control_plane.triton.configs import ModelConfig, config_text, set_parameters
+from control_plane.triton.provenance import LENGTH_PARAMETERS, provenance, without_provenance
+from control_plane.tuning.live.live_model import LiveModel
+from control_plane.tuning.result import TrafficFacts, Trial
+from control_plane.tuning.settings import Settings
+
+
+def write_configs(
+    live_model: LiveModel[Settings], settings: Settings, proof: Trial, traffic: TrafficFacts
+) -> Path:
+    job = live_model.job
+    source = "the running server's config" if job.request.triton else "config.pbtxt"
+    for model, config in live_model.configs(settings).items():
+        facts = provenance(job.repository, model, live_model.triton_version) | {
+            "tuned_hardware": job.hardware
+        }
+        set_parameters(config, tuned_sla=job.request.agreements.name, **facts)
+        if model == job.model:
+            set_parameters(config, tuned_goodput_rps=f"{proof.rate_rps:.4g}", tuned_requests=proof.requests)
+            # An embedder's tokens are only estimated by the gateway, which could not compare them.
+            if traffic.generates:
+                lengths = f"{traffic.prompt_tokens or 0:.1f}", f"{traffic.output_tokens or 0:.1f}"
+                set_parameters(config, **dict(zip(LENGTH_PARAMETERS, lengths, strict=True)))
+        header = f"# Written by 'headway tune' from {source}, for {live_model.mix}.\n"
+        write_atomically(job.tuned_path(model), header + config_text(config))
+    return job.tuned_path(job.model)
+
+
+def config_texts(live_model: LiveModel[Settings], settings: Settings) -> dict[str, tuple[str, str]]:
+    """By model, before and after. For use before the earlier configs are replaced."""
+
+    def text(config: ModelConfig) -> str:
+        return config_text(without_provenance(config))
+
+    before = live_model.parts.written | live_model.earlier_configs()
+    return {
+        model: (text(before[model]), text(config)) for model, config in live_model.configs(settings).items()
+    }
