@@ -59,6 +59,7 @@ class Generation:
         self._sampler = Sampler(sampling)
         self._text = TextStream(decode, prompt, sampling.stop)
         self._eos_token_ids = () if sampling.ignore_eos else eos_token_ids
+        self._eos_at = len(prompt) + sampling.eos_after if sampling.eos_after else None
 
     def prefix_keys(self) -> list[bytes]:
         """Without the last token, which must be computed for its logits, or has not been yet."""
@@ -67,7 +68,7 @@ class Generation:
     def advance(self, logits: NDArray[np.float32]) -> Output:
         token = self._sampler.choose(logits)
         self.tokens.append(token)
-        at_eos = token in self._eos_token_ids
+        at_eos = token in self._eos_token_ids or len(self.tokens) == self._eos_at
         text = "" if at_eos else self._text.push(token)
         if not (at_eos or self._text.stopped or len(self.tokens) == self.request.most_tokens):
             return Output(token, text, None)

@@ -29,6 +29,8 @@ class Sampling:
     seed: int | None = None
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
+    # For load tests, and not vLLM's. Only the stop check may read it, or a scheduler would know the future.
+    eos_after: int | None = None
 
     @property
     def greedy(self) -> bool:
@@ -72,6 +74,7 @@ def _checked(key: str, value: Any) -> Any:
         raise BadInput(f"ignore_eos must be true or false, not {brief(value)}")
     kind, low, high, rule = {
         "max_tokens": (int, 1, 2**31, "a whole number of at least 1"),
+        "eos_after": (int, 1, 2**31, "a whole number of at least 1"),
         "temperature": (float, 0, 100, "a number from 0 to 100"),
         "top_p": (float, math.ulp(0), 1, "a number above 0 and at most 1"),
         "top_k": (int, -1, 2**31, "a whole number of at least 1, or 0 or -1 for no limit"),

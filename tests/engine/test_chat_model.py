@@ -89,6 +89,14 @@ def test_the_end_of_sequence_token_stops_unless_ignored(address, reference):
     assert (longer.ids[:-3], longer.finish_reason) == (answer.ids, "length")
 
 
+def test_eos_after_ends_an_answer_as_the_end_of_sequence_token_would(address, reference):
+    answer = generate(address, PROMPT, greedy(40, eos_after=7))
+    assert (answer.ids, answer.finish_reason) == (reference.greedy(PROMPT, 7), "stop")
+    assert answer.text == reference.text(answer.ids[:-1])
+    capped = generate(address, PROMPT, greedy(5, eos_after=7))
+    assert (len(capped.ids), capped.finish_reason) == (5, "length")
+
+
 def test_bad_requests_fail_alone_and_name_the_limit(address, reference):
     refusals = [
         ("", None, "empty"),

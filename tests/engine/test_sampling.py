@@ -48,6 +48,7 @@ def test_numbers_as_text_and_nulls_are_read():
         {"stop": ["x"] * 17},
         {"stop": 3},
         {"ignore_eos": "no"},
+        {"eos_after": 0},
     ],
 )
 def test_a_bad_value_names_its_parameter_and_rule(written):
