@@ -10,7 +10,7 @@ from control_plane.cli.groups import with_groups
 from control_plane.errors import BadInput, brief
 from control_plane.spec.trace_options import TraceOptions, flag
 from control_plane.spec.units import format_duration
-from control_plane.spec.workload import Workload, load_workload
+from control_plane.spec.workload import Sampling, SharedPrefix, Workload, load_workload
 
 _MODELS_SHOWN = 8
 
@@ -117,6 +117,8 @@ def _facts(traffic: Workload) -> dict[str, Any]:
     return facts | {
         "shapes": traffic.shapes,
         "audio_length_s": traffic.audio_length if "audio_length" in traffic.model_fields_set else None,
+        "shared_prefix": traffic.shared_prefix and traffic.shared_prefix.model_dump(),
+        "sampling": traffic.sampling.given,
         "models": trace.models if trace else {},
         "notes": list(trace.notes) if trace else [],
     }
@@ -138,6 +140,10 @@ def _lines(facts: dict[str, Any]) -> list[tuple[str, str]]:
         median, p95, most = (facts[f"{kind}_tokens_{figure}"] for figure in ("p50", "p95", "max"))
         longest = f", longest {most:,}" if most else ""
         lines.append((f"{kind}s", f"median {median:,} tokens, p95 {p95:,.0f}{longest}"))
+    if facts["shared_prefix"]:
+        lines.append(("prefix", str(SharedPrefix(**facts["shared_prefix"]))))
+    if facts["sampling"]:
+        lines.append(("sampling", str(Sampling(**facts["sampling"]))))
     lines += [("shape", f"{brief(name)}: {list(shape)}") for name, shape in facts["shapes"].items()]
     if facts["audio_length_s"]:
         lines.append(("audio", format_duration(facts["audio_length_s"])))

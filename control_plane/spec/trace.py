@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from control_plane.errors import brief
+from control_plane.spec.trace_blocks import Blocks
 from control_plane.spec.trace_options import TraceOptions
 
 PEAK_WINDOW_S = 300
@@ -27,6 +28,7 @@ class Log:
     # Written by Headway's gateway, which counts no tokens for a model that has none.
     recorded: bool
     notes: tuple[str, ...]
+    blocks: Blocks | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +45,7 @@ class Trace:
     requests: int = 0
     # Kept only while there are models to choose from.
     log: Log | None = field(default=None, repr=False)
+    blocks: Blocks | None = field(default=None, repr=False)
 
     @classmethod
     def from_log(cls, log: Log, rows: NDArray[np.int64]) -> "Trace":
@@ -65,7 +68,8 @@ class Trace:
         prompts = _lengths("prompt", log.prompt_tokens, log.options.max_prompt_tokens, log, rows, notes)
         outputs = _lengths("output", log.output_tokens, log.options.max_output_tokens, log, rows, notes)
         kept = log if log.model_names else None
-        return cls(at_s, prompts, outputs, tuple(notes), log.source, len(rows), kept)
+        blocks = log.blocks and log.blocks.of_rows(rows)
+        return cls(at_s, prompts, outputs, tuple(notes), log.source, len(rows), kept, blocks)
 
     def __len__(self) -> int:
         return next((len(column) for column in self._columns if column is not None), self.requests)
@@ -111,7 +115,14 @@ class Trace:
         digest = hashlib.sha256(str(len(self)).encode())
         for column in self._columns:
             digest.update(b"-" if column is None else b"+" + column.tobytes())
+        if self.blocks:
+            digest.update(self.blocks.fingerprint)
         return digest.hexdigest()
+
+    def without_blocks(self) -> "Trace":
+        if self.blocks is None:
+            return self
+        return replace(self, blocks=None, notes=(*self.notes, "shared_prefix takes the place of hash_ids"))
 
     def for_model(self, name: str) -> "Trace":
         if self.log is None or name not in self.log.model_names or len(self.log.model_names) == 1:

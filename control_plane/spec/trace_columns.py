@@ -21,6 +21,7 @@ _NAMES = {
     "output": """generatedtokens responsetokens numdecodetokens outputlength completiontokens outputtokens
         decodetokens numoutputtokens numgeneratedtokens completionlength responselength outputlen tokensout
         completiontokencount outputtokencount""",
+    "blocks": "hashids",
     "date": "date",
     "model": "model modelname",
     "requests": "nummodelrequests nrequests numrequests requestcount",

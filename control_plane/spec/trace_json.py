@@ -8,6 +8,7 @@ from typing import Any
 
 from control_plane.errors import BadInput, brief
 from control_plane.spec.trace import counted
+from control_plane.spec.trace_blocks import packed
 from control_plane.spec.trace_columns import MAIN_ROLES, Column, Table, choose, no_known_columns
 from control_plane.spec.trace_options import TraceOptions
 
@@ -114,6 +115,8 @@ def _table(
             for role in chosen:
                 if role not in columns:
                     columns[role] = Column(keys[role], [None] * len(places))
+        if "blocks" in keys:
+            record[keys["blocks"]] = packed(record[keys["blocks"]])
         for role, column in columns.items():
             column.cells.append(record[keys[role]] if role in keys else None)
         places.append(place)

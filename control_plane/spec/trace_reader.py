@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 from control_plane.errors import BadInput, brief
 from control_plane.spec.trace import Log, Trace
+from control_plane.spec.trace_blocks import read_blocks
 from control_plane.spec.trace_columns import MAIN_ROLES, Table, listed, named_columns
 from control_plane.spec.trace_csv import read_csv
 from control_plane.spec.trace_json import is_json, read_json
@@ -40,6 +41,7 @@ def parse_trace(content: bytes, source: str, options: TraceOptions) -> Trace:
         role = "prompt" if prompts else "output"
         raise table.refusal(role, -1, "is the sum of the rows above it, and not a request; remove that row")
     models, model_names = _models(table)
+    blocks = read_blocks(table, prompts.values if prompts else None, options.length_scale or 1)
     log = Log(
         source,
         options,
@@ -50,6 +52,7 @@ def parse_trace(content: bytes, source: str, options: TraceOptions) -> Trace:
         model_names,
         recorded,
         tuple(dict.fromkeys(table.notes)),
+        blocks,
     )
     return Trace.from_log(log, np.arange(len(table.places)))
 

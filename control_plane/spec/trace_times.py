@@ -17,6 +17,8 @@ _SERIAL_DAYS = (35_064, 73_051)
 _MAX_SPAN_S = 10 * 366 * 86400
 # The units of published traces, which are known by one of their columns.
 _SCHEMA_UNITS = {"inputlength": "ms", "arrivedat": "s", "requesttokens": "s"}
+# Its other columns are named as Mooncake's are, but its times are seconds.
+_BAILIAN_COLUMN = "parentchatid"
 _WITH_UNIT = re.compile(r"(.*\d) ?(s|ms|us|ns)")
 _SCIENTIFIC = re.compile(r"\d(?:[.,](\d+))?[eE]\+?(\d{1,3})")
 
@@ -54,6 +56,8 @@ def _read_numbers(table: Table, options: TraceOptions, file_mark: str | None, ce
     stated = options.time_unit or cell_unit or unit_in(table.columns["time"].name)
     names = [plain(column.name) for column in table.columns.values()]
     usual = next((_SCHEMA_UNITS[name] for name in names if name in _SCHEMA_UNITS), None)
+    if _BAILIAN_COLUMN in map(plain, table.unused):
+        usual = "s"
     found = readings(table, "time", options.decimal_mark, cell_unit)
     values = _one_reading(table, found, file_mark, stated or usual or "s")
     unit = stated or _epoch_unit(table, values) or _assumed_unit(table, values, usual)

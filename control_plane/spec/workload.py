@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
 from control_plane.errors import BadInput, brief, suggest
-from control_plane.spec.documents import Settings, lower_case, parse_mapping
+from control_plane.spec.documents import Settings, lower_case, not_a_flag, parse_mapping
 from control_plane.spec.text import read_bytes
 from control_plane.spec.trace_options import MAX_TOKENS, MAX_TRACE_BYTES, NO_COLUMN, Count, TraceOptions, flag
 from control_plane.spec.trace_sniffing import is_trace
@@ -17,7 +17,17 @@ from control_plane.spec.units import format_duration, parse_duration_s
 if TYPE_CHECKING:
     from control_plane.spec.trace import Trace
 
-__all__ = ["MAX_TOKENS", "Arrivals", "Lengths", "TraceOptions", "Workload", "load_workload", "parse_workload"]
+__all__ = [
+    "MAX_TOKENS",
+    "Arrivals",
+    "Lengths",
+    "Sampling",
+    "SharedPrefix",
+    "TraceOptions",
+    "Workload",
+    "load_workload",
+    "parse_workload",
+]
 
 MAX_AUDIO_S = 3600
 # What a description writes takes the place of the trace's column.
@@ -44,6 +54,32 @@ class Lengths(Settings):
 
     def __str__(self) -> str:
         return f"{self.median:,} tokens" + (f" (p95 {self.p95:,})" if self.p95 > self.median else "")
+
+
+class SharedPrefix(Settings):
+    """System prompts. Each request begins with one of them, chosen at random."""
+
+    tokens: Count
+    groups: Count = 1
+
+    def __str__(self) -> str:
+        count = "a shared prefix" if self.groups == 1 else f"{self.groups:,} shared prefixes"
+        return f"{count} of {self.tokens:,} tokens"
+
+
+class Sampling(Settings):
+    """What is None is not sent, so the server's default holds. The ranges are those of OpenAI's API."""
+
+    temperature: Annotated[float, BeforeValidator(not_a_flag), Field(ge=0, le=2)] | None = None
+    top_p: Annotated[float, BeforeValidator(not_a_flag), Field(gt=0, le=1)] | None = None
+    top_k: Count | None = None
+
+    @property
+    def given(self) -> dict[str, float]:
+        return self.model_dump(exclude_none=True)
+
+    def __str__(self) -> str:
+        return ", ".join(f"{key} {value:g}" for key, value in self.given.items())
 
 
 def _lengths(written: object) -> object:
@@ -85,10 +121,28 @@ class Workload(Settings):
     shapes: dict[str, Dimensions] = Field(default_factory=dict)
     # In seconds.
     audio_length: Annotated[float, BeforeValidator(_audio_length_s)] = 10.0
+    shared_prefix: SharedPrefix | None = None
+    sampling: Sampling = Sampling()
 
     _trace: "Trace | None" = PrivateAttr(default=None)
     # The workload as it was written, before a trace's lengths replaced its own.
     _written: "Workload | None" = PrivateAttr(default=None)
+
+    @model_validator(mode="after")
+    def _with_room_for_the_prefix(self) -> Self:
+        if self.shared_prefix is None:
+            return self
+        tokens, lengths = self.shared_prefix.tokens, self.prompt_tokens
+        if not self.states_lengths:
+            median, p95 = (min(tokens + each, MAX_TOKENS) for each in (lengths.median, lengths.p95))
+            # The class is frozen, and this is still a default.
+            self.__dict__["prompt_tokens"] = Lengths(median=median, p95=p95)
+        elif lengths.median <= tokens:
+            raise ValueError(
+                f"prompt_tokens counts the whole prompt, but its median ({lengths.median:,}) leaves nothing "
+                f"after the shared_prefix ({tokens:,}); add the prefix's tokens to it"
+            )
+        return self
 
     @property
     def replay(self) -> "Trace | None":
@@ -97,6 +151,8 @@ class Workload(Settings):
     def with_trace(self, trace: "Trace") -> "Workload":
         from control_plane.spec.trace import median_and_p95
 
+        if self.shared_prefix:
+            trace = trace.without_blocks()
         lengths = {}
         for key, column in (("prompt_tokens", trace.prompt_tokens), ("output_tokens", trace.output_tokens)):
             if column is not None:
@@ -133,6 +189,10 @@ class Workload(Settings):
         # The default lengths mean nothing to a model that takes tensors or audio.
         if stated & {"prompt_tokens", "output_tokens"} or not stated & {"shapes", "audio_length"}:
             parts += [f"prompts of {self.prompt_tokens}", f"outputs of {self.output_tokens}"]
+        if self.shared_prefix or (trace and trace.blocks):
+            parts.append(str(self.shared_prefix or "the trace's shared prefixes"))
+        if self.sampling.given:
+            parts.append(str(self.sampling))
         parts += [f"{name} of shape {list(shape)}" for name, shape in self.shapes.items()]
         if "audio_length" in stated:
             parts.append(f"{format_duration(self.audio_length)} of audio")
@@ -141,7 +201,13 @@ class Workload(Settings):
     @property
     def fingerprint(self) -> str:
         trace = None if self._trace is None else self._trace.fingerprint
-        everything = json.dumps([self.model_dump(), self.states_lengths, trace], sort_keys=True)
+        # Stored profiles have fingerprints from before these keys existed.
+        unused = {
+            key
+            for key, used in (("shared_prefix", self.shared_prefix), ("sampling", self.sampling.given))
+            if not used
+        }
+        everything = json.dumps([self.model_dump(exclude=unused), self.states_lengths, trace], sort_keys=True)
         return hashlib.sha256(everything.encode()).hexdigest()[:16]
 
 

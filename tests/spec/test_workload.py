@@ -41,6 +41,24 @@ def test_every_key(tmp_path):
     )
 
 
+def test_a_shared_prefix_and_sampling(tmp_path):
+    workload = read(
+        tmp_path, "shared_prefix: {tokens: 200, groups: 4}\nsampling: {temperature: 0, top_k: 40}"
+    )
+    assert workload.sampling.given == {"temperature": 0, "top_k": 40}
+    assert workload.description == (
+        "Poisson arrivals, prompts of 232 tokens (p95 264), outputs of 24 tokens (p95 64), "
+        "4 shared prefixes of 200 tokens, temperature 0, top_k 40"
+    )
+
+
+def test_only_a_workload_that_uses_the_newer_keys_has_a_new_fingerprint(tmp_path):
+    assert Workload().fingerprint == read(tmp_path, "sampling: {}").fingerprint == "d8267a7ba5c8abf0"
+    assert read(tmp_path, "trace: log.csv").fingerprint == "b409b362cfa1cc71"
+    texts = ["", "sampling: {temperature: 0}", "shared_prefix: {tokens: 9}", "shared_prefix: {tokens: 8}"]
+    assert len({read(tmp_path, f"prompt_tokens: 50\n{text}").fingerprint for text in texts}) == 4
+
+
 def test_an_omitted_key_has_its_default(tmp_path):
     assert read(tmp_path, "arrivals: poisson") == Workload()
 
@@ -57,6 +75,15 @@ def test_an_omitted_key_has_its_default(tmp_path):
         ("output_tokens: {median: 9, p95: 3}", ["output_tokens", "below the median"]),
         ("output_tokens: {median: 9, p99: 30}", ["output_tokens", "did you mean 'p95'"]),
         ("audio_length: 10", ["audio_length", "needs a unit"]),
+        ("shared_prefix: 200", ["shared_prefix", "mapping"]),
+        ("shared_prefix: {groups: 4}", ["shared_prefix.tokens", "missing"]),
+        ("shared_prefix: {tokens: 9, groups: 0}", ["shared_prefix.groups", "greater than"]),
+        ("shared_prefix: {tokens: 9, group: 2}", ["did you mean 'groups'"]),
+        ("shared_prefix: {tokens: 200}\nprompt_tokens: 200", ["whole prompt", "add the prefix's tokens"]),
+        ("sampling: {temperature: 3}", ["sampling.temperature", "less than or equal to 2"]),
+        ("sampling: {temperature: yes}", ["sampling.temperature", "a number"]),
+        ("sampling: {top_p: 0}", ["sampling.top_p", "greater than 0"]),
+        ("sampling: {max_tokens: 9}", ["sampling", "unknown key 'max_tokens'"]),
         ("trase: log.csv", ["did you mean 'trace'"]),
         ("trace: [log.csv]", ["trace", "a file's name"]),
         ("trace: log.csv\nrate_scale: 0", ["rate_scale", "greater than"]),
