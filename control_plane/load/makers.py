@@ -5,14 +5,14 @@ import json
 import struct
 import wave
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 from tritonclient.grpc import service_pb2
 
 from control_plane.load.calls import Call, Message, Metadata, call_for
 from control_plane.load.schedule import LengthLimits, Schedule
-from control_plane.load.texts import TextMaker
+from control_plane.load.texts import Beginning, TextMaker
 
 # Past this, a run's requests repeat.
 MAX_DISTINCT_BYTES = 256_000_000
@@ -38,6 +38,11 @@ class RequestMaker(ABC):
         """For after a refusal. False when there are no others to try."""
         return False
 
+    def messages(self, schedule: Schedule, random: np.random.Generator) -> Callable[[int], Message]:
+        """Makes the request at an index."""
+        sizes, outputs = schedule.prompt_tokens.tolist(), schedule.output_tokens.tolist()
+        return lambda index: self.message(sizes[index], outputs[index], random)
+
     def calls(
         self, schedule: Schedule, random: np.random.Generator, metadata: Sequence[Metadata] = ((),)
     ) -> list[Call]:
@@ -45,11 +50,11 @@ class RequestMaker(ABC):
         calls: list[Call] = []
         size_bytes = 0
         made: dict[int, list[Message]] = {}
-        columns = (schedule.prompt_tokens, schedule.output_tokens, schedule.classes)
-        for size, output_tokens, class_index in zip(*(each.tolist() for each in columns), strict=True):
+        message_at = self.messages(schedule, random)
+        for size, class_index in zip(schedule.prompt_tokens.tolist(), schedule.classes.tolist(), strict=True):
             alike = made.setdefault(size, [])
             if size_bytes < MAX_DISTINCT_BYTES or not alike:
-                alike.append(message := self.message(size, output_tokens, random))
+                alike.append(message := message_at(len(calls)))
                 size_bytes += len(message.encoded)
             else:
                 message = alike[len(calls) % len(alike)]
@@ -57,20 +62,59 @@ class RequestMaker(ABC):
         return calls
 
 
-class GenerationMaker(RequestMaker):
-    """For the tensors of Triton's vLLM backend."""
+class LlmMaker(RequestMaker):
+    """Prompts share their prefixes within one schedule's calls, and nothing with any others."""
 
     streams = True
 
-    def __init__(self, model: str, texts: TextMaker, context_tokens: int, flags: Iterable[str] = ()) -> None:
+    def __init__(self, model: str, texts: TextMaker, context_tokens: int) -> None:
         self.limits = LengthLimits(context_tokens, generates=True)
         self._model, self._texts = model, texts
-        self._flags = dict.fromkeys(("stream", "return_num_output_tokens", *flags), True)
+
+    @abstractmethod
+    def encode(self, prompt: str, output_tokens: int, max_tokens: int, sampling: dict[str, float]) -> bytes:
+        """The answer must have `output_tokens`. A server that has no other way is given that as its limit."""
 
     def message(self, size: int, output_tokens: int, random: np.random.Generator) -> Message:
-        sampling = json.dumps({"max_tokens": output_tokens, "temperature": 0, "ignore_eos": True})
-        inputs = {"text_input": self._texts.make(size, random), "sampling_parameters": sampling}
-        return Message(encode_request(self._model, {**inputs, **self._flags}, [1]), True, output_tokens)
+        encoded = self.encode(self._texts.make(size, random), output_tokens, output_tokens, {})
+        return Message(encoded, True, output_tokens)
+
+    def messages(self, schedule: Schedule, random: np.random.Generator) -> Callable[[int], Message]:
+        sizes, outputs = schedule.prompt_tokens.tolist(), schedule.output_tokens.tolist()
+        max_tokens, sampling = schedule.max_tokens(self.limits).tolist(), schedule.sampling.given
+        root = Beginning()
+
+        def message_at(index: int) -> Message:
+            prompt = self._texts.make_sharing(sizes[index], schedule.prefix(index), root, random)
+            return Message(
+                self.encode(prompt, outputs[index], max_tokens[index], sampling), True, outputs[index]
+            )
+
+        return message_at
+
+
+class GenerationMaker(LlmMaker):
+    """For the tensors of Triton's vLLM backend. `hides_lengths` needs Headway's own engine."""
+
+    def __init__(
+        self,
+        model: str,
+        texts: TextMaker,
+        context_tokens: int,
+        flags: Iterable[str] = (),
+        *,
+        hides_lengths: bool = False,
+    ) -> None:
+        super().__init__(model, texts, context_tokens)
+        self._hides_lengths = hides_lengths
+        self._flags = dict.fromkeys(("stream", "return_num_output_tokens", *flags), True)
+
+    def encode(self, prompt: str, output_tokens: int, max_tokens: int, sampling: dict[str, float]) -> bytes:
+        parameters = sampling | {"max_tokens": output_tokens, "ignore_eos": True}
+        if self._hides_lengths:
+            parameters |= {"max_tokens": max_tokens, "eos_after": output_tokens}
+        inputs = {"text_input": prompt, "sampling_parameters": json.dumps(parameters)}
+        return encode_request(self._model, {**inputs, **self._flags}, [1])
 
 
 class EmbeddingMaker(RequestMaker):

@@ -4,34 +4,25 @@ import json
 from typing import Any
 
 import aiohttp
-import numpy as np
 
 from control_plane.load.calls import Call, Message, Metadata, Outcome
-from control_plane.load.makers import RequestMaker
-from control_plane.load.schedule import LengthLimits
+from control_plane.load.makers import LlmMaker
 from control_plane.load.texts import TextMaker
 
 _QUOTED_BYTES = 300
 
 
-class CompletionMaker(RequestMaker):
+class CompletionMaker(LlmMaker):
     """Streamed text completions. A server that ignores `ignore_eos` fails the answers that it cuts short."""
 
-    streams = True
-
     def __init__(self, model: str, texts: TextMaker, context_tokens: int, headers: Metadata = ()) -> None:
-        self.limits = LengthLimits(context_tokens, generates=True)
-        self._model, self._texts, self._headers = model, texts, headers
+        super().__init__(model, texts, context_tokens)
+        self._headers = headers
 
-    def message(self, size: int, output_tokens: int, random: np.random.Generator) -> Message:
-        body = {"model": self._model, "prompt": self._texts.make(size, random), "max_tokens": output_tokens}
-        body |= {
-            "temperature": 0,
-            "ignore_eos": True,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-        }
-        return Message(json.dumps(body).encode(), True, output_tokens)
+    def encode(self, prompt: str, output_tokens: int, max_tokens: int, sampling: dict[str, float]) -> bytes:
+        body = {"model": self._model, "prompt": prompt, "max_tokens": output_tokens, **sampling}
+        body |= {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
+        return json.dumps(body).encode()
 
     def call(self, message: Message, metadata: Metadata, class_index: int) -> Call:
         headers = {"content-type": "application/json", **dict((*self._headers, *metadata))}

@@ -1,7 +1,7 @@
 """When each request is sent, and how long it is."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from statistics import NormalDist
 
 import numpy as np
@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 from scipy.special import ndtri
 
 from control_plane.errors import BadInput
-from control_plane.spec.workload import Arrivals, Lengths, Workload
+from control_plane.load.prefixes import Prefix, TracedPrefixes
+from control_plane.spec.workload import Arrivals, Lengths, Sampling, Workload
 
 # Gaps from a gamma distribution of this shape vary twice as much as Poisson ones.
 BURSTY_SHAPE = 0.25
-
-# A prompt's leading blocks, each as (id, tokens). Prompts share just their common leading blocks.
-Prefix = tuple[tuple[int, int], ...]
+# A log-normal distribution has no longest answer, so this quantile stands for a client's max_tokens.
+LONGEST_ANSWER_QUANTILE = 0.999
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,8 @@ class Schedule:
     output_tokens: NDArray[np.int64]
     classes: NDArray[np.int64]  # indices into a mix
     prefixes: Sequence[Prefix] = ()  # empty if no request has one
+    longest_answer_tokens: int = 0  # of the workload, whether or not it was drawn
+    sampling: Sampling = field(default_factory=Sampling)
 
     def __len__(self) -> int:
         return len(self.at_s)
@@ -59,9 +61,15 @@ class Schedule:
     def prefix(self, index: int) -> Prefix:
         return self.prefixes[index] if self.prefixes else ()
 
+    def max_tokens(self, limits: LengthLimits) -> NDArray[np.int64]:
+        """What each request asks for, as a client that cannot know its answer's length would."""
+        room = limits.total_tokens - self.prompt_tokens
+        return np.asarray(np.maximum(room.clip(max=self.longest_answer_tokens), self.output_tokens))
+
     @property
     def duration_s(self) -> float:
-        return len(self) / self.rate_rps
+        """What the mean rate gives, or longer if the last arrival is later."""
+        return float(self.at_s[-1:].max(initial=len(self) / self.rate_rps))
 
     def middle(self, count: int) -> "Schedule":
         """At most this many consecutive requests, at the same mean rate."""
@@ -70,12 +78,50 @@ class Schedule:
         first = (len(self) - count) // 2
         rows, span_s = slice(first, first + count), self.at_s[first + count] - self.at_s[first]
         at_s = (self.at_s[rows] - self.at_s[first]) * (count / self.rate_rps / (span_s or 1))
-        columns = self.prompt_tokens[rows], self.output_tokens[rows], self.classes[rows]
-        return Schedule(self.rate_rps, at_s, *columns, self.prefixes[rows])
+        return replace(
+            self,
+            at_s=at_s,
+            prompt_tokens=self.prompt_tokens[rows],
+            output_tokens=self.output_tokens[rows],
+            classes=self.classes[rows],
+            prefixes=self.prefixes[rows],
+        )
 
     def at_rate(self, rate_rps: float) -> "Schedule":
         """The same requests and the same pattern, played faster or slower."""
         return replace(self, rate_rps=rate_rps, at_s=self.at_s * (self.rate_rps / rate_rps))
+
+
+def sample_schedule(
+    workload: Workload,
+    limits: LengthLimits,
+    count: int,
+    rate_rps: float,
+    seed: int | Sequence[int],
+    shares: Sequence[float] = (1.0,),
+) -> Schedule:
+    """Traffic as it comes, with its lulls and bursts: `rate_rps` is only the mean of the long run.
+
+    With one seed, another rate gives the same requests, and a larger count begins with the smaller one's.
+    """
+    # A generator for each column, so that none depends on how much another has drawn.
+    times, prompts, outputs, classes, groups, start = np.random.default_rng(seed).spawn(6)
+    trace = workload.replay
+    places = np.arange(count) + (start.integers(len(trace)) if trace else 0)
+    if trace and trace.at_s is not None and trace.rate_rps:
+        gaps_s = _recorded_gaps_s(trace.at_s, places) * trace.rate_rps
+        at_s = np.append(0.0, gaps_s.cumsum())[:-1]
+    elif workload.arrivals == "constant":
+        at_s = np.arange(count, dtype=np.float64)
+    else:
+        shape = _gamma_shape(workload.arrivals)
+        at_s = times.gamma(shape, 1 / shape, count).cumsum()
+    sizes = _sizes(
+        workload, limits, places, prompts, lambda: prompts.random(count), lambda: outputs.random(count)
+    )
+    return _schedule(
+        workload, limits, rate_rps, at_s, places, sizes, _classes(shares, classes.random(count)), groups
+    )
 
 
 def draw_schedule(
@@ -86,27 +132,86 @@ def draw_schedule(
     random: np.random.Generator,
     shares: Sequence[float] = (1.0,),
 ) -> Schedule:
-    """Of a trace, a stretch that begins anywhere, and goes round if the trace is too short."""
-    trace = workload.replay
-    rows = _stretch(len(trace), count, random) if trace else np.arange(count)
+    """Evened out to exactly this rate, these shares and the whole range of lengths, for a point on a curve.
 
-    def lengths(recorded: NDArray[np.int64] | None, described: Lengths) -> NDArray[np.int64]:
-        return _lengths(described, count, random) if recorded is None else recorded[rows]
+    That understates the tail, so evidence of attainment needs `sample_schedule`.
+    Of a trace, a stretch that begins anywhere, and goes round if the trace is too short.
+    """
+    trace = workload.replay
+    places = _stretch(len(trace), count, random) if trace else np.arange(count)
+
+    def one_from_each_slice() -> NDArray[np.float64]:
+        return (random.permutation(count) + random.random(count)) / count
 
     if trace and trace.at_s is not None and trace.rate_rps:
-        at_s = _replayed_s(trace.at_s, rows)
+        at_s = _replayed_s(trace.at_s, places)
     else:
         at_s = _arrivals_s(workload.arrivals, count, random)
+    sizes = _sizes(workload, limits, places, random, one_from_each_slice, one_from_each_slice)
+    quantiles = (random.permutation(count) + 0.5) / count if len(shares) > 1 else np.zeros(count)
+    return _schedule(workload, limits, rate_rps, at_s, places, sizes, _classes(shares, quantiles), random)
+
+
+def _schedule(
+    workload: Workload,
+    limits: LengthLimits,
+    rate_rps: float,
+    at_s: NDArray[np.float64],
+    places: NDArray[np.int64],
+    sizes: tuple[NDArray[np.int64], NDArray[np.int64]],
+    classes: NDArray[np.int64],
+    random: np.random.Generator,
+) -> Schedule:
+    """`at_s` is at one request a second."""
+    prefixes = _prefixes(workload, places, sizes[0], random) if limits.generates and not limits.sizes else ()
+    longest = _longest_answer_tokens(workload) if limits.generates else 0
+    return Schedule(rate_rps, at_s / rate_rps, *sizes, classes, prefixes, longest, workload.sampling)
+
+
+def _sizes(
+    workload: Workload,
+    limits: LengthLimits,
+    places: NDArray[np.int64],
+    random: np.random.Generator,
+    prompt_quantiles: Callable[[], NDArray[np.float64]],
+    output_quantiles: Callable[[], NDArray[np.float64]],
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Of the prompts and the answers."""
+    trace = workload.replay
     if limits.sizes:
-        prompts = random.choice(limits.sizes, count)
+        prompts = random.choice(limits.sizes, len(places))
     else:
-        prompts = lengths(trace.prompt_tokens if trace else None, workload.prompt_tokens)
+        if trace and trace.prompt_tokens is not None:
+            prompts = trace.prompt_tokens[places % len(trace)]
+        else:
+            shared = workload.shared_prefix.tokens if workload.shared_prefix else 0
+            prompts = _lengths(workload.prompt_tokens, prompt_quantiles()).clip(min=shared + 1)
         prompts = prompts.clip(1, limits.total_tokens - limits.generates)
-    outputs = np.zeros_like(prompts)
-    if limits.generates:
-        outputs = lengths(trace.output_tokens if trace else None, workload.output_tokens)
-        outputs = outputs.clip(1, limits.total_tokens - prompts)
-    return Schedule(rate_rps, at_s / rate_rps, prompts, outputs, _classes(shares, count, random))
+    if not limits.generates:
+        return prompts, np.zeros_like(prompts)
+    if trace and trace.output_tokens is not None:
+        outputs = trace.output_tokens[places % len(trace)]
+    else:
+        outputs = _lengths(workload.output_tokens, output_quantiles().clip(max=LONGEST_ANSWER_QUANTILE))
+    return prompts, outputs.clip(1, limits.total_tokens - prompts)
+
+
+def _longest_answer_tokens(workload: Workload) -> int:
+    if (trace := workload.replay) and trace.output_tokens is not None:
+        return int(trace.output_tokens.max())
+    return int(_lengths(workload.output_tokens, np.array([LONGEST_ANSWER_QUANTILE]))[0])
+
+
+def _prefixes(
+    workload: Workload, places: NDArray[np.int64], prompts: NDArray[np.int64], random: np.random.Generator
+) -> Sequence[Prefix]:
+    if shared := workload.shared_prefix:
+        groups = random.integers(shared.groups, size=len(prompts)).tolist()
+        made = {group: ((group, shared.tokens),) for group in set(groups)}
+        fits = (prompts > shared.tokens).tolist()
+        return [made[group] if fit else () for group, fit in zip(groups, fits, strict=True)]
+    trace = workload.replay
+    return TracedPrefixes(trace.blocks, places, prompts) if trace and trace.blocks else ()
 
 
 def _p95(recorded: NDArray[np.int64] | None, described: Lengths) -> int:
@@ -115,37 +220,42 @@ def _p95(recorded: NDArray[np.int64] | None, described: Lengths) -> int:
 
 def _stretch(length: int, count: int, random: np.random.Generator) -> NDArray[np.int64]:
     first = random.integers(length - count + 1) if count <= length else random.integers(length)
-    return np.asarray((first + np.arange(count)) % length)
+    return np.asarray(first + np.arange(count))
 
 
-def _replayed_s(recorded_s: NDArray[np.float64], rows: NDArray[np.int64]) -> NDArray[np.float64]:
-    """The recorded gaps in proportion, at one request a second in all."""
-    mean_gap_s = recorded_s[-1] / (len(recorded_s) - 1)
-    gaps_s = np.where(
+def _recorded_gaps_s(recorded_s: NDArray[np.float64], places: NDArray[np.int64]) -> NDArray[np.float64]:
+    """After each request. The trace's last is followed by the mean gap, and then by its first."""
+    rows, mean_gap_s = places % len(recorded_s), recorded_s[-1] / (len(recorded_s) - 1)
+    return np.where(
         rows + 1 < len(recorded_s), recorded_s.take(rows + 1, mode="clip") - recorded_s[rows], mean_gap_s
     )
+
+
+def _replayed_s(recorded_s: NDArray[np.float64], places: NDArray[np.int64]) -> NDArray[np.float64]:
+    """The recorded gaps in proportion, at one request a second in all."""
+    gaps_s = _recorded_gaps_s(recorded_s, places)
     ends_s = gaps_s.cumsum()
     # A stretch within one tick of a coarse clock is a single burst.
-    return np.asarray((ends_s - gaps_s) * (len(rows) / (ends_s[-1] or 1)))
+    return np.asarray((ends_s - gaps_s) * (len(places) / (ends_s[-1] or 1)))
 
 
-def _classes(shares: Sequence[float], count: int, random: np.random.Generator) -> NDArray[np.int64]:
-    """Each class has its share exactly, in a random order."""
-    if len(shares) == 1:
-        return np.zeros(count, np.int64)
-    return np.asarray(np.searchsorted(np.cumsum(shares)[:-1], (random.permutation(count) + 0.5) / count))
+def _classes(shares: Sequence[float], quantiles: NDArray[np.float64]) -> NDArray[np.int64]:
+    return np.asarray(np.searchsorted(np.cumsum(shares)[:-1], quantiles))
+
+
+def _gamma_shape(arrivals: Arrivals) -> float:
+    return BURSTY_SHAPE if arrivals == "bursty" else 1
 
 
 def _arrivals_s(arrivals: Arrivals, count: int, random: np.random.Generator) -> NDArray[np.float64]:
     """Exactly `count` arrivals in `count` seconds, so that a short run offers the rate that it claims."""
     if arrivals == "constant":
         return np.arange(count, dtype=np.float64)
-    ends = random.gamma(BURSTY_SHAPE if arrivals == "bursty" else 1, size=count + 1).cumsum()
+    ends = random.gamma(_gamma_shape(arrivals), size=count + 1).cumsum()
     return np.asarray(ends[:-1] * (count / ends[-1]))
 
 
-def _lengths(lengths: Lengths, count: int, random: np.random.Generator) -> NDArray[np.int64]:
-    """One draw from each of `count` equal slices of the distribution, so that every run has its tail."""
+def _lengths(lengths: Lengths, quantiles: NDArray[np.float64]) -> NDArray[np.int64]:
     sigma = np.log(lengths.p95 / lengths.median) / NormalDist().inv_cdf(0.95)
-    shares = ((random.permutation(count) + random.random(count)) / count).clip(1e-9, 1 - 1e-9)
-    return np.asarray(np.rint(lengths.median * np.exp(sigma * ndtri(shares)).clip(0, 1e9)), np.int64)
+    factors = np.exp(sigma * ndtri(quantiles.clip(1e-9, 1 - 1e-9))).clip(0, 1e9)
+    return np.asarray(np.rint(lengths.median * factors), np.int64)

@@ -1,11 +1,13 @@
 """Unique texts of an exact length in a model's own tokens."""
 
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from control_plane.errors import HeadwayError
+from control_plane.load.prefixes import Prefix
 
 NO_TOKENIZER = "its tokenizer is not at hand, so texts have about the workload's lengths"
 _MOST_TOKENS_TRIED = 20_000
@@ -17,6 +19,15 @@ _COMMON_WORDS = (
     "room mother area money story fact month book eye job word business side kind head house friend power "
     "hour game line end law car city name team idea body back face level office door health art war history"
 )
+
+
+@dataclass(slots=True)
+class Beginning:
+    """The texts that have been made from one beginning on. Those of one run grow from one root."""
+
+    text: str = ""  # of its last block
+    blocks: dict[tuple[int, int], "Beginning"] = field(default_factory=dict)
+    last_opening: int | None = None
 
 
 class TextMaker:
@@ -44,4 +55,32 @@ class TextMaker:
     def make(self, tokens: int, random: np.random.Generator) -> str:
         """Random words, so that no cache can help. The count includes the model's special tokens."""
         picks = random.integers(len(self._pieces), size=max(1, tokens - self._special_tokens))
-        return self._separator.join([self._pieces[pick] for pick in picks.tolist()])
+        return self._joined(picks.tolist())
+
+    def make_sharing(self, tokens: int, prefix: Prefix, root: Beginning, random: np.random.Generator) -> str:
+        """Shares the blocks of its prefix with the other texts of this root, and is random after them."""
+        # The special tokens come first, and are not written.
+        left, unwritten = max(1, tokens - self._special_tokens), self._special_tokens
+        beginning, parts = root, []
+        for block in prefix:
+            words, unwritten = max(0, block[1] - unwritten), max(0, unwritten - block[1])
+            if words > left:
+                break
+            if block not in beginning.blocks:
+                beginning.blocks[block] = Beginning(self._go_on(beginning, words, random))
+            beginning, left = beginning.blocks[block], left - words
+            parts.append(beginning.text)
+        return self._separator.join(filter(None, [*parts, self._go_on(beginning, left, random)]))
+
+    def _go_on(self, beginning: Beginning, words: int, random: np.random.Generator) -> str:
+        if not words:
+            return ""
+        picks = random.integers(len(self._pieces), size=words).tolist()
+        # Texts part at their very first word, for as long as there are words enough.
+        if beginning.last_opening is not None:
+            picks[0] = (beginning.last_opening + 1) % len(self._pieces)
+        beginning.last_opening = picks[0]
+        return self._joined(picks)
+
+    def _joined(self, picks: list[int]) -> str:
+        return self._separator.join([self._pieces[pick] for pick in picks])
