@@ -13,8 +13,8 @@ from control_plane.spec.trace_columns import Table
 # No file says its block size. Mooncake's and Bailian's come first, to win a tie.
 _BLOCK_TOKENS = (512, 16, 32, 64, 128, 256, 1024, 2048, 4096, 8, 4, 2, 1)
 _MIN_FITTING_SHARE = 0.9
-_ID = re.compile(r"-?\w+")
-_WHOLE_NUMBER = re.compile(r"-?[0-9]{1,19}")
+_ID = re.compile(r"-?[\w.]+")
+_WHOLE_NUMBER = re.compile(r"(-?[0-9]{1,19})(?:\.0*)?")
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,14 +81,14 @@ def _written_ids(table: Table, row: int) -> list[int]:
         cell = _ID.findall(cell)
     elif not isinstance(cell, list):
         cell = [] if cell is None else [cell]
-    if not all(type(each) in (int, str) for each in cell):
-        raise table.refusal("blocks", row, "is not a list of ids; write whole numbers, such as [0, 1, 2]")
+    if not all(type(each) in (int, str) or (type(each) is float and each.is_integer()) for each in cell):
+        raise table.refusal("blocks", row, "holds what is not an id; write whole numbers, such as [0, 1, 2]")
     return [_number(str(each)) for each in cell]
 
 
 def _number(written: str) -> int:
     """An id may be a hash itself, in hexadecimal or of more than 63 bits."""
-    if _WHOLE_NUMBER.fullmatch(written) and -(2**63) <= (number := int(written)) < 2**63:
+    if (whole := _WHOLE_NUMBER.fullmatch(written)) and -(2**63) <= (number := int(whole[1])) < 2**63:
         return number
     return int.from_bytes(hashlib.sha256(written.encode(errors="replace")).digest()[:8], signed=True)
 

@@ -25,6 +25,7 @@ _MAX_HEADER_CHARACTERS = 20_000
 _SEPARATORS = ",;\t|"
 # Nothing, or a rule drawn under a header.
 _BLANK = re.compile(r"\s*|\s*[:+]?[-=_]{3}[-=_:+\s]*")
+_TOTAL = re.compile(r"\W*(grand )?totals?\W*", re.IGNORECASE)
 _NUMERIC = re.compile(r"\s*[-+]?\d[\d\s.,:/TZ+-]*")
 
 
@@ -45,6 +46,13 @@ def read_csv(text: str, source: str, options: TraceOptions) -> Table:
     chosen = choose(header.names, options, f"{source}: line {header.line}")
     notes = _above_header(lines, header, chosen, source)
     cells, places = _rows(lines, header, list(chosen.values()), source, notes)
+    # Under a column that is not read, nothing else would notice the label.
+    if (
+        places
+        and 0 not in chosen.values()
+        and _TOTAL.fullmatch(lines[places[-1] - 1].split(header.separator)[0])
+    ):
+        raise BadInput(f"{source}: line {places[-1]} is a row of totals, which is not a request; remove it")
     columns = {
         role: Column(header.names[index], cells[offset :: len(chosen)])
         for offset, (role, index) in enumerate(chosen.items())

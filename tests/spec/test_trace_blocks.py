@@ -34,7 +34,7 @@ def test_bailian_has_blocks_of_16_tokens_and_seconds():
     assert (ids_of(trace), trace.blocks.tokens, trace.duration_s) == (IDS, 16, 4)
 
 
-@pytest.mark.parametrize("cells", [('"[0, 1, 2]"', '"[0, 3]"', "[4]"), ("0 1 2", "0 3", "4")])
+@pytest.mark.parametrize("cells", [('"[0, 1, 2]"', '"[0, 3]"', "[4]"), ("0 1 2", "0.0 3.0", "4")])
 def test_in_csv_the_ids_share_a_cell_and_follow_their_rows(cells):
     rows = [
         f"{at},{length},{cell}" for at, length, cell in zip((3, 2, 1), (1100, 1024, 30), cells, strict=True)
@@ -47,13 +47,22 @@ def test_ids_may_be_hashes_or_missing():
     assert first[0] == second[0] and first[1] != second[1] and third == []
 
 
+def test_ids_may_be_written_with_a_point():
+    assert ids_of(read(lines([[0.0, 1.0, 2.0], [0, 3], [4.0]]))) == IDS
+
+
+def test_a_row_of_totals_is_refused_though_its_label_is_in_an_unread_column():
+    with pytest.raises(BadInput, match="line 4 is a row of totals"):
+        read("chat_id,timestamp,input_length\n1,1,40\n2,2,32\nTotal,3,72\n")
+
+
 def test_ids_that_cannot_be_placed_are_left_with_a_note():
     for trace in (read(lines([[1], [1], [1]], (9, 900, 90_000))), read(lines(), prompt_column="none")):
         assert trace.blocks is None and any("hash_ids were not read" in note for note in trace.notes)
 
 
 def test_what_is_no_list_of_ids_is_refused():
-    with pytest.raises(BadInput, match=r"line 2: 'hash_ids'.*not a list of ids"):
+    with pytest.raises(BadInput, match=r"line 2: 'hash_ids'.*not an id"):
         read(lines([[0, 1, 2], [[0], 3], [4]]))
 
 
