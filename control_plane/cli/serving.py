@@ -51,11 +51,19 @@ def own_triton(
     from control_plane.triton.supervisor import Supervisor
 
     load_timeout_s = parse_option("--load-timeout", parse_duration_s, load_timeout)
-    repository.require(models)
-    required = repository.with_dependencies(models or repository.default_models())
+    wanted = models or repository.default_models()
+    required = repository.with_dependencies(wanted, config_name, bls=False)
     require_startable(binary)
-    export_missing(repository, map(repository.owner, required), progress)
-    optional = [] if models else repository.ready_models(progress)
+    if models:
+        # What a Python model seems to call is not worth refusing to start for.
+        optional = repository.readable(repository.with_dependencies(models, config_name), progress)
+        export_missing(repository, map(repository.owner, optional), progress)
+        for model in optional:
+            for warning in repository.callee_warnings(model, config_name):
+                progress(f"warning: {warning}")
+    else:
+        export_missing(repository, map(repository.owner, required), progress)
+        optional = repository.ready_models(progress)
     if not required and not optional:
         raise BadInput(f"{repository.root} has no model that is ready to load; check --repository")
     refresh_plans(repository, dict.fromkeys([*required, *optional]), progress)

@@ -7,9 +7,12 @@ from pathlib import Path
 from control_plane.errors import HeadwayError
 from control_plane.gpus import gpus
 from control_plane.machine import available_memory_bytes, describe_hardware
+from control_plane.triton.callees import in_call_order
 from control_plane.triton.devices import describe_placement, placed
 from control_plane.triton.host import Check, Host, check_port
 from control_plane.triton.launch import own_binary
+from control_plane.triton.layout import misplaced_config
+from control_plane.triton.ragged import misplaced_flag_notes
 from control_plane.triton.repository import DEFAULT_ROOT, Repository
 
 
@@ -41,18 +44,31 @@ def _start_and_load(
             yield Check("Triton", f"{server.version}, started and answered")
             if repository is None:
                 return
-            for model in models or repository.models():
+            for model in in_call_order(models, repository.callees) or repository.models():
                 name = f"model {model}"
                 try:
                     if repository.needs_export(repository.owner(model)):
                         yield Check(name, "not exported yet; it will be on first use")
                         continue
+                    repository.with_dependencies([model], bls=False)
                     config = repository.config(model)
                     fitted = placed(repository, model, config, binary)
                     server.load(model, None if fitted == config else fitted)
                     server.unload(model)
                     yield Check(name, f"loads, {describe_placement(fitted)}" if gpus() else "loads")
+                    for warning in _warnings(repository, model):
+                        yield Check(name, "may not work as meant", warning, fatal=False)
                 except HeadwayError as error:
                     yield Check(name, "broken", str(error))
     except HeadwayError as error:
         yield Check("Triton", "not starting", str(error))
+
+
+def _warnings(repository: Repository, model: str) -> list[str]:
+    parts = {name: repository.config(name) for name in repository.with_dependencies([model], bls=False)}
+    misplaced = misplaced_config(repository.root / model)
+    return [
+        *([misplaced] if misplaced else []),
+        *repository.callee_warnings(model),
+        *misplaced_flag_notes(parts),
+    ]

@@ -18,6 +18,12 @@ def cause_in(log: str) -> str:
     return re.sub(r"^\w\d{4} [^\]]*\] ", "", (errors or lines or ["it printed nothing"])[-1])[:400]
 
 
+def poll_failure_in(log: str, model: str) -> str | None:
+    """Why Triton could not read a model's folder or config, which it leaves out of its answer to a load."""
+    causes = re.findall(rf"Poll failed for model directory '{re.escape(model)}': (.*)", log)
+    return re.sub(r"\\([\"'])", r"\1", causes[-1].removesuffix('"'))[:400] if causes else None
+
+
 @contextmanager
 def following(log: IO[bytes], echo: Callable[[str], None]) -> Iterator[None]:
     ended = threading.Event()

@@ -12,6 +12,11 @@ def follows_classes(config: ModelConfig) -> bool:
     return bool(parameter(config, BURST_SAFE_PARAMETER))
 
 
+def allows_priority_levels(config: ModelConfig) -> bool:
+    """Beside `preserve_ordering`, Triton refuses a second level, and a timeout whose action is DELAY."""
+    return not config.dynamic_batching.preserve_ordering
+
+
 def may_stall(config: ModelConfig) -> bool:
     batching = config.dynamic_batching
     policy = batching.default_queue_policy

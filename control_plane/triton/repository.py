@@ -9,6 +9,14 @@ from pathlib import Path
 from control_plane.engine.manifest import LABELS_FILE, MANIFEST_FILE, ONNX_FILE, ImageShape, Manifest
 from control_plane.errors import BadInput, brief, suggest
 from control_plane.files import write_atomically
+from control_plane.triton.callees import (
+    CALLEES_PARAMETER,
+    BlsCalls,
+    bls_calls,
+    declared_callees,
+    in_call_order,
+)
+from control_plane.triton.configs import CONFIG_FILE as CONFIG_FILE
 from control_plane.triton.configs import (
     ENCODER_CALLERS,
     Engine,
@@ -18,12 +26,12 @@ from control_plane.triton.configs import (
     parse_config,
     read_config,
 )
+from control_plane.triton.layout import layout_fault
 
 DEFAULT_ROOT = Path("model_repository")
 DEFAULT_OUTPUT = Path("headway-results")
 PROFILE_PATH = "profiles/profile.json"
 DEFAULT_MODELS = ("chat", "embed")
-CONFIG_FILE = "config.pbtxt"
 _TEMPLATES = {
     Engine.DECODER: "chat",
     Engine.EMBEDDER: "embed",
@@ -93,21 +101,30 @@ class Repository:
 
     def ready_models(self, warn: Callable[[str], None]) -> list[str]:
         """Those that can be tried without an export."""
-        ready = []
-        for model in self.models():
+        return [
+            model for model in self.readable(self.models(), warn) if not self.needs_export(self.owner(model))
+        ]
+
+    def readable(self, models: Iterable[str], warn: Callable[[str], None]) -> list[str]:
+        """Those whose configs parse, and name no encoder that is absent."""
+        readable = []
+        for model in models:
             try:
-                self.config(model)
-                if not self.needs_export(self.owner(model)):
-                    ready.append(model)
+                self.weights_folder(model)
+                readable.append(model)
             except BadInput as error:
                 warn(f"warning: {error}; serving without '{model}'")
-        return ready
+        return readable
 
     def require(self, models: Iterable[str]) -> None:
         known = self.models()
         for model in models:
             if model not in known:
-                raise BadInput(f"{self.root} has no model {brief(model)}: {suggest(model, known)}")
+                raise BadInput(f"{self.root} has no model {brief(model)}: {self._why_absent(model)}")
+
+    def _why_absent(self, model: str) -> str:
+        folder = next((path for path in self.root.iterdir() if path.name == model and path.is_dir()), None)
+        return (folder and layout_fault(folder, None)) or suggest(model, self.models())
 
     def config(self, model: str, config_name: str | None = None) -> ModelConfig:
         """The config that Triton would select under that name."""
@@ -125,24 +142,80 @@ class Repository:
             raise BadInput(
                 f"there is no {path}: tune '{model}' for '{name}' first, or give --repository or --file"
             )
-        config = self.config(model, name)
-        called = [
-            parameter(config, "encoder"),
-            *(each.model_name for each in config.ensemble_scheduling.step),
-        ]
-        tuned = [each for each in called if each and self.tuned_path(each, name).is_file()]
-        return {each: self.config(each, name) for each in (*tuned, model)}
+        parts = in_call_order([model], lambda part: declared_callees(self.config(part, name)))
+        return {part: self.config(part, name) for part in parts if self.tuned_path(part, name).is_file()}
 
-    def with_dependencies(self, models: Iterable[str]) -> list[str]:
-        """The models, each after the one it calls."""
-        ordered: list[str] = []
-        for model in models:
-            config = self.config(model)
-            if engine_of(config) in ENCODER_CALLERS:
-                ordered.append(parameter(config, "encoder"))
-            ordered.append(model)
-        self.require(ordered)
-        return list(dict.fromkeys(ordered))
+    def with_dependencies(
+        self, models: Iterable[str], config_name: str | None = None, *, bls: bool = True
+    ) -> list[str]:
+        """The models and all that they call, at any depth, each after those that it calls.
+
+        Without `bls`, only what configs declare: an ensemble's members, and encoders. Those must exist.
+        """
+        self.require(models := list(models))
+        known = self.models()
+
+        def declared(model: str) -> list[str]:
+            callees = declared_callees(self.config(model, config_name))
+            if absent := next((callee for callee in callees if callee not in known), None):
+                raise BadInput(
+                    f"'{model}' calls {brief(absent)}, but {self.root} has no model of that name: "
+                    f"{self._why_absent(absent)}"
+                )
+            return callees
+
+        ordered = in_call_order(models, declared)
+        return in_call_order(models, lambda model: self.callees(model, config_name)) if bls else ordered
+
+    def callees(self, model: str, config_name: str | None = None) -> list[str]:
+        """The models here that this one calls itself. A broken config is left for its load to report."""
+        try:
+            declared = declared_callees(self.config(model, config_name))
+            called = (*declared, *self._bls_calls(model, config_name).models)
+        except BadInput:
+            return []
+        known = self.models()
+        return [callee for callee in called if callee in known]
+
+    def callee_warnings(self, model: str, config_name: str | None = None) -> list[str]:
+        """Of the calls in a Python model's code that `callees` cannot answer for."""
+        calls = self._bls_calls(model, config_name)
+        warnings = [
+            f"'{model}' calls {brief(absent)}, which the repository lacks: {self._why_absent(absent)}"
+            for absent in calls.absent
+        ]
+        if calls.unresolved:
+            warnings.append(
+                f"'{model}' calls models whose names its files do not show: "
+                f"list them in a `{CALLEES_PARAMETER}` parameter of its config"
+            )
+        return warnings
+
+    def _bls_calls(self, model: str, config_name: str | None) -> BlsCalls:
+        return bls_calls(self.root / model, self.config(model, config_name), self.models())
+
+    def load_fault(
+        self, model: str, config_name: str | None = None, config: ModelConfig | None = None
+    ) -> str | None:
+        """What is wrong with the files of a model, or of a member that Triton would load with it."""
+
+        def selected(name: str) -> ModelConfig | None:
+            if name == model and config is not None:
+                return config
+            is_tuned = config_name and self.tuned_path(name, config_name).exists()
+            has_config = is_tuned or (self.root / name / CONFIG_FILE).exists()
+            return self.config(name, config_name) if has_config else None
+
+        def members(name: str) -> list[str]:
+            own = selected(name)
+            return [step.model_name for step in own.ensemble_scheduling.step] if own else []
+
+        # Triton judges a config that does not parse here, since it may know newer fields.
+        with contextlib.suppress(BadInput):
+            for name in in_call_order([model], members):
+                if (self.root / name).is_dir() and (fault := layout_fault(self.root / name, selected(name))):
+                    return fault
+        return None
 
     def owner(self, model: str) -> str:
         """The model whose export makes this one: an encoder's caller, or else itself."""
@@ -154,7 +227,10 @@ class Repository:
         return model
 
     def weights_folder(self, model: str) -> Path:
-        return self.root / self.with_dependencies([model])[0] / "1"
+        config = self.config(model)
+        holder = parameter(config, "encoder") if engine_of(config) in ENCODER_CALLERS else model
+        self.require([holder])
+        return self.root / holder / "1"
 
     def needs_export(self, model: str) -> bool:
         if engine_of(self.config(model)) is None:

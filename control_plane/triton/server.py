@@ -1,5 +1,6 @@
 """A Triton server that Headway starts, loads models into, and always stops."""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -15,10 +16,13 @@ from tritonclient.utils import InferenceServerException
 
 from control_plane.errors import HeadwayError
 from control_plane.triton import keeper
-from control_plane.triton.connection import Triton
+from control_plane.triton.configs import ModelConfig
+from control_plane.triton.connection import LOAD_TIMEOUT_S, LoadFailed, Triton
 from control_plane.triton.host import free_ports
 from control_plane.triton.launch import prepare
-from control_plane.triton.log import cause_in, following
+from control_plane.triton.layout import misplaced_config
+from control_plane.triton.log import cause_in, following, poll_failure_in
+from control_plane.triton.repository import Repository
 
 START_TIMEOUT_S = 120
 
@@ -112,6 +116,20 @@ class TritonServer(Triton):
         self._at_once = at_once
         self._stack.close()
 
+    def load(self, model: str, config: ModelConfig | None = None, timeout_s: float = LOAD_TIMEOUT_S) -> None:
+        """With the files and the log at hand, a failure can say more than Triton's answer does."""
+        root, failed = self._repository, f"the model '{model}' failed to load"
+        if root and (fault := Repository(root).load_fault(model, self._config_name, config)):
+            raise LoadFailed(f"{failed}: {fault}")
+        logged = len(self.log())
+        try:
+            super().load(model, config, timeout_s)
+        except LoadFailed as error:
+            cause = poll_failure_in(self.log()[logged:], model) if "failed to poll" in str(error) else None
+            misplaced = misplaced_config(root / model) if root and config is None else None
+            said = f"{failed}: {cause}" if cause else str(error)
+            raise LoadFailed(f"{said}; {misplaced}" if misplaced else said) from None
+
     @property
     def healthy(self) -> bool:
         """Triton does not notice when a Python model's process dies: its calls just hang."""
@@ -140,8 +158,9 @@ class TritonServer(Triton):
         return cause_in(self.log())
 
     def log(self) -> str:
-        self._log.seek(0)
-        return self._log.read().decode(errors="replace")
+        # Several loads may read it at once.
+        size = os.fstat(self._log.fileno()).st_size
+        return os.pread(self._log.fileno(), size, 0).decode(errors="replace")
 
     def _flags(self, scratch: Path) -> list[str]:
         ports = self.ports

@@ -2,11 +2,12 @@
 
 import logging
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
 from control_plane.errors import HeadwayError
 from control_plane.gpus import gpus
+from control_plane.triton.callees import in_call_order
 from control_plane.triton.connection import LoadFailed
 from control_plane.triton.devices import describe_placement, placed
 from control_plane.triton.history import History
@@ -51,9 +52,18 @@ class Supervisor:
         )
         server.start()
         models = dict.fromkeys([*self._required, *self._optional])
+        loads: dict[str, Future[None]] = {}
         with ThreadPoolExecutor(4) as pool:
             try:
-                loads = {model: pool.submit(self._load, server, model) for model in models}
+                callees = {
+                    model: [
+                        name for name in self._repository.callees(model, self._config_name) if name in models
+                    ]
+                    for model in models
+                }
+                for model in in_call_order(models, callees.__getitem__):
+                    earlier = [loads[name] for name in callees[model] if name in loads]
+                    loads[model] = pool.submit(self._load, server, model, earlier)
                 for model, load in loads.items():
                     try:
                         load.result()
@@ -75,7 +85,9 @@ class Supervisor:
         """For the next start."""
         self._required, self._optional = [model for model in self._required if model in models], models
 
-    def _load(self, server: TritonServer, model: str) -> None:
+    def _load(self, server: TritonServer, model: str, callees: list[Future[None]]) -> None:
+        # An ensemble would load its members as their files say, and a caller may look for its callees.
+        wait(callees)
         for release in self._history.active.values() if self._history else ():
             if model in release.configs:
                 try:
