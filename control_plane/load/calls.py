@@ -68,7 +68,20 @@ class Outcome:
 
 # A gRPC channel, or for a URL, an HTTP session.
 Connection = Any
-Call = Callable[[Connection, Outcome], Awaitable[None]]
+# Sends one request. It may return the call that is due once it has ended: the next step of its sequence.
+Call = Callable[[Connection, Outcome], Awaitable["Call | None"]]
+
+
+async def no_request(channel: Connection, outcome: Outcome) -> None:
+    """Takes the place in a schedule of a step that follows an answer, and has no time of its own."""
+
+
+async def attempt(call: Call, channel: Connection, outcome: Outcome) -> Call | None:
+    try:
+        return await call(channel, outcome)
+    except grpc.aio.AioRpcError as error:
+        outcome.error = f"{error.code().name}: {error.details()}"
+        return None
 
 
 @dataclass(frozen=True, slots=True)

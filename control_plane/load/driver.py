@@ -14,7 +14,7 @@ import grpc
 
 from control_plane.errors import HeadwayError
 from control_plane.load.alarm import Alarm
-from control_plane.load.calls import Call, Connection, Outcome
+from control_plane.load.calls import Call, Connection, Outcome, attempt, no_request
 from control_plane.triton.address import Address
 
 CONNECT_TIMEOUT_S = 10
@@ -58,6 +58,8 @@ async def open_loop(
     async def send_all(sender: _Sender) -> None:
         for offset_s, call in zip(at_s, calls, strict=True):
             await alarm.sleep_until(sender.started_at + offset_s)
+            if call is no_request:
+                continue
             if len(sender.open) >= MAX_IN_FLIGHT:
                 return
             sender.start(call, sender.started_at + offset_s)
@@ -76,13 +78,11 @@ async def closed_loop(
     server: Server, calls: Iterable[Call], callers: int, *, send_s: float, limit_s: float
 ) -> Run:
     """Each caller sends again when it is answered, for `send_s`. Its latencies say little of an SLA."""
-    remaining = iter(calls)
+    remaining = (call for call in calls if call is not no_request)
 
     async def caller(sender: _Sender) -> None:
         for call in remaining:
-            task = sender.start(call, time.perf_counter())
-            outcome = sender.open[task]
-            await asyncio.shield(task)
+            outcome = await asyncio.shield(sender.start(call, time.perf_counter()))
             if outcome.error or time.perf_counter() - sender.started_at > send_s:
                 return
 
@@ -97,12 +97,12 @@ async def closed_loop(
 class _Sender:
     def __init__(self, server: Server, channel: Connection, should_stop: Callable[[Outcome], bool]) -> None:
         self.outcomes: list[Outcome] = []
-        self.open: dict[asyncio.Task[None], Outcome] = {}
+        self.open: dict[asyncio.Task[Outcome], Outcome] = {}
         self.started_at = self._answered_at = time.perf_counter()
         self._server, self._channel, self._should_stop = server, channel, should_stop
         self._stop = asyncio.Event()
 
-    def start(self, call: Call, scheduled_at: float) -> asyncio.Task[None]:
+    def start(self, call: Call, scheduled_at: float) -> asyncio.Task[Outcome]:
         self.outcomes.append(outcome := Outcome(scheduled_at))
         task = asyncio.create_task(self._send(call, outcome))
         self.open[task] = outcome
@@ -128,15 +128,19 @@ class _Sender:
                 await asyncio.wait(self.open, timeout=self._server.drain_s)
             await _cancel(list(self.open))
 
-    async def _send(self, call: Call, outcome: Outcome) -> None:
-        outcome.sent_at = time.perf_counter()
-        try:
-            await call(self._channel, outcome)
-        except grpc.aio.AioRpcError as error:
-            outcome.error = f"{error.code().name}: {error.details()}"
-        self._answered_at = max(self._answered_at, outcome.last_at)
-        if self._should_stop(outcome):
-            self._stop.set()
+    async def _send(self, call: Call, outcome: Outcome) -> Outcome:
+        """Each step of a sequence is a request, due when the one before has ended. Returns the last."""
+        while True:
+            outcome.sent_at = time.perf_counter()
+            following = await attempt(call, self._channel, outcome)
+            self._answered_at = max(self._answered_at, outcome.last_at)
+            if self._should_stop(outcome):
+                self._stop.set()
+            if not following or not (task := asyncio.current_task()):
+                return outcome
+            call, outcome = following, Outcome(time.perf_counter())
+            self.outcomes.append(outcome)
+            self.open[task] = outcome
 
     async def _silence(self) -> None:
         while True:

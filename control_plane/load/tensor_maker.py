@@ -1,6 +1,8 @@
 """Requests for any model: generated from its config, or read from a user's file."""
 
+import itertools
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,12 +11,14 @@ from tritonclient.grpc import model_config_pb2, service_pb2
 
 from control_plane.errors import BadInput, brief, suggest
 from control_plane.load import tensor_values
-from control_plane.load.calls import Message
+from control_plane.load.calls import Call, Message, Metadata, no_request
 from control_plane.load.makers import RequestMaker, packed_string
-from control_plane.load.schedule import LengthLimits
+from control_plane.load.schedule import LengthLimits, Schedule
+from control_plane.load.sequences import SequenceCall, SequenceRules
 from control_plane.load.tensor_values import Fill
-from control_plane.spec.input_data import GivenTensor, InputData
+from control_plane.spec.input_data import GivenTensor, InputData, is_shape_key, shape_advice
 from control_plane.spec.workload import MAX_TOKENS, Workload
+from control_plane.triton import ragged
 from control_plane.triton.configs import ModelConfig
 
 ASSUMED_DIMENSION = 16
@@ -43,10 +47,14 @@ class TensorMaker(RequestMaker):
         *,
         streams: bool = False,
         sequences: bool = False,
+        members: Mapping[str, ModelConfig] | None = None,
     ) -> None:
+        """`members` are an ensemble's, at any depth. Their configs say how its requests are batched."""
         self.notes: list[str] = []
         self.streams, self.fill = streams, Fill.RANDOM
-        self._model, self._sequences = model, sequences
+        self._model, self._configs = model, {**(members or {}), model: config}
+        self._sequence_rules = SequenceRules.of(self._configs.values()) if sequences else None
+        self._evenly_spaced = workload.arrivals == "constant" and not workload.replay
         self._inputs = {
             each.name: _Input(
                 model_config_pb2.DataType.Name(each.data_type)
@@ -61,16 +69,33 @@ class TensorMaker(RequestMaker):
         stated = {name: self._stated_shape(name, shape) for name, shape in workload.shapes.items()}
         self._given: dict[int, list[Row]] = {}
         self._shapes: dict[str, tuple[int, ...]] = {}
+        self._sequences: list[list[Message]] = []
         if data:
-            sizes = self._read(data, stated)
+            rows = self._read(data, stated)
+            for row in rows:
+                self._given.setdefault(_size(row), []).append(row)
+            sizes = tuple(map(_size, rows if len(self._given) > 1 else rows[:1]))
+            shapes = {name: {row[name][0] if name in row else None for row in rows} for name in self._inputs}
+            self._varying = {name for name in shapes if len(shapes[name]) > 1}
+            self._keep_sequences(rows, data.sequence_lengths)
         else:
             self._choose_shapes(stated, workload.states_lengths)
-            sizes = () if any(_LENGTH in shape for shape in self._shapes.values()) else (1,)
+            self._varying = {name for name, shape in self._shapes.items() if _LENGTH in shape}
+            sizes = () if self._varying else (1,)
         self.limits = LengthLimits(MAX_TOKENS, generates=False, sizes=sizes)
         self.has_tokens = not sizes
-        self.sizes_mix = len(set(sizes)) == 1 or any(each.allow_ragged_batch for each in config.input)
-        if not self.sizes_mix and config.max_batch_size > 1:
-            self.notes.append("its requests differ in shape, and Triton batches only like with like")
+        blocking = ragged.blocking_inputs(self._configs, model, self._varying)
+        batchers = [member for member in blocking if self._configs[member].max_batch_size]
+        self.sizes_mix = not batchers
+        for member in batchers:
+            self.notes.append(
+                f"its requests differ in shape, and Triton batches only like with like, since '{member}' "
+                f"has no allow_ragged_batch on {', '.join(map(repr, blocking[member]))}"
+            )
+        self.notes += ragged.misplaced_flag_notes(self._configs)
+
+    def sizes_mix_in(self, member: str) -> bool:
+        return ragged.sizes_mix(self._configs, self._model, member, self._varying)
 
     @property
     def generates_values(self) -> bool:
@@ -84,13 +109,33 @@ class TensorMaker(RequestMaker):
         return True
 
     def message(self, size: int, output_tokens: int, random: np.random.Generator) -> Message:
-        request = self.request([self.row(size, random)])
-        if self._sequences:
-            request.parameters["sequence_id"].int64_param = int(random.integers(1, 2**31))
-            request.parameters["sequence_start"].bool_param = request.parameters[
-                "sequence_end"
-            ].bool_param = True
-        return Message(request.SerializeToString(), self.streams)
+        return self._message(self.row(size, random))
+
+    def call(self, message: Message, metadata: Metadata, class_index: int) -> Call:
+        if self._sequence_rules:
+            return SequenceCall([message], self._sequence_rules, metadata, class_index)
+        return super().call(message, metadata, class_index)
+
+    def calls(
+        self, schedule: Schedule, random: np.random.Generator, metadata: Sequence[Metadata] = ((),)
+    ) -> list[Call]:
+        """A schedule counts steps, so only some of its arrivals start a sequence."""
+        if not (self._sequences and self._sequence_rules):
+            return super().calls(schedule, random, metadata)
+        sequences, left = [], len(schedule)
+        while left:
+            sequences.append(steps := self._sequences[random.integers(len(self._sequences))][:left])
+            left -= len(steps)
+        if self._evenly_spaced:
+            starts = np.arange(len(sequences)) * len(schedule) // len(sequences)
+        else:
+            # Every nth arrival would be smoother than the arrivals are. A random few keep their bursts.
+            starts = random.choice(len(schedule), len(sequences), replace=False)
+        calls: list[Call] = [no_request] * len(schedule)
+        for start, steps in zip(starts.tolist(), sequences, strict=True):
+            class_index = int(schedule.classes[start])
+            calls[start] = SequenceCall(steps, self._sequence_rules, metadata[class_index], class_index)
+        return calls
 
     def row(self, size: int, random: np.random.Generator) -> Row:
         if self._given:
@@ -114,6 +159,19 @@ class TensorMaker(RequestMaker):
             )
             request.raw_input_contents.append(b"".join(row[name][1] for row in rows) if spec.batched else raw)
         return request
+
+    def _message(self, row: Row) -> Message:
+        return Message(self.request([row]).SerializeToString(), self.streams)
+
+    def _keep_sequences(self, rows: list[Row], lengths: tuple[int, ...]) -> None:
+        if not self._sequence_rules or self._sequence_rules.iterative or max(lengths, default=1) == 1:
+            return
+        messages = map(self._message, rows)
+        self._sequences = [list(itertools.islice(messages, length)) for length in lengths]
+        self.notes.append(
+            f"its sequences have {len(rows) / len(lengths):.3g} steps on average; "
+            "each step counts as a request, and is sent when the one before is answered"
+        )
 
     def _input(self, name: str, where: str) -> _Input:
         if name not in self._inputs:
@@ -154,22 +212,55 @@ class TensorMaker(RequestMaker):
                 )
             self._shapes[name] = shape
 
-    def _read(self, data: InputData, stated: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
-        sizes = []
+    def _read(self, data: InputData, stated: dict[str, tuple[int, ...]]) -> list[Row]:
+        self._refuse_unknown_names(data)
+        rows = []
         for number, tensors in enumerate(data.requests, 1):
             where, row = f"{data.source}: request {number}", {}
             for name, tensor in tensors.items():
                 try:
-                    row[name] = _given_tensor(tensor, self._input(name, where), stated.get(name))
+                    row[name] = _given_tensor(tensor, self._inputs[name], stated.get(name))
+                except _WrongShape as error:
+                    stray = f'; the {data.stray_shape_key!r} beside "data" is not read' * bool(
+                        data.stray_shape_key
+                    )
+                    raise BadInput(f"{where}: '{name}': {error}{stray}; {shape_advice(name)}") from None
                 except (ValueError, OverflowError) as error:
                     raise BadInput(f"{where}: '{name}': {error}") from None
             if absent := [
                 name for name, each in self._inputs.items() if not each.optional and name not in row
             ]:
                 raise BadInput(f"{where} lacks the input '{absent[0]}' of '{self._model}': add it")
-            sizes.append(size := max(1, sum(math.prod(shape) for shape, _ in row.values())))
-            self._given.setdefault(size, []).append(row)
-        return tuple(sizes) if len(self._given) > 1 else (sizes[0],)
+            rows.append(row)
+        return rows
+
+    def _refuse_unknown_names(self, data: InputData) -> None:
+        """Before any values are judged, since a misplaced key may be the reason that they do not fit."""
+        for number, tensors in enumerate(data.requests, 1):
+            where = f"{data.source}: request {number}"
+            unknown = [name for name in tensors if name not in self._inputs]
+            if stray := next(filter(is_shape_key, unknown), None):
+                inputs = (
+                    [name for name in tensors if name in self._inputs] or list(self._inputs) or ["INPUT0"]
+                )
+                meant = max(inputs, key=lambda name: (name in stray, self._variable_dimensions(name)))
+                raise BadInput(
+                    f"{where}: the key {brief(stray)} stands among the inputs, and '{self._model}' has "
+                    f"none of that name; {shape_advice(meant)}"
+                )
+            for name in unknown:
+                self._input(name, where)
+
+    def _variable_dimensions(self, name: str) -> int:
+        return self._inputs[name].dims.count(-1) if name in self._inputs else 0
+
+
+class _WrongShape(ValueError):
+    pass
+
+
+def _size(row: Row) -> int:
+    return max(1, sum(math.prod(shape) for shape, _ in row.values()))
 
 
 def _fits(shape: tuple[int, ...], dims: tuple[int, ...]) -> bool:
@@ -192,7 +283,7 @@ def _given_tensor(
     for shape in written:
         if shape and _fits(shape, spec.dims) and math.prod(shape) == count:
             return shape, raw
-    raise ValueError(
+    raise _WrongShape(
         f"its {count} values do not fit {list(tensor.shape or spec.dims)}, and the model takes "
-        f'{list(spec.dims)} without the batch: give one row, with a "shape" that matches'
+        f"{list(spec.dims)} for one row, without the batch"
     )

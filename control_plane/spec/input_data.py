@@ -3,6 +3,7 @@
 import base64
 import json
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,19 @@ class GivenTensor:
 class InputData:
     source: str
     requests: tuple[dict[str, GivenTensor], ...]
+    # How many of the requests, in order, are the steps of each sequence.
+    sequence_lengths: tuple[int, ...] = ()
+    # A key beside "data" that was probably meant as a shape. It matters only if one turns out to be needed.
+    stray_shape_key: str | None = None
+
+
+def is_shape_key(key: str) -> bool:
+    return bool(re.search(r"(^|[\W_])(shapes?|dims)($|[\W_])", key, re.IGNORECASE))
+
+
+def shape_advice(name: str = "INPUT0") -> str:
+    key = json.dumps(name, ensure_ascii=False)
+    return f'a shape goes inside its input: {key}: {{"content": [...], "shape": [...]}}'
 
 
 def load_input_data(path: Path) -> InputData:
@@ -44,8 +58,14 @@ def parse_input_data(content: bytes, source: str) -> InputData:
         raise BadInput(f"{source}: is larger than the limit of 256 MB for input data; keep fewer requests")
     try:
         document = json.loads(decode_text(content, source), object_pairs_hook=_without_repeats)
-        steps = _steps(document)
-        return InputData(source, tuple(_request(step, number) for number, step in enumerate(steps, 1)))
+        sequences = _sequences(document)
+        steps = (step for sequence in sequences for step in sequence)
+        return InputData(
+            source,
+            tuple(_request(step, number) for number, step in enumerate(steps, 1)),
+            tuple(map(len, sequences)),
+            next((key[:60] for key in document if is_shape_key(key)), None),
+        )
     except json.JSONDecodeError as error:
         raise BadInput(
             f"{source}: line {error.lineno}: not valid JSON ({error.msg}); write it like {_EXAMPLE}"
@@ -65,14 +85,14 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
-def _steps(document: object) -> list[Any]:
+def _sequences(document: object) -> list[list[Any]]:
     if not isinstance(document, dict) or not isinstance(document.get("data"), list):
         raise ValueError(f'has no "data" list; write it like {_EXAMPLE}')
     # A list in the list is one sequence's stream of requests.
-    steps = [step for entry in document["data"] for step in (entry if isinstance(entry, list) else [entry])]
-    if not steps:
+    sequences = [entry if isinstance(entry, list) else [entry] for entry in document["data"] if entry != []]
+    if not sequences:
         raise ValueError(f'"data" holds no request; write it like {_EXAMPLE}')
-    return steps
+    return sequences
 
 
 def _request(step: object, number: int) -> dict[str, GivenTensor]:
@@ -85,7 +105,8 @@ def _request(step: object, number: int) -> dict[str, GivenTensor]:
         try:
             request[name] = _tensor(written)
         except ValueError as error:
-            raise ValueError(f"request {number}, input {brief(name)}: {error}") from None
+            advice = f"; if that is no input, {shape_advice()}" if is_shape_key(name) else ""
+            raise ValueError(f"request {number}, input {brief(name)}: {error}{advice}") from None
     return request
 
 
