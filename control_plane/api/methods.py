@@ -92,6 +92,7 @@ def _order(task: Task, request: Message) -> TuneRequest:
         seed=request.seed if request.HasField("seed") else None,
         fresh=getattr(request, "fresh", False),
         lower_max_batch_size=getattr(request, "lower_max_batch_size", False),
+        together=getattr(request, "together", False),
     )
 
 

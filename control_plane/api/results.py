@@ -11,6 +11,7 @@ from control_plane.tuning.result import (
     SweepResult,
     Trial,
     TuneResult,
+    VerifyResult,
 )
 
 Fields = dict[str, Any]
@@ -30,6 +31,11 @@ def tune_fields(result: TuneResult, document: dict[str, Any]) -> Fields:
         "settings": _settings(result.settings),
         "proof": result.proof and _trial(result.proof),
         "nearest_targets_s": result.nearest_targets_s,
+        **_certainty(result),
+        "previous_rps": document["previous_rps"],
+        "previous_is_live": bool(result.previous_is_live),
+        "last_tuned_rps": result.last_tuned_rps,
+        "together_with": result.together_with,
     }
 
 
@@ -55,7 +61,16 @@ def simulation_fields(simulation: Simulation) -> Fields:
     }
 
 
-def _shared(result: TuneResult | SweepResult, document: dict[str, Any]) -> Fields:
+def _certainty(result: TuneResult | VerifyResult) -> Fields:
+    return {
+        "evidence": result.evidence,
+        "goodput_interval_rps": result.goodput_interval_rps,
+        "proof_budget_s": result.proof_budget_s,
+        "limited_by": result.limited_by,
+    }
+
+
+def _shared(result: TuneResult | VerifyResult | SweepResult, document: dict[str, Any]) -> Fields:
     return {
         "model": result.setup.model,
         "notes": result.notes,

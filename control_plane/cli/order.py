@@ -1,5 +1,9 @@
-"""The options that `tune` and `sweep` share: what to measure, under which traffic, and where."""
+"""The options that `tune`, `verify` and `sweep` share: what to measure, under which traffic, and where."""
 
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -21,7 +25,7 @@ from control_plane.cli.common import (
 )
 from control_plane.cli.groups import with_groups
 from control_plane.cli.workload import chosen_workload, trace_options
-from control_plane.errors import BadInput
+from control_plane.errors import BadInput, HeadwayError, brief
 from control_plane.spec.input_data import load_input_data
 from control_plane.spec.mix import load_agreements
 from control_plane.spec.names import checked_name
@@ -31,9 +35,17 @@ from control_plane.spec.units import parse_duration_s
 if TYPE_CHECKING:
     from control_plane.tuning.request import TuneRequest
 
+UrlOption = Annotated[
+    str | None,
+    typer.Option("--url", metavar="URL", help="Measure an OpenAI-compatible server, such as http://host/v1."),
+]
+KeyVariableOption = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The environment variable that holds the URL's key.")
+]
+
 
 @with_groups(trace=trace_options)
-def order_options(
+def measuring_options(
     *,
     sla: SlasOption,
     models: ModelsOption = None,
@@ -53,23 +65,20 @@ def order_options(
     load_timeout: LoadTimeoutOption = "2m",
     config_name: ConfigNameOption = None,
     output: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Where results go. Default: beside the model.")
+        Path | None,
+        typer.Option(metavar="DIR", help="Where tuned configs and reports lie. Default: beside the model."),
     ] = None,
     seed: Annotated[int | None, typer.Option(min=0, help="Makes arrivals and inputs repeatable.")] = None,
-    fresh: Annotated[
-        bool, typer.Option("--fresh", help="Ignore a stored profile, and an interrupted run.")
-    ] = False,
-    black_box: Annotated[
-        bool, typer.Option("--black-box", help="Measure Headway's own LLM from outside, as vLLM is measured.")
-    ] = False,
     trace: TraceOptions,
 ) -> "TuneRequest":
+    """It writes nothing, so the request has no repository if none is named and the default is absent."""
     from control_plane.triton.repository import DEFAULT_ROOT, Repository
     from control_plane.tuning.request import TuneRequest
 
     agreements = load_agreements(sla)
     if output and output.exists() and not output.is_dir():
         raise BadInput(f"--output: {output} is a file; name a folder")
+    has_default = DEFAULT_ROOT.is_dir() and any(DEFAULT_ROOT.iterdir())
     order = TuneRequest(
         agreements,
         chosen_workload(workload, trace),
@@ -81,17 +90,49 @@ def order_options(
         input_data=load_input_data(input_data) if input_data else None,
         output=output,
         seed=seed,
-        fresh=fresh,
-        black_box=black_box,
         load_timeout_s=parse_option("--load-timeout", parse_duration_s, load_timeout),
-        # The bundled models are not laid out for a server that has its own.
-        repository=None
-        if triton and not (repository or DEFAULT_ROOT.is_dir())
-        else Repository.open(repository),
+        repository=Repository.open(repository) if repository or has_default else None,
     )
     if order.triton:
         _warn_of_traffic(order.triton)
     return order
+
+
+@with_groups(request=measuring_options)
+def order_options(
+    *,
+    request: "TuneRequest",
+    fresh: Annotated[
+        bool, typer.Option("--fresh", help="Ignore a stored profile, and an interrupted run.")
+    ] = False,
+    black_box: Annotated[
+        bool, typer.Option("--black-box", help="Measure Headway's own LLM from outside, as vLLM is measured.")
+    ] = False,
+) -> "TuneRequest":
+    from control_plane.triton.repository import Repository
+
+    # The bundled models are not laid out for a server that has its own.
+    repository = request.repository or (None if request.triton else Repository.open(None))
+    return replace(request, repository=repository, fresh=fresh, black_box=black_box)
+
+
+def api_url(written: str) -> str:
+    if not re.fullmatch(r"https?://[^\s/@?#]+(/[^\s?#]*)?", written):
+        raise BadInput("--url: should be like http://localhost:8080/v1, with no password or query")
+    return written
+
+
+def api_key(variable: str | None) -> str | None:
+    if variable and not os.environ.get(variable, "").strip():
+        raise BadInput(f"--key-variable: the environment has no {brief(variable)}")
+    return variable and os.environ[variable].strip()
+
+
+def raise_gravest(failures: Sequence[HeadwayError]) -> None:
+    """One error for all the models, with the highest of their exit statuses."""
+    if failures:
+        gravest = max(failures, key=lambda error: error.exit_status)
+        raise type(gravest)("\n".join(map(str, failures)))
 
 
 def _warn_of_traffic(address: str) -> None:

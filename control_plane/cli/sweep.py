@@ -1,5 +1,3 @@
-import os
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
@@ -10,7 +8,7 @@ from rich.console import Console
 from control_plane.cli.common import JsonOption, parse_option, print_json, progress
 from control_plane.cli.cost import pricing
 from control_plane.cli.groups import with_groups
-from control_plane.cli.order import order_options
+from control_plane.cli.order import KeyVariableOption, UrlOption, api_key, api_url, order_options
 from control_plane.errors import BadInput, brief
 from control_plane.spec.prices import Pricing
 from control_plane.spec.units import parse_duration_s
@@ -35,15 +33,8 @@ def sweep(
     ] = None,
     duration: Annotated[str, typer.Option(metavar="TIME", help="Of each point.")] = "30s",
     bare: Annotated[bool, typer.Option("--bare", help="Send straight to Triton, with no gateway.")] = False,
-    url: Annotated[
-        str | None,
-        typer.Option(
-            "--url", metavar="URL", help="Measure an OpenAI-compatible server, such as http://host/v1."
-        ),
-    ] = None,
-    key_variable: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The environment variable that holds the URL's key.")
-    ] = None,
+    url: UrlOption = None,
+    key_variable: KeyVariableOption = None,
     csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the table here too.")] = None,
     order: "TuneRequest",
     prices: Pricing,
@@ -67,25 +58,13 @@ def sweep(
     if url is None:
         result = run_sweep(order, grid, progress)
     else:
-        result = sweep_url(order, grid, _api_url(url), _key(key_variable), progress)
+        result = sweep_url(order, grid, api_url(url), api_key(key_variable), progress)
     document = publish_sweep(result, prices, csv)
     Console(stderr=as_json, soft_wrap=True).print(sweep_summary(result, prices))
     if as_json:
         print_json(**document)
     if result.error:
         raise result.error
-
-
-def _api_url(written: str) -> str:
-    if not re.fullmatch(r"https?://[^\s/@?#]+(/[^\s?#]*)?", written):
-        raise BadInput("--url: should be like http://localhost:8080/v1, with no password or query")
-    return written
-
-
-def _key(variable: str | None) -> str | None:
-    if variable and not os.environ.get(variable, "").strip():
-        raise BadInput(f"--key-variable: the environment has no {brief(variable)}")
-    return variable and os.environ[variable].strip()
 
 
 def _numbers(flag: str, kind: Callable[[str], Number], options: list[str]) -> tuple[Number, ...]:

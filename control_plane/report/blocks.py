@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-Source = Literal["measured", "simulated", "estimated"]
+Source = Literal["measured", "simulated", "estimated", "proven"]
 Tone = Literal["", "good", "bad"]
 
 
@@ -88,3 +88,6 @@ class Page:
     warnings: Sequence[str]
     notes: Sequence[str]
     sections: Sequence[Section]
+    # What qualifies the answer, and the commands that act on it. Each has a label.
+    facts: Sequence[tuple[str, str]] = ()
+    commands: Sequence[tuple[str, str]] = ()

@@ -92,8 +92,9 @@ def scatter(
     *,
     limit_ms: float | None = None,
     diagonal: bool = False,
+    band: tuple[float, float] | None = None,
 ) -> list[Chart]:
-    """One chart, or none if there is nothing to draw. Later series lie on top."""
+    """One chart, or none with nothing to draw. Later series lie on top. `band` shades a span of x."""
     drawn = [
         replace(series, points=points)
         for series in every
@@ -102,11 +103,16 @@ def scatter(
     if not drawn:
         return []
     xs = [point.x for series in drawn for point in series.points]
+    xs += [float(each) for each in band or () if known(each)]
     ys = [point.y for series in drawn for point in series.points]
     x_span, y_span = x.span(xs + ys if diagonal else xs), y.span(xs + ys if diagonal else [*ys, limit_ms])
     if diagonal:
         drawn.insert(0, Series("exact prediction", PALE, "dashed", [Point(each, each) for each in x_span]))
     layout = {**_LAYOUT, "xaxis": x.layout(*x_span), "yaxis": y.layout(*y_span)}
+    if band and known(band[0]):
+        span = {"x0": float(band[0]), "x1": float(band[1]) if known(band[1]) else x_span[1]}
+        shade = {"type": "rect", "layer": "below", "fillcolor": GREEN, "opacity": 0.14, "line": {"width": 0}}
+        layout["shapes"] = [{**shade, **span, "yref": "paper", "y0": 0, "y1": 1}]
     if limit_ms:
         drawn.insert(0, Series("SLA", RED, "dashed", [Point(each, limit_ms) for each in x_span]))
         label = {"text": f"SLA {duration(limit_ms)}", "font": {"color": RED}, "showarrow": False}

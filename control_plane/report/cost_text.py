@@ -7,9 +7,7 @@ from rich.text import Text
 
 from control_plane.report.blocks import Row, Section, Table
 from control_plane.report.cost import ASSUMED_DOLLARS_A_CORE_HOUR, DAYS_A_MONTH, Estimate, Fleet, Term
-from control_plane.report.formats import MISSING, amount, counted, dollars, printable, rate
-
-CANNOT_MEET = "cannot meet the SLA"
+from control_plane.report.formats import CANNOT_MEET, MISSING, amount, counted, dollars, printable, rate
 
 
 def cost_line(cost: Estimate) -> str:
@@ -132,7 +130,7 @@ def _fleets(cost: Estimate) -> Table:
     if cost.basis.unbatched_rps is not None:
         missed = {"Goodput of a replica": CANNOT_MEET}
         columns = {
-            "With batching (measured)": column(cost.batched),
+            "With batching": column(cost.batched),
             "Without batching (simulated)": column(cost.unbatched) if cost.unbatched else missed,
         }
     rows = [

@@ -10,11 +10,20 @@ from pathlib import Path
 
 import numpy as np
 
-from control_plane.report import findings
+from control_plane.report import answer, findings
 from control_plane.report.formats import keys_of, printable
 from control_plane.report.stored import SCHEMA
 from control_plane.spec.prices import Pricing
-from control_plane.tuning.result import ClassResult, Setup, SweepPoint, SweepResult, Trial, TuneResult
+from control_plane.tuning.result import (
+    ClassResult,
+    LiveTrial,
+    Setup,
+    SweepPoint,
+    SweepResult,
+    Trial,
+    TuneResult,
+    VerifyResult,
+)
 
 _POINT_COLUMNS = ("rate_rps", "concurrency", "throughput_rps", "requests", "met", "attainment", "passed")
 # Some spreadsheets split a line at semicolons or tabs, whatever its quotes, and so start a cell there.
@@ -26,7 +35,7 @@ def result_path(setup: Setup, suffix: str) -> Path:
 
 
 def tune_document(result: TuneResult, pricing: Pricing) -> dict[str, object]:
-    proof, unbatched = result.proof, result.comparisons.get(findings.NO_BATCHING)
+    proof, goodputs = result.proof, answer.goodputs_rps(result)
     cost = findings.tune_cost(result, pricing)
     return _plain_mapping(
         {
@@ -38,27 +47,41 @@ def tune_document(result: TuneResult, pricing: Pricing) -> dict[str, object]:
             "json": result_path(result.setup, ".json"),
             "settings": result.settings,
             "goodput_rps": proof.rate_rps if proof else 0.0,
+            **_certainty(result),
+            "previous_rps": goodputs.get(answer.PREVIOUS, result.previous_rps),
+            "previous_is_live": result.previous_is_live,
+            "last_tuned_rps": result.last_tuned_rps,
+            "together_with": result.together_with,
             "predicted_rps": result.predicted_rps,
-            "attainment": proof and proof.attainment,
-            "attainment_interval": proof and proof.attainment_interval,
-            "requests": proof.requests if proof else 0,
+            **_sample_json(proof),
             "small_sample": result.small_sample,
-            "latencies_ms": proof.latencies_ms if proof else {},
-            "classes": [_class_json(each) for each in proof.classes] if proof else [],
-            "gpu": proof and proof.gpu and asdict(proof.gpu),
-            "unbatched": {"goodput_rps": unbatched.goodput_rps if unbatched else 0.0, "simulated": True},
+            "unbatched": {"goodput_rps": goodputs.get(answer.NO_BATCHING, 0.0), "simulated": True},
             "comparisons": {
-                name: {"settings": each.settings, "goodput_rps": each.goodput_rps, "simulated": True}
+                name: {"settings": each.settings, "goodput_rps": goodputs[name], "simulated": True}
                 for name, each in result.comparisons.items()
             },
             "nearest_targets_ms": {name: round(s * 1e3, 6) for name, s in result.nearest_targets_s.items()},
             "simulations": result.simulations,
-            "trials": [
-                {"settings": each.settings, **_trial_json(each.trial), "predicted_ms": each.predicted_ms}
-                for each in result.trials
-            ],
+            "trials": list(map(_live_trial_json, result.trials)),
             "warnings": findings.tune_warnings(result),
             "cost": cost and cost.as_json(),
+            **_circumstances(result),
+        }
+    )
+
+
+def verify_document(result: VerifyResult) -> dict[str, object]:
+    return _plain_mapping(
+        {
+            "model": result.setup.model,
+            "sla": result.setup.sla,
+            "holds": result.holds,
+            "rate_rps": result.rate_rps,
+            **_certainty(result),
+            **_sample_json(result.sample),
+            "config": result.config,
+            "settings": result.settings,
+            "trials": list(map(_live_trial_json, result.trials)),
             **_circumstances(result),
         }
     )
@@ -126,7 +149,31 @@ def _cell(value: object) -> str:
     return _FORMULA_START.sub(r"\1'", printable(text))
 
 
-def _circumstances(result: TuneResult | SweepResult) -> dict[str, object]:
+def _certainty(result: TuneResult | VerifyResult) -> dict[str, object]:
+    return {
+        "evidence": result.evidence,
+        "goodput_interval_rps": result.goodput_interval_rps,
+        "proof_budget_s": result.proof_budget_s,
+        "limited_by": result.limited_by,
+    }
+
+
+def _sample_json(sample: Trial | None) -> dict[str, object]:
+    return {
+        "attainment": sample and sample.attainment,
+        "attainment_interval": sample and sample.attainment_interval,
+        "requests": sample.requests if sample else 0,
+        "latencies_ms": sample.latencies_ms if sample else {},
+        "classes": [_class_json(each) for each in sample.classes] if sample else [],
+        "gpu": sample and sample.gpu and asdict(sample.gpu),
+    }
+
+
+def _live_trial_json(live: LiveTrial) -> dict[str, object]:
+    return {"settings": live.settings, **_trial_json(live.trial), "predicted_ms": live.predicted_ms}
+
+
+def _circumstances(result: TuneResult | VerifyResult | SweepResult) -> dict[str, object]:
     return {
         "notes": result.notes,
         "error": str(result.error) if result.error else None,

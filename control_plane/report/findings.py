@@ -2,15 +2,14 @@
 
 from dataclasses import dataclass
 
+from control_plane.report.answer import NO_BATCHING, goodputs_rps
 from control_plane.report.cost import Basis, Estimate, estimate_cost
 from control_plane.report.formats import duration, known
 from control_plane.spec.prices import Pricing
 from control_plane.spec.sla import Targets
 from control_plane.tuning.gpu_watch import HEADROOM
 from control_plane.tuning.result import Described, Setup, SweepPoint, SweepResult, Trial, TuneResult
-from control_plane.tuning.search.verification import MAX_REQUESTS
 
-NO_BATCHING = "no batching"
 _PERCENTILES = (50, 95, 99)
 
 
@@ -70,14 +69,6 @@ def infeasible_message(result: TuneResult) -> str:
 
 def tune_warnings(result: TuneResult) -> list[str]:
     notes = []
-    if result.proof and result.small_sample:
-        needed, rate_rps = result.setup.mix.full_sample, result.proof.rate_rps
-        time = duration(1e3 * needed / rate_rps if rate_rps else None)
-        fix = "raise --budget" if needed <= MAX_REQUESTS else f"a trial is at most {MAX_REQUESTS:,} requests"
-        notes.append(
-            f"small sample: only {result.proof.requests} requests passed, and a full proof takes {needed} "
-            f"({time} at this rate); {fix}"
-        )
     if result.proof and (gpu := result.proof.gpu) and gpu.lacks_headroom:
         notes.append(
             f"the GPU's memory was {gpu.memory_share:.0%} full, leaving under {HEADROOM:.0%} free: "
@@ -102,9 +93,8 @@ def sweep_warnings(result: SweepResult) -> list[str]:
 
 
 def tune_cost(result: TuneResult, pricing: Pricing) -> Estimate | None:
-    unbatched = result.comparisons.get(NO_BATCHING)
     goodput_rps = result.proof.rate_rps if result.proof else None
-    return _cost(result.setup, goodput_rps, unbatched.goodput_rps if unbatched else None, pricing)
+    return _cost(result.setup, goodput_rps, goodputs_rps(result).get(NO_BATCHING), pricing)
 
 
 def sweep_cost(result: SweepResult, pricing: Pricing) -> Estimate | None:

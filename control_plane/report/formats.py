@@ -8,6 +8,7 @@ from typing import TypeGuard
 from control_plane.spec.units import format_duration
 
 MISSING = "–"
+CANNOT_MEET = "cannot meet the SLA"
 
 
 def known(number: float | None) -> TypeGuard[float]:

@@ -1,6 +1,7 @@
 """Writes a result's files: the report, its JSON, and a sweep's CSV."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 
 from control_plane.errors import HeadwayError, Infeasible
@@ -15,10 +16,10 @@ from control_plane.spec.prices import Pricing
 from control_plane.tuning.result import Setup, SweepResult, TuneResult
 
 
-def publish_tune(result: TuneResult, pricing: Pricing) -> dict[str, object]:
+def publish_tune(result: TuneResult, pricing: Pricing, sla_options: Sequence[str] = ()) -> dict[str, object]:
     document = tune_document(result, pricing)
     _write_json(result.setup, document)
-    write_atomically(result_path(result.setup, ".html"), render(tune_page(result, pricing)))
+    write_atomically(result_path(result.setup, ".html"), render(tune_page(result, pricing, sla_options)))
     return document
 
 

@@ -49,7 +49,10 @@ class Panel:
 
 
 def latency_charts(
-    setup: Setup, live: Sequence[Trial], series: Callable[[Panel], list[Series]]
+    setup: Setup,
+    live: Sequence[Trial],
+    series: Callable[[Panel], list[Series]],
+    band_rps: tuple[float, float] | None = None,
 ) -> list[Chart]:
     drawn = []
     for each in setup.mix.classes:
@@ -67,6 +70,7 @@ def latency_charts(
                 Axis(latency_name(panel.key), is_time=True, most=most_ms),
                 series(panel),
                 limit_ms=limit_ms,
+                band=band_rps,
             )
     return drawn
 

@@ -3,8 +3,9 @@
 import json
 from dataclasses import astuple, replace
 from pathlib import Path
+from typing import Self
 
-from pydantic import BaseModel, TypeAdapter, ValidationError, field_validator
+from pydantic import BaseModel, TypeAdapter, ValidationError, field_validator, model_validator
 
 from control_plane.errors import BadInput
 from control_plane.report.cost import Basis, Term
@@ -14,6 +15,8 @@ SCHEMA = 1
 MAX_RESULT_BYTES = 50_000_000
 # Wide enough for any real rate or length, and narrow enough that no cost overflows.
 _LEAST, _MOST = 1e-12, 1e12
+# A baseline is all but idle if it carries so little of the goodput, and has so few requests open on average.
+_MAX_IDLE_SHARE, _MAX_IDLE_REQUESTS = 0.1, 0.25
 _FIX = "give the .json file beside a report of 'headway tune' or 'headway sweep'"
 
 
@@ -47,6 +50,25 @@ class StoredCost(BaseModel):
 class StoredResult(BaseModel):
     model: str
     cost: StoredCost | None
+    evidence: str | None = None
+    latencies_ms: dict[str, float | None] = {}
+
+    @model_validator(mode="after")
+    def _without_an_idle_baseline(self) -> Self:
+        """Results without `evidence` gave a rate near zero, and not 0, to what cannot meet the SLA."""
+        if self.cost and self.evidence is None and self._baseline_is_idle(self.cost.basis):
+            self.cost.basis = replace(self.cost.basis, unbatched_rps=0.0)
+        return self
+
+    def _baseline_is_idle(self, basis: Basis) -> bool:
+        if not basis.unbatched_rps or basis.unbatched_rps > _MAX_IDLE_SHARE * basis.goodput_rps:
+            return False
+        # The share alone would also catch a model that batching truly speeds up many times.
+        latency, ttft, tpot = (
+            self.latencies_ms.get(f"{key}_p50") or 0 for key in ("latency", "ttft", "tpot")
+        )
+        request_s = (latency + ttft + tpot * (basis.output_tokens or 0)) / 1e3
+        return basis.unbatched_rps * request_s < _MAX_IDLE_REQUESTS
 
 
 def read_results(path: Path) -> list[StoredResult]:

@@ -1,12 +1,15 @@
 """Results for the terminal. Everything is `Text`, so that no name is read as markup."""
 
+from collections.abc import Sequence
+
 from rich.console import Group, RenderableType
 from rich.text import Text
 
 from control_plane.load.statistics import CONFIDENCE
-from control_plane.report import findings
+from control_plane.report import answer, findings, verdict
 from control_plane.report.cost import Estimate
 from control_plane.report.cost_text import cost_line, terminal_table, terms_line
+from control_plane.report.deploy import deploy_commands
 from control_plane.report.documents import result_path
 from control_plane.report.formats import (
     counted,
@@ -20,31 +23,27 @@ from control_plane.report.formats import (
 )
 from control_plane.report.sweep_page import brief_table
 from control_plane.spec.prices import Pricing
-from control_plane.tuning.result import Setup, SweepResult, Trial, TuneResult
+from control_plane.tuning.result import Setup, SweepResult, Trial, TuneResult, VerifyResult
 
 Rows = list[tuple[str, str]]
 
 
-def tune_summary(result: TuneResult, pricing: Pricing) -> Group:
+def tune_summary(result: TuneResult, pricing: Pricing, sla_options: Sequence[str] = ()) -> Group:
     setup, proof = result.setup, result.proof
     rows: Rows = [("targets", str(setup.mix))]
     if proof:
-        headline = f"{rate(proof.rate_rps)} within the SLA '{setup.sla}'"
-        rows += [
+        sureness = f"{result.evidence}; {answer.interval(result.goodput_interval_rps)}"
+        headline = f"{rate(proof.rate_rps)} within the SLA '{setup.sla}' ({sureness})"
+        leading = [*answer.facts(result), *deploy_commands(result, sla_options)]
+        rows = [
+            *((label.lower(), text) for label, text in leading),
+            *rows,
             ("settings", settings(result.settings)),
-            ("goodput", f"{rate(proof.rate_rps)}, passed live"),
-            ("predicted", f"{rate(result.predicted_rps)}, the best of {result.simulations:,} simulations"),
             *_trial_rows(setup, proof),
+            ("without batching", _unbatched(result)),
+            *_cost_rows(findings.tune_cost(result, pricing)),
+            ("config", str(result.config or "not written")),
         ]
-        for label, name in (("previous config", "previous"), ("without batching", findings.NO_BATCHING)):
-            if other := result.comparisons.get(name):
-                carried = (
-                    rate(other.goodput_rps) if other.goodput_rps else "misses even under a very light load"
-                )
-                is_chosen = name == "previous" and other.settings == result.settings
-                rows.append((label, "the same settings" if is_chosen else f"{carried} (simulated only)"))
-        rows += _cost_rows(findings.tune_cost(result, pricing))
-        rows.append(("config", str(result.config or "not written")))
     elif result.error:
         trials = counted(len(result.trials), "live trial")
         headline = f"the tune for the SLA '{setup.sla}' ended early, after {trials}"
@@ -53,6 +52,20 @@ def tune_summary(result: TuneResult, pricing: Pricing) -> Group:
         rows.append(("nearest target", findings.nearest_targets(result)))
     rows.append(("report", str(result_path(setup, ".html"))))
     return _summary(result, headline, proof is not None, rows, findings.tune_warnings(result))
+
+
+def verify_summary(result: VerifyResult) -> Group:
+    rows: Rows = []
+    if not result.error:
+        rows = [
+            ("evidence", verdict.evidence(result)),
+            ("goodput", verdict.goodput(result)),
+            ("limited by", answer.limit(result.limited_by)),
+        ]
+    rows += [("targets", str(result.setup.mix)), ("settings", settings(result.settings))]
+    rows += _trial_rows(result.setup, result.sample) if result.sample else []
+    rows.append(("config", str(result.config or "")))
+    return _summary(result, verdict.verdict(result), verdict.verify_failure(result) is None, rows, [])
 
 
 def sweep_summary(result: SweepResult, pricing: Pricing) -> Group:
@@ -83,7 +96,11 @@ def sweep_summary(result: SweepResult, pricing: Pricing) -> Group:
 
 
 def _summary(
-    result: TuneResult | SweepResult, headline: str, went_well: bool, rows: Rows, warnings: list[str]
+    result: TuneResult | VerifyResult | SweepResult,
+    headline: str,
+    went_well: bool,
+    rows: Rows,
+    warnings: list[str],
 ) -> Group:
     rows = [*rows, ("took", duration(result.seconds * 1e3))]
     lines: list[RenderableType] = [
@@ -119,6 +136,14 @@ def _trial_rows(setup: Setup, trial: Trial) -> Rows:
             if each.name in wanted
         ]
     return [*rows, ("latency", latencies(trial.latencies_ms))]
+
+
+def _unbatched(result: TuneResult) -> str:
+    if not (unbatched := result.comparisons.get(answer.NO_BATCHING)):
+        return ""
+    if unbatched.settings == result.settings:
+        return "the same settings"
+    return f"{answer.carried(answer.goodputs_rps(result)[answer.NO_BATCHING])} (simulated)"
 
 
 def _cost_rows(cost: Estimate | None) -> Rows:

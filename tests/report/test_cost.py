@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 import typer
@@ -124,6 +125,32 @@ def test_a_stored_result_is_priced_again_with_an_edited_list(tmp_path):
     assert (again["batched"]["bill"]["per_month"], again["hosted_dated"]) == (7200, "2025-03-01")
     assert again["hosted"][-1]["bill"]["per_million_requests"] == pytest.approx(20)
     assert "$7,200 a month on 5 replicas" in result.stderr and "llama3:8b [/b]" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("latencies_ms", "goodput_rps", "unbatched_rps", "evidence", "is_quoted"),
+    [
+        ({"ttft_p50": 200, "tpot_p50": 50}, 0.547, 0.0127, None, False),
+        ({"ttft_p50": 200, "tpot_p50": 50}, 0.547, 0.0127, "proven", True),
+        ({"ttft_p50": 200, "tpot_p50": 50}, 0.02, 0.0127, None, True),
+        ({"latency_p50": 90}, 860, 20, None, True),
+    ],
+    ids=["all but idle", "a newer result", "as idle as the goodput", "a true 43-fold gain"],
+)
+def test_no_saving_is_quoted_from_a_stored_baseline_that_was_all_but_idle(
+    tmp_path, latencies_ms, goodput_rps, unbatched_rps, evidence, is_quoted
+):
+    stored = json.loads((Path(__file__).parents[1] / "contract/samples/tune.json").read_text())
+    stored |= {"latencies_ms": latencies_ms} | ({"evidence": evidence} if evidence else {})
+    stored["cost"]["basis"] |= {
+        "goodput_rps": goodput_rps,
+        "unbatched_rps": unbatched_rps,
+        "output_tokens": 24,
+    }
+    (tmp_path / "old.json").write_text(json.dumps(stored))
+    result = run(tmp_path / "old.json", "--json")
+    assert bool(json.loads(result.stdout)["models"][0]["cost"]["unbatched"]) == is_quoted
+    assert ("cannot meet the SLA" in " ".join(result.stderr.split())) != is_quoted
 
 
 def test_the_output_of_tune_is_priced_where_it_met_the_sla(tmp_path):

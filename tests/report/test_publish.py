@@ -1,40 +1,24 @@
 import csv
-import io
-import json
 import math
 import re
-import shutil
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
-from rich.console import Console
 
 from control_plane.errors import HeadwayError, Infeasible
 from control_plane.report.charts import Point, frontier
-from control_plane.report.publish import publish_sweep, publish_tune, tune_failure
-from control_plane.report.terminal import sweep_summary, tune_summary
+from control_plane.report.publish import publish_sweep, tune_failure
 from control_plane.spec.mix import Mix
 from control_plane.spec.prices import PriceList, Pricing
 from control_plane.tuning.result import Candidate, Comparison, LiveTrial, SweepResult, Trial, TuneResult
+from tests.support.reports import publish
 from tests.support.results import infeasible_result, setup, sweep_result, tune_result
 
 MIX = ("chat:30", "documents:70")
 HOSTILE = '</script><img src=x onerror="window.hit=1"><a href="//x.invalid">[/b]%{x}{{7*7}}</a>\x1b\udcff'
 CRASH = HeadwayError("Triton stopped: out of memory")
-
-
-def publish(result, pricing=None):
-    """The document, the page without its scripts, and what the terminal shows."""
-    pricing = pricing or Pricing()
-    is_tune = isinstance(result, TuneResult)
-    document = (publish_tune if is_tune else publish_sweep)(result, pricing)
-    stored = json.loads(Path(document["json"]).read_text(), parse_constant=pytest.fail)
-    assert stored == {"schema": 1, **document}
-    console = Console(file=io.StringIO(), soft_wrap=True, width=120)
-    console.print((tune_summary if is_tune else sweep_summary)(result, pricing))
-    return document, Path(document["report"]).read_text().partition("<script>")[0], console.file.getvalue()
 
 
 def headings(page):
@@ -73,14 +57,16 @@ def hostile(result):
     if isinstance(result, SweepResult):
         return replace(result, points=spoil_all(result.points))
     trials = spoil_all(result.trials)
-    return replace(result, trials=trials, proof=trials[-1].trial, settings=trials[-1].settings)
+    return replace(
+        result, trials=trials, proof=trials[-1].trial, settings=trials[-1].settings, together_with=(HOSTILE,)
+    )
 
 
 def test_a_tune_leads_with_the_answer_and_has_every_section(tmp_path):
     result = tune_result(tmp_path)
     document, page, shown = publish(result)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["chat.v2.html", "chat.v2.json"]
-    assert "<h1>embed carries 200 requests/s within the SLA" in page and "passed live" in page
+    assert "<h1>embed carries 200 requests/s within the SLA" in page
     assert headings(page) == [
         *("Latency against rate", "The frontier of candidates", "Batch sizes", "Where the time goes"),
         *("Predicted against measured", "Against the alternatives", "The config&#39;s diff", "Cost"),
@@ -88,11 +74,11 @@ def test_a_tune_leads_with_the_answer_and_has_every_section(tmp_path):
     ]
     assert '<span class="added">+  preferred_batch_size: 16</span>' in page and "differ in quality" in page
     assert Path(document["report"]).read_text().count("* plotly.js v") == 1
-    assert (document["goodput_rps"], document["attainment"], document["requests"]) == (200, 0.9995, 2000)
+    assert (document["goodput_rps"], document["attainment"], document["requests"]) == (200, 0.9995, 4000)
     assert document["unbatched"] == {"goodput_rps": pytest.approx(160 / 3), "simulated": True}
-    assert [each["passed"] for each in document["trials"]] == [True, False, True]
+    assert [each["passed"] for each in document["trials"]] == [False, False, True, True]
     for words in (
-        "53.3 requests/s (simulated only)",
+        "53.3 requests/s (simulated)",
         "$72.00 a month",
         "profile was reused",
         document["report"],
@@ -108,8 +94,8 @@ def test_a_mix_of_streams_has_a_chart_for_each_class_and_target(tmp_path):
         *("documents: Time to first token, p95", "documents: Time per output token, p95"),
     ]
     assert re.findall(r'"SLA (\w+)"', page) == ["500ms", "100ms", "2s", "500ms"]
-    assert [each["requests"] for each in document["classes"]] == [600, 1400]
-    assert re.search(r"documents +99.92% of 1,400 requests \(SLA: 95%\)", shown)
+    assert [each["requests"] for each in document["classes"]] == [1200, 2800]
+    assert re.search(r"documents +99.92% of 2,800 requests \(SLA: 95%\)", shown)
 
 
 def test_warnings_reach_every_output(tmp_path):
@@ -117,7 +103,8 @@ def test_warnings_reach_every_output(tmp_path):
     proof = replace(result.proof, requests=40, met=40, driver_trouble="the load driver was the bottleneck")
     document, page, shown = publish(replace(result, proof=proof, trials=[LiveTrial({}, proof, {})]))
     for text in (" ".join(document["warnings"]), page, shown):
-        assert "a full proof takes 300 (1.5s at this rate)" in text and "may carry more" in text
+        assert "may carry more" in text and "small sample" not in text
+    assert document["small_sample"]
 
 
 def test_an_infeasible_tune_gives_the_nearest_target(tmp_path):
@@ -154,7 +141,13 @@ def test_odd_numbers_never_show_as_nan(tmp_path, number):
     trials = [LiveTrial({}, odd, times), LiveTrial({}, empty, {})]
     for result in (
         replace(
-            tune, proof=odd, trials=trials, predicted_rps=number, candidates=[Candidate({}, number, number)]
+            tune,
+            proof=odd,
+            trials=trials,
+            candidates=[Candidate({}, number, number)],
+            evidence="estimated",
+            goodput_interval_rps=(number, number),
+            **dict.fromkeys(("predicted_rps", "previous_rps", "last_tuned_rps", "proof_budget_s"), number),
         ),
         replace(
             tune,
@@ -230,31 +223,39 @@ def test_hostile_text_stays_text(tmp_path, make):
     assert "[/b]" in shown and "\x1b" not in shown
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs 'chromium' on PATH: apt-get install chromium")
-def test_a_browser_draws_every_chart_offline_and_runs_no_name(tmp_path):
-    from playwright.sync_api import sync_playwright
-
+def test_a_browser_draws_every_chart_offline_and_runs_no_name(tmp_path, page):
     reports = [
         publish(hostile(make(tmp_path / make.__name__, slas=MIX)))[0]["report"]
         for make in (tune_result, sweep_result)
     ]
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-gpu"])
-        page = browser.new_page()
-        complaints, requests = [], []
-        page.on("console", lambda message: message.type == "error" and complaints.append(message.text))
-        page.on("pageerror", complaints.append)
-        page.on("request", lambda request: requests.append(request.url))
-        for report, charts in zip(reports, (7, 5), strict=True):
-            page.set_viewport_size({"width": 1280, "height": 800})
-            page.goto(Path(report).as_uri())
-            assert page.locator(".plot:has(.trace .point)").count() == page.locator(".plot").count() == charts
-            assert HOSTILE[:-2] in page.inner_text("h1")
-            page.locator(".plot").first.locator(".point").last.hover(force=True)
-            assert "</script><img" in page.locator(".hovertext").text_content()
-            assert page.locator("img, a").count() == 0 and page.evaluate("window.hit") is None
-        page.set_viewport_size({"width": 390, "height": 800})
-        page.reload()
-        assert page.evaluate("document.documentElement.scrollWidth") == 390
+    complaints, requests = [], []
+    page.on("console", lambda message: message.type == "error" and complaints.append(message.text))
+    page.on("pageerror", complaints.append)
+    page.on("request", lambda request: requests.append(request.url))
+    for report, charts in zip(reports, (7, 5), strict=True):
+        page.set_viewport_size({"width": 1280, "height": 800})
+        page.goto(Path(report).as_uri())
+        assert page.locator(".plot:has(.trace .point)").count() == page.locator(".plot").count() == charts
+        assert HOSTILE[:-2] in page.inner_text("h1")
+        page.locator(".plot").first.locator(".point").last.hover(force=True)
+        assert "</script><img" in page.locator(".hovertext").text_content()
+        assert page.locator("img, a").count() == 0 and page.evaluate("window.hit") is None
     assert not complaints
     assert set(requests) == {Path(each).as_uri() for each in reports}
+
+
+@pytest.mark.parametrize("make", [tune_result, sweep_result])
+@pytest.mark.parametrize("spoil", [lambda result: result, hostile], ids=["plain", "hostile"])
+def test_every_cell_is_in_view_on_a_phone_and_says_its_column(tmp_path, page, make, spoil):
+    document, _, _ = publish(spoil(make(tmp_path, streaming=True, slas=MIX)))
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.goto(Path(document["report"]).as_uri())
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    assert page.locator("table").count() >= 5
+    overflowing = "all => all.filter(each => each.scrollWidth > each.clientWidth).map(each => each.innerText)"
+    assert page.locator(".table, td, dd").evaluate_all(overflowing) == []
+    unlabelled = """cells => cells.filter(cell => {
+        const column = cell.closest("table").rows[0].cells[cell.cellIndex].textContent;
+        return cell.dataset.label !== column || getComputedStyle(cell, "::before").content === "none";
+    }).length"""
+    assert page.locator("td").evaluate_all(unlabelled) == 0

@@ -15,6 +15,7 @@ from control_plane.tuning.result import (
     TrafficFacts,
     Trial,
     TuneResult,
+    VerifyResult,
 )
 
 BEFORE = 'name: "m"\nmax_batch_size: 64\ndynamic_batching {\n  max_queue_delay_microseconds: 0\n}\n'
@@ -70,6 +71,11 @@ def trial(where, size, rate_rps):
     )
 
 
+def pooled(one, times):
+    classes = [replace(each, requests=times * each.requests, met=times * each.met) for each in one.classes]
+    return replace(one, requests=times * one.requests, met=times * one.met, classes=classes)
+
+
 def comparison(where, size):
     curve = []
     for step in range(1, 21):
@@ -85,7 +91,7 @@ def tune_result(folder, **kind):
     where = setup(folder, **kind)
     trials = [
         LiveTrial(settings(size), trial(where, size, rate_rps), latencies_ms(where, size, rate_rps))
-        for size, rate_rps in ((16, 150.0), (32, 270.0), (16, 200.0))
+        for size, rate_rps in ((4, 150.0), (32, 270.0), (16, 200.0), (16, 200.0))
     ]
     sizes = {"chosen": 16, "previous": 4, "no batching": 1, "rule of thumb": 8}
     return TuneResult(
@@ -95,19 +101,38 @@ def tune_result(folder, **kind):
         trials=trials,
         notes=["the profile was reused"],
         candidates=[
-            Candidate(
-                settings(size, us), capacity_rps(size) * (0.8 - abs(us - 2000) / 4e5), 14 + size + us / 1e3
-            )
-            for size in (1, 2, 4, 8, 12, 16)
-            for us in (0, 2000, 10_000, 50_000)
+            Candidate(settings(size), comparison(where, size).goodput_rps, 14.0 + size)
+            for size in (4, 8, 12, 16)
         ],
         common_rate_rps=40.0,
-        proof=trials[-1].trial,
+        proof=pooled(trials[-1].trial, 2),
         settings=settings(16),
-        config=folder / "configs/chat.pbtxt",
-        predicted_rps=212.0,
+        config=folder / where.model / "configs/chat.pbtxt",
+        predicted_rps=237.0,
+        evidence="proven",
+        goodput_interval_rps=(200.0, 214.0),
+        previous_rps=comparison(where, 4).goodput_rps,
+        previous_is_live=True,
         comparisons={name: comparison(where, size) for name, size in sizes.items()},
         config_texts={where.model: (BEFORE, AFTER)},
+    )
+
+
+def verify_result(folder, rate_rps=200.0):
+    """It holds up to 226 requests/s."""
+    where = setup(folder)
+    sample = trial(where, 16, rate_rps)
+    return VerifyResult(
+        where,
+        seconds=31.0,
+        rate_rps=rate_rps,
+        holds=sample.passed,
+        evidence="proven",
+        goodput_interval_rps=(210.0, 230.0),
+        sample=sample,
+        trials=[LiveTrial(settings(16), sample, {})],
+        settings=settings(16),
+        config=folder / where.model / "configs/chat.pbtxt",
     )
 
 

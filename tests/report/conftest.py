@@ -1,0 +1,19 @@
+import shutil
+
+import pytest
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("needs 'chromium' on PATH: apt-get install chromium")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu"])
+
+
+@pytest.fixture
+def page(browser):
+    with browser.new_page() as opened:
+        yield opened
