@@ -194,6 +194,20 @@ class Repository:
     def _bls_calls(self, model: str, config_name: str | None) -> BlsCalls:
         return bls_calls(self.root / model, self.config(model, config_name), self.models())
 
+    def members(
+        self, model: str, config_name: str | None = None, config: ModelConfig | None = None
+    ) -> list[str]:
+        """Those that Triton loads with an ensemble, at any depth. `config` stands in for the model's file."""
+
+        def steps(name: str) -> list[str]:
+            try:
+                own = config if name == model and config is not None else self.config(name, config_name)
+            except BadInput:
+                return []
+            return [step.model_name for step in own.ensemble_scheduling.step]
+
+        return in_call_order([model], steps)[:-1]
+
     def load_fault(
         self, model: str, config_name: str | None = None, config: ModelConfig | None = None
     ) -> str | None:
@@ -206,13 +220,9 @@ class Repository:
             has_config = is_tuned or (self.root / name / CONFIG_FILE).exists()
             return self.config(name, config_name) if has_config else None
 
-        def members(name: str) -> list[str]:
-            own = selected(name)
-            return [step.model_name for step in own.ensemble_scheduling.step] if own else []
-
-        # Triton judges a config that does not parse here, since it may know newer fields.
-        with contextlib.suppress(BadInput):
-            for name in in_call_order([model], members):
+        for name in (*self.members(model, config_name, config), model):
+            # Triton judges a config that does not parse here, since it may know newer fields.
+            with contextlib.suppress(BadInput):
                 if (self.root / name).is_dir() and (fault := layout_fault(self.root / name, selected(name))):
                     return fault
         return None

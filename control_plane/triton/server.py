@@ -16,7 +16,7 @@ from tritonclient.utils import InferenceServerException
 
 from control_plane.errors import HeadwayError
 from control_plane.triton import keeper
-from control_plane.triton.configs import ModelConfig
+from control_plane.triton.configs import ModelConfig, copy_of
 from control_plane.triton.connection import LOAD_TIMEOUT_S, LoadFailed, Triton
 from control_plane.triton.host import free_ports
 from control_plane.triton.launch import prepare
@@ -73,6 +73,8 @@ class TritonServer(Triton):
         self._config_name = config_name
         self._stack = ExitStack()
         self._at_once = True
+        # The configs that loaded models were given in place of their files.
+        self._given: dict[str, ModelConfig] = {}
 
     def __enter__(self) -> Self:
         self.start()
@@ -114,9 +116,33 @@ class TritonServer(Triton):
     def stop(self, *, at_once: bool = False) -> None:
         """`at_once` skips the seconds that Triton takes to unload its models."""
         self._at_once = at_once
+        self._given = {}
         self._stack.close()
 
     def load(self, model: str, config: ModelConfig | None = None, timeout_s: float = LOAD_TIMEOUT_S) -> None:
+        """Loading an ensemble puts back the config.pbtxt of each member whose folder has changed since its
+        load, as a new `__pycache__` is enough to do. To give the member its config again prevents that.
+        """
+        given = dict(self._given)
+        for member in self._members(model, config) if given else ():
+            if member in given:
+                self._load(member, given[member], timeout_s)
+        self._load(model, config, timeout_s)
+        if config is None:
+            self._given.pop(model, None)
+        else:
+            self._given[model] = copy_of(config)
+
+    def unload(self, model: str) -> None:
+        self._given.pop(model, None)
+        super().unload(model)
+
+    def _members(self, model: str, config: ModelConfig | None) -> list[str]:
+        return (
+            Repository(self._repository).members(model, self._config_name, config) if self._repository else []
+        )
+
+    def _load(self, model: str, config: ModelConfig | None, timeout_s: float) -> None:
         """With the files and the log at hand, a failure can say more than Triton's answer does."""
         root, failed = self._repository, f"the model '{model}' failed to load"
         if root and (fault := Repository(root).load_fault(model, self._config_name, config)):
