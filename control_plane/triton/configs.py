@@ -46,6 +46,15 @@ def copy_of(config: ModelConfig) -> ModelConfig:
     return copy
 
 
+def uncached(config: ModelConfig) -> ModelConfig:
+    """For measuring: inputs may repeat, and a cache hit would flatter the model."""
+    if not config.response_cache.enable:
+        return config
+    copy = copy_of(config)
+    copy.ClearField("response_cache")
+    return copy
+
+
 def config_text(config: ModelConfig) -> str:
     return text_format.MessageToString(config, as_utf8=True, use_short_repeated_primitives=True)
 
