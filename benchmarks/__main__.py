@@ -1,5 +1,6 @@
-"""Runs every benchmark, or those named: `make bench ARGS="throughput overhead"`."""
+"""Runs every benchmark, or those named: `make bench ARGS="throughput overhead"`. Options are for `tuner`."""
 
+import itertools
 import json
 import os
 import sys
@@ -24,6 +25,7 @@ from benchmarks import (
     throughput,
 )
 from benchmarks.rig import RESULTS
+from benchmarks.tuner import command as tuner
 from control_plane.machine import describe_hardware
 
 BENCHMARKS = {
@@ -55,10 +57,16 @@ BENCHMARKS = {
     "scaling": overhead.scaling,
     "stall": overhead.stall,
     **{name: partial(any_model.compare, name) for name in any_model.CASES},
+    "tuner": tuner.run,
 }
 
 
-def main(names: list[str]) -> None:
+def main(arguments: list[str]) -> None:
+    names = list(itertools.takewhile(lambda each: not each.startswith("-"), arguments))
+    options = arguments[len(names) :]
+    if options and "tuner" not in names:
+        sys.exit(f"only tuner takes options, and they go last: tuner {options[0]}")
+    benchmarks = BENCHMARKS | {"tuner": partial(tuner.run, tuner.read_options(options))}
     if unknown := set(names) - BENCHMARKS.keys():
         sys.exit(f"unknown benchmark {min(unknown)}: use any of {', '.join(BENCHMARKS)}")
     RESULTS.mkdir(exist_ok=True)
@@ -66,7 +74,7 @@ def main(names: list[str]) -> None:
     for name in names or BENCHMARKS:
         print(f"\n== {name}", flush=True)
         started_at, rows = time.monotonic(), []
-        for row in BENCHMARKS[name]():
+        for row in benchmarks[name]():
             rows.append(
                 {
                     key: float(f"{value:.4g}") if isinstance(value, float) else value

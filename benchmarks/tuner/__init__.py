@@ -1,0 +1,1 @@
+"""The tuner against the truth, on models that only sleep."""

@@ -1,0 +1,95 @@
+"""Serves a case, and runs jobs side by side."""
+
+import json
+import multiprocessing
+import resource
+import shutil
+import subprocess
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import psutil
+
+from benchmarks.rig import HEADWAY, Row, Started
+from benchmarks.tuner.models import Case
+from control_plane.files import write_atomically
+from control_plane.machine import dying_with_parent
+from control_plane.triton.history import History
+from control_plane.triton.server import Ports
+
+# A start takes a core for a few seconds, which would disturb the others if many came at once.
+_STAGGER_S = 6
+_START_S = 120
+T = TypeVar("T")
+
+
+def case_options(case: Case, folder: Path) -> list[str]:
+    return [f"--repository={folder / 'repo'}", f"--model={case.name}", f"--sla={folder / 'sla.yaml'}"]
+
+
+@contextmanager
+def served(case: Case, folder: Path) -> Iterator[Started]:
+    """`headway serve` as a user runs it, on a Triton of its own."""
+    ports, log = Ports.free(), folder / "serve.log"
+    shutil.rmtree(folder / "state", ignore_errors=True)
+    command = [HEADWAY, "serve", *case_options(case, folder), f"--state={folder / 'state'}"]
+    command += [f"--http-port={ports.http}", f"--grpc-port={ports.grpc}", f"--metrics-port={ports.metrics}"]
+    # Linux shares the cores out by session, so in its own a server does not wait behind its neighbours.
+    with (
+        log.open("w") as output,
+        subprocess.Popen(
+            dying_with_parent(command), stdout=output, stderr=output, start_new_session=True
+        ) as process,
+    ):
+        try:
+            deadline = time.monotonic() + _START_S
+            while " on http://" not in log.read_text():
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise RuntimeError(f"headway serve did not start: see {log}")
+                time.sleep(0.2)
+            yield Started(ports.address(ports.grpc), psutil.Process(process.pid), ports.address(ports.http))
+        finally:
+            process.terminate()
+
+
+def feedback_changes(folder: Path) -> list[str]:
+    """What the gateway's feedback loop did during the last `served`."""
+    history = History(folder / "state")
+    return [each.summary for each in history.entries if each.kind == "feedback"]
+
+
+def tree_cpu_s(root: psutil.Process) -> float:
+    return sum(sum(each.cpu_times()[:2]) for each in (root, *root.children(recursive=True)))
+
+
+def ended_children_cpu_s() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def side_by_side(jobs: Iterable[Callable[[], T]], at_once: int, stagger_s: float = _STAGGER_S) -> Iterator[T]:
+    """Each job has a process, so that no two drivers share an interpreter. Results come as they end."""
+    waiting, next_start_at = deque(jobs), 0.0
+    running: set[Future[T]] = set()
+    with ProcessPoolExecutor(at_once, multiprocessing.get_context("spawn")) as pool:
+        while waiting or running:
+            if waiting and len(running) < at_once and (not running or time.monotonic() >= next_start_at):
+                running.add(pool.submit(waiting.popleft()))
+                next_start_at = time.monotonic() + stagger_s
+            ended, running = wait(running, timeout=0.5, return_when=FIRST_COMPLETED)
+            for job in ended:
+                yield job.result()
+
+
+def save(path: Path, document: Row) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, json.dumps(document, indent=1) + "\n")
+
+
+def load(path: Path) -> Row | None:
+    return json.loads(path.read_text()) if path.exists() else None
