@@ -4,16 +4,20 @@ PYTHON ?= $(shell for p in python3 python3.12 python3.11; do \
 BIN := .venv/bin
 
 # Users' values reach the recipes through the environment, so the shell never parses them.
-export SLA MODEL BUDGET WORKLOAD
+export SLA MODEL BUDGET WORKLOAD RATE
 
 # With GPU=1, the containers get this machine's GPUs.
 COMPOSE := docker compose --file docker/compose.yaml $(if $(GPU),--file docker/compose.gpu.yaml)
-TUNE = tune --sla "$${SLA:-chat}" $${MODEL:+--model "$$MODEL"} $${BUDGET:+--budget "$$BUDGET"}
+MEASURING = --sla "$${SLA:-chat}" $${MODEL:+--model "$$MODEL"} $${BUDGET:+--budget "$$BUDGET"}
+TUNE = tune $(MEASURING)
 
-.PHONY: tune serve test test-gpu install-gpu lint bench lock docker-build docker-up docker-down docker-tune
+.PHONY: tune verify serve test test-gpu install-gpu lint bench lock docker-build docker-up docker-down docker-tune
 
 tune: .venv/.installed
 	@exec $(BIN)/headway $(TUNE) $${WORKLOAD:+--workload "$$WORKLOAD"} $(ARGS)
+
+verify: .venv/.installed
+	@exec $(BIN)/headway verify $(MEASURING) $${WORKLOAD:+--workload "$$WORKLOAD"} $${RATE:+--rate "$$RATE"} $(ARGS)
 
 serve: .venv/.installed
 	@exec $(BIN)/headway serve $${SLA:+--sla "$$SLA"} $${MODEL:+--model "$$MODEL"} $(ARGS)

@@ -1,4 +1,4 @@
-"""Tune, Sweep and Simulate as a worker does them: by the same functions as the commands."""
+"""Tune, Verify, Sweep and Simulate as a worker does them: by the same functions as the commands."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +7,7 @@ from control_plane.api import results
 from control_plane.api.schema import Message, read_request, write_response
 from control_plane.api.task import Failure, Progress, Result, Task
 from control_plane.errors import BadInput, HeadwayError
+from control_plane.report.documents import verify_document
 from control_plane.report.publish import publish_sweep, publish_tune
 from control_plane.spec.input_data import parse_input_data
 from control_plane.spec.prices import Pricing
@@ -22,15 +23,17 @@ from control_plane.tuning.request import (
     MIN_BUDGET_S,
     Grid,
     TuneRequest,
+    check_rate,
 )
 
 Send = Callable[[Progress | Result], None]
+_VERIFY_BUDGET_S = 300.0
 
 
 def perform(task: Task, send: Send) -> Failure | None:
     request = read_request(task.method, task.request)
     try:
-        {"Tune": _tune, "Sweep": _sweep, "Simulate": _simulate}[task.method](
+        {"Tune": _tune, "Verify": _verify, "Sweep": _sweep, "Simulate": _simulate}[task.method](
             _order(task, request), request, send
         )
     except NoProfile as error:
@@ -39,14 +42,28 @@ def perform(task: Task, send: Send) -> Failure | None:
 
 
 def _tune(order: TuneRequest, request: Message, send: Send) -> None:
-    budget_s = _duration_s("budget", request.budget, DEFAULT_BUDGET_S)
-    if budget_s < MIN_BUDGET_S:
-        raise BadInput(f"budget: give at least {format_duration(MIN_BUDGET_S)}")
+    budget_s = _budget_s(request.budget, DEFAULT_BUDGET_S)
     pricing = _pricing(request.pricing)
     first_error: HeadwayError | None = None
     for result in tune_models(order, budget_s, lambda line: send(Progress(line))):
         fields = results.tune_fields(result, publish_tune(result, pricing))
         send(Result(write_response("Tune", {"result": fields})))
+        first_error = first_error or result.error
+    if first_error:
+        raise first_error
+
+
+def _verify(order: TuneRequest, request: Message, send: Send) -> None:
+    budget_s = _budget_s(request.budget, _VERIFY_BUDGET_S)
+    rate_rps = request.rate_rps if request.HasField("rate_rps") else None
+    if rate_rps is not None:
+        check_rate(rate_rps)
+    from control_plane.tuning.commands.verify import verify_models
+
+    first_error: HeadwayError | None = None
+    for result in verify_models(order, budget_s, rate_rps, lambda line: send(Progress(line))):
+        fields = results.verify_fields(result, verify_document(result))
+        send(Result(write_response("Verify", {"result": fields})))
         first_error = first_error or result.error
     if first_error:
         raise first_error
@@ -111,6 +128,12 @@ def _pricing(written: Message) -> Pricing:
 
 def _given(message: Message) -> dict[str, Any]:
     return {field.name: value for field, value in message.ListFields()}
+
+
+def _budget_s(written: str, default_s: float) -> float:
+    if (budget_s := _duration_s("budget", written, default_s)) < MIN_BUDGET_S:
+        raise BadInput(f"budget: give at least {format_duration(MIN_BUDGET_S)}")
+    return budget_s
 
 
 def _duration_s(field: str, written: str, default_s: float) -> float:

@@ -39,6 +39,16 @@ def tune_fields(result: TuneResult, document: dict[str, Any]) -> Fields:
     }
 
 
+def verify_fields(result: VerifyResult, document: dict[str, Any]) -> Fields:
+    return _shared(result, document) | {
+        "holds": bool(result.holds),
+        "rate_rps": result.rate_rps,
+        **_certainty(result),
+        "settings": _settings(result.settings),
+        "sample": result.sample and _trial(result.sample),
+    }
+
+
 def sweep_fields(result: SweepResult, document: dict[str, Any]) -> Fields:
     return _shared(result, document) | {
         "configs": {model: after for model, (_, after) in result.config_texts.items()},

@@ -59,6 +59,7 @@ class ControlPlane:
             method: kind(functools.partial(self._as_admin, method, answer))
             for method, kind, answer in (
                 ("Tune", stream, self._run_load_test),
+                ("Verify", stream, self._run_load_test),
                 ("Sweep", stream, self._run_load_test),
                 ("Simulate", unary, self._simulate),
                 ("GetStatus", unary, self._get_status),
@@ -180,9 +181,10 @@ class ControlPlane:
             config_name = agreements.name
         if written := getattr(request, "config_name", ""):
             config_name = naming.safe_name("config_name", written)
-        asked = request.models if method == "Tune" else filter(None, [request.model])
+        takes_several = hasattr(request, "models")
+        asked = request.models if takes_several else filter(None, [request.model])
         models = await naming.served_models(asked, agreements, pipeline.catalog)
-        if method != "Tune" and len(models) > 1:
+        if not takes_several and len(models) > 1:
             raise Invalid(f"{method} takes one model: name one of {', '.join(models)}")
         # A job measures one replica, and so gives the goodput of one.
         replicas = pipeline.fleet.reachable()

@@ -18,6 +18,7 @@ from control_plane.cli.simulate import simulate
 from control_plane.cli.status import status as show_status
 from control_plane.cli.sweep import sweep
 from control_plane.cli.tune import tune
+from control_plane.cli.verify import verify
 from control_plane.cli.workload import workload
 from control_plane.errors import HeadwayError
 from control_plane.machine import interrupt_on_sigterm
@@ -27,6 +28,7 @@ app = typer.Typer(
 )
 for command in (
     tune,
+    verify,
     serve,
     replica,
     apply,

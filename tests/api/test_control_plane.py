@@ -113,7 +113,7 @@ def test_the_status_of_a_gateway_that_serves_a_mix(call):
     assert not classes["analytics"].HasField("attainment")
 
 
-@pytest.mark.parametrize("method", ["Tune", "Sweep", "Simulate", "GetStatus"])
+@pytest.mark.parametrize("method", ["Tune", "Verify", "Sweep", "Simulate", "GetStatus"])
 def test_only_the_admin_may_call(call, method):
     assert call.refusal(method, key="")[0] == "UNAUTHENTICATED"
     assert call.refusal(method, key="wrong")[0] == "UNAUTHENTICATED"
@@ -189,7 +189,7 @@ def test_one_job_runs_at_a_time_and_a_cancel_restores_the_config(call, gateway):
     stream = start_endless_sweep(call, gateway.grpc())
     job = call("GetStatus").job
     assert (job.method, job.models, job.stopping) == ("Sweep", ["fixed"], False)
-    assert call.refusal("Tune")[0] == "ABORTED"
+    assert call.refusal("Tune")[0] == call.refusal("Verify")[0] == "ABORTED"
     stream.cancel()
     eventually(lambda: not call("GetStatus").HasField("job"))
     assert live_config(gateway.grpc()) == before
@@ -206,7 +206,7 @@ def test_traffic_stops_a_job_and_keeps_the_next_from_starting(call, gateway):
 
     infer(gateway.grpc())
     assert call("GetStatus").taking_traffic
-    assert call.refusal("Tune")[0] == call.refusal("Sweep")[0] == "FAILED_PRECONDITION"
+    assert {call.refusal(method)[0] for method in ("Tune", "Verify", "Sweep")} == {"FAILED_PRECONDITION"}
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from control_plane.api.schema import SERVICE
 from control_plane.gateway.http_front import http_app
 from control_plane.operations.dashboard import Dashboard
-from control_plane.report.documents import sweep_document, tune_document
+from control_plane.report.documents import sweep_document, tune_document, verify_document
 from control_plane.spec.prices import Pricing
 from control_plane.triton.repository import Repository, bundled_root
 from tests.support import results
@@ -58,6 +58,7 @@ def json_fields():
     simulate = ["--profile=a100-7b", "--sla=chat", "--policy=sarathi", "--requests=50", "--rate=1"]
     documents = {
         "tune": tune_document(results.tune_result(Path()), Pricing()),
+        "verify": verify_document(results.verify_result(Path())),
         "sweep": sweep_document(results.sweep_result(Path()), Pricing(), Path("sweep.csv")),
         "simulate": json.loads(headway("simulate", "--json", *simulate).stdout)["policies"][0],
         "workload": json.loads(headway("workload", "--json", samples / "trace.csv").stdout),
