@@ -88,8 +88,10 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _sequences(document: object) -> list[list[Any]]:
     if not isinstance(document, dict) or not isinstance(document.get("data"), list):
         raise ValueError(f'has no "data" list; write it like {_EXAMPLE}')
-    # A list in the list is one sequence's stream of requests.
-    sequences = [entry if isinstance(entry, list) else [entry] for entry in document["data"] if entry != []]
+    # As perf_analyzer reads it: each list in the list is a sequence, and with none, the whole is one.
+    entries = document["data"]
+    streams = entries if any(isinstance(entry, list) for entry in entries) else [entries]
+    sequences = [entry if isinstance(entry, list) else [entry] for entry in streams if entry != []]
     if not sequences:
         raise ValueError(f'"data" holds no request; write it like {_EXAMPLE}')
     return sequences

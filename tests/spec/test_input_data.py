@@ -6,6 +6,8 @@ from control_plane.errors import BadInput
 from control_plane.spec import input_data
 from control_plane.spec.input_data import GivenTensor, load_input_data, parse_input_data
 
+STEP = {"x": [1]}
+
 
 def read(document):
     text = document if isinstance(document, str) else json.dumps(document)
@@ -37,6 +39,14 @@ def test_each_way_to_write_a_tensor(written, tensor):
 def test_streams_are_joined_in_order_and_validation_data_is_ignored():
     requests = read({"data": [[{"x": [1]}, {"x": [2]}], [{"x": [3]}]], "validation_data": [[{"y": None}]]})
     assert [request["x"].values for request in requests] == [[1], [2], [3]]
+
+
+@pytest.mark.parametrize(
+    ("data", "lengths"),
+    [([[STEP, STEP], [], [STEP]], (2, 1)), ([STEP, STEP, STEP], (3,)), ([STEP, [STEP, STEP]], (1, 2))],
+)
+def test_each_list_of_requests_is_a_sequence(data, lengths):
+    assert parse_input_data(json.dumps({"data": data}).encode(), "inputs.json").sequence_lengths == lengths
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
