@@ -75,6 +75,21 @@ def test_data_that_does_not_fit_is_refused(request_, words):
         from_data(request_)
 
 
+@pytest.mark.parametrize(
+    ("document", "words"),
+    [
+        ({"data": [{"image": [1] * 12, "shape": [3, 2, 2]}]}, "the key 'shape' stands among the inputs"),
+        ({"data": [{"image": [1] * 12, "image_dims": [3, 2, 2]}]}, "the key 'image_dims' stands among"),
+        ({"data": [{"image": [1] * 12}], "shape": [3, 2, 2]}, "the 'shape' beside \"data\" is not read"),
+    ],
+)
+def test_a_shape_in_the_wrong_place_is_named(document, words):
+    data = parse_input_data(json.dumps(document).encode(), "data.json")
+    with pytest.raises(BadInput, match=words) as refusal:
+        TensorMaker("m", CONFIG, Workload(), data)
+    assert '"image": {"content": [...], "shape": [...]}' in str(refusal.value)
+
+
 def test_a_shape_that_does_not_fit_is_refused():
     with pytest.raises(BadInput, match=r"\[4, 2, 2\] does not fit the input 'image'"):
         TensorMaker("m", CONFIG, Workload(shapes={"image": [4, 2, 2]}))
