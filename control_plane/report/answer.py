@@ -60,7 +60,8 @@ def carried(goodput_rps: float) -> str:
 def facts(result: TuneResult) -> list[tuple[str, str]]:
     """What qualifies the goodput, each with its label."""
     if not (proof := result.proof):
-        return []
+        is_lost = result.last_tuned_rps and not result.error
+        return [("Last tune", f"{rate(result.last_tuned_rps)}, which no longer holds")] if is_lost else []
     every = [
         ("Evidence", _evidence(result, proof.requests, proof.passed)),
         ("Changed", _changes(result)),

@@ -50,6 +50,7 @@ def tune_summary(result: TuneResult, pricing: Pricing, sla_options: Sequence[str
     else:
         headline = f"the SLA '{setup.sla}' cannot be met"
         rows.append(("nearest target", findings.nearest_targets(result)))
+        rows += [(label.lower(), text) for label, text in answer.facts(result)]
     rows.append(("report", str(result_path(setup, ".html"))))
     return _summary(result, headline, proof is not None, rows, findings.tune_warnings(result))
 

@@ -58,7 +58,7 @@ def latency_section(result: TuneResult) -> list[Section]:
             *curves,
             Series("did not pass (measured)", charts.RED, "cross", live(passed=False)),
             Series("passed (measured)", charts.GREEN, "dot", live(passed=True)),
-            Series("goodput (measured)", charts.GREEN, "star", pooled),
+            Series("at the goodput (measured)", charts.GREEN, "star", pooled),
         ]
 
     band_rps = result.goodput_interval_rps if proof else None

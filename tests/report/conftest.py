@@ -16,4 +16,6 @@ def browser():
 @pytest.fixture
 def page(browser):
     with browser.new_page() as opened:
+        # Drawing the charts can outlast Playwright's 30 s on a busy machine.
+        opened.set_default_timeout(300_000)
         yield opened

@@ -18,7 +18,7 @@ from control_plane.report.verdict import verify_failure
 from control_plane.spec.units import parse_duration_s
 from tests.support.foreign import add_fixed_cost
 from tests.support.reports import printed, publish
-from tests.support.results import settings, tune_result, verify_result
+from tests.support.results import infeasible_result, settings, tune_result, verify_result
 from tests.support.usage import parse_command
 
 
@@ -79,6 +79,17 @@ def test_both_lead_with_what_qualifies_the_goodput(tmp_path, changes, words, abs
 def test_a_config_that_nothing_beat_is_kept(tmp_path):
     for text in leads(with_comparison(tune_result(tmp_path), "previous", settings=settings(16))):
         assert "the config in force was kept" in text and "Gain" not in text and "133 " not in text
+
+
+def test_an_sla_that_the_last_tune_met_is_said_to_be_lost(tmp_path):
+    for text in leads(replace(infeasible_result(tmp_path), last_tuned_rps=190.0)):
+        assert "190 requests/s, which no longer holds" in text
+
+
+@pytest.mark.parametrize(("evidence", "tag"), [("proven", "measured"), ("estimated", "estimated")])
+def test_a_gain_is_no_surer_than_the_goodput(tmp_path, evidence, tag):
+    header, _ = leads(replace(tune_result(tmp_path), evidence=evidence))
+    assert re.search(r'Gain\s*<span class="tag (\w+)', header)[1] == tag
 
 
 def test_nothing_is_quoted_from_a_baseline_that_cannot_meet_the_sla(tmp_path):
