@@ -33,11 +33,11 @@ def case_options(case: Case, folder: Path) -> list[str]:
 
 
 @contextmanager
-def served(case: Case, folder: Path) -> Iterator[Started]:
+def served(case: Case, folder: Path, *options: str) -> Iterator[Started]:
     """`headway serve` as a user runs it, on a Triton of its own."""
     ports, log = Ports.free(), folder / "serve.log"
     shutil.rmtree(folder / "state", ignore_errors=True)
-    command = [HEADWAY, "serve", *case_options(case, folder), f"--state={folder / 'state'}"]
+    command = [HEADWAY, "serve", *case_options(case, folder), f"--state={folder / 'state'}", *options]
     command += [f"--http-port={ports.http}", f"--grpc-port={ports.grpc}", f"--metrics-port={ports.metrics}"]
     # Linux shares the cores out by session, so in its own a server does not wait behind its neighbours.
     with (

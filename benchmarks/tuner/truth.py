@@ -15,7 +15,7 @@ from benchmarks.rig import Row, Started
 from benchmarks.tuner import ideal
 from benchmarks.tuner.fit import Block, blocks_of, crossing_rps, interval_rps
 from benchmarks.tuner.models import Batcher, Case, Config, lay_out, write_as_tuned
-from benchmarks.tuner.running import feedback_changes, load, save, served, tree_cpu_s
+from benchmarks.tuner.running import load, save, served, tree_cpu_s
 from benchmarks.tuner.traffic import Arrivals, draw, encoded_request
 from control_plane.load.calls import Message, call_for
 from control_plane.load.driver import Run, Server, open_loop
@@ -59,7 +59,8 @@ def measure(case: Case, output: Path, kind: str, minutes: int) -> None:
     lay_out(case, folder)
     if kind == "best":
         write_as_tuned(case, config, folder)
-    with served(case, folder) as server:
+    # The loop would answer a run that is past the goodput by changing the config for the runs after it.
+    with served(case, folder, "--no-feedback") as server:
         warm_rps = document["ideal_rps"] / 2
         _send(case, server, draw(case, round(_WARM_S * warm_rps), warm_rps, random))
         while not is_complete(document, minutes):
@@ -69,9 +70,7 @@ def measure(case: Case, output: Path, kind: str, minutes: int) -> None:
             centre_rps = crossing_rps(_blocks(rounds), steepness) if rounds else document["ideal_rps"]
             rate_rps = centre_rps * _MISS_MULTIPLES[place] ** (1 / steepness)
             arrivals = draw(case, round(_RUN_S * rate_rps), rate_rps, random)
-            changes_before = len(feedback_changes(folder))
             run = _observe(case, server, arrivals)
-            run["feedback_changes"] = feedback_changes(folder)[changes_before:]
             runs.append(run | {"ideally_missed": ideal.misses(case, config, arrivals)})
             save(_path(case, output, kind), document)
 
@@ -89,7 +88,7 @@ def figures(case: Case, output: Path, kind: str) -> Row | None:
         # Apart from `ideal_rps` by the arrivals' luck, and from the live figure by all that is not ideal.
         "ideal_on_these_arrivals_rps": crossing_rps(_blocks(runs, "ideally_missed")),
         **{key: sum(each[key] for each in runs) for key in ("requests", "failed")},
-        **{key: sum(len(each[key]) for each in runs) for key in ("missed", "feedback_changes")},
+        "misses": sum(len(each["missed"]) for each in runs),
         "send_lag_p99_ms": max(each["send_lag_p99_ms"] for each in runs),
         "cores": median(each["cores"] for each in runs),
     }
