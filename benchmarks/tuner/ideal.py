@@ -1,6 +1,7 @@
-"""An ideal queue: the gateway's own gate, before batchers whose costs are exactly the stated ones.
+"""An ideal queue: a limit on what is in flight, before batchers whose costs are exactly the stated ones.
 
-It picks the config and the rates that are then run live, and shows whether a live run was disturbed.
+It only picks the config and the first rates that are then run live. It shares no code with the gateway or
+the tuner's simulator, and is somewhat hopeful: the gateway's refusals go by a forecast that it must learn.
 """
 
 import heapq
@@ -10,22 +11,26 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
 from benchmarks.tuner.models import ATTAINMENT, Batcher, Case, Config, Cost
 from benchmarks.tuner.traffic import Arrivals, draw
-from control_plane.scheduling.gate import Capacity, Gate, QueueLimits, batcher_in_flight
-from control_plane.scheduling.tickets import Stage, Ticket
 
 # Rough allowances for a call between two processes, and for the gateway's handling of one answer.
 _HOP_S, _ANSWER_S = 0.0005, 0.0002
 _ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48, 64, 96)
-_DELAY_SHARES = (0, 0.02, 0.05, 0.1, 0.2)
 _IN_FLIGHT_BATCHES = (1.25, 1.5, 1.75, 2.5, 3, 4, 8)
 # A tenth fewer misses is worth about 1% of goodput. Less than that may be the sample's luck.
 _WORTHWHILE = 0.9
 _SEARCH_REQUESTS, _FIGURE_REQUESTS = (3000, 20_000), 100_000
+
+
+class _Request(NamedTuple):
+    place: int
+    arrived_at: float
+    length: int
 
 
 @dataclass
@@ -34,7 +39,14 @@ class _Stage:
     batcher: Batcher
     idle_instances: int
     devices_free_at: list[float]
-    waiting: deque[tuple[float, Ticket]] = field(default_factory=deque)
+    waiting: deque[tuple[float, _Request]] = field(default_factory=deque)
+
+    def clearing_s(self, rows: int, length: float) -> float:
+        """How long so many rows take, in batches that are as full as they can be."""
+        full = self.batcher.most_rows
+        batches, rest = divmod(math.ceil(rows / min(self.batcher.instances, self.cost.devices)), full)
+        rest_s = self.cost.seconds(rest, rest * length) if rest else 0.0
+        return batches * self.cost.seconds(full, full * length) + rest_s
 
 
 class _Queue:
@@ -44,20 +56,18 @@ class _Queue:
             _Stage(cost, batcher, batcher.instances, [0.0] * cost.devices)
             for cost, batcher in zip(case.costs, config.batchers, strict=True)
         ]
-        parallel = _parallel_rows(config)
-        limit = config.in_flight or batcher_in_flight(parallel) * len(config.batchers)
-        self._gate = Gate(Capacity(limit, min(parallel, limit)), QueueLimits(10**6, 10**9, shared=False))
+        # The gateway's default: on each instance, one batch runs while the next waits.
+        self._limit = config.in_flight or 2 * _parallel_rows(config) * len(config.batchers)
+        self._held: deque[_Request] = deque()
+        self._open = self._open_tokens = 0  # held or in flight
         self._events: list[tuple[float, int, Callable[..., None], tuple[object, ...]]] = []
         self._order = itertools.count()
-        self._open: dict[Ticket, tuple[int, int]] = {}  # its index and length
         self._missed: list[int] = []
 
     def run(self, arrivals: Arrivals, most_misses: float) -> list[int]:
-        for index, (at_s, length) in enumerate(
-            zip(arrivals.at_s.tolist(), arrivals.lengths.tolist(), strict=True)
-        ):
-            self._advance(at_s)
-            self._arrive(at_s, index, length)
+        for request in map(_Request, itertools.count(), arrivals.at_s.tolist(), arrivals.lengths.tolist()):
+            self._advance(request.arrived_at)
+            self._arrive(request)
             if len(self._missed) > most_misses:
                 break
         self._advance(math.inf)
@@ -71,59 +81,51 @@ class _Queue:
             now, _, action, arguments = heapq.heappop(self._events)
             action(now, *arguments)
 
-    def _arrive(self, now: float, index: int, length: int) -> None:
-        ticket = Ticket("", 1, 1, now, 1, first_output_target_s=self._target_s)
-        if self._gate.offer(ticket):
-            self._missed.append(index)
+    def _arrive(self, request: _Request) -> None:
+        rows, tokens = self._open + 1, self._open_tokens + request.length
+        if self._open and max(each.clearing_s(rows, tokens / rows) for each in self._stages) > self._target_s:
+            self._missed.append(request.place)
             return
-        self._open[ticket] = index, length
-        self._dispatch(now)
-        if ticket.stage is Stage.QUEUED and (lost_at := self._gate.lost_at(ticket)) < math.inf:
-            self._later(lost_at, self._give_up, ticket)
-
-    def _give_up(self, now: float, ticket: Ticket) -> None:
-        if ticket.stage is Stage.QUEUED:
-            self._gate.end(ticket, now)
-            self._missed.append(self._open.pop(ticket)[0])
+        self._open, self._open_tokens = rows, tokens
+        self._held.append(request)
+        self._dispatch(request.arrived_at)
 
     def _dispatch(self, now: float) -> None:
-        if self._gate.queued:
-            for ticket in self._gate.dispatch(now):
-                self._later(now + _HOP_S, self._enter, 0, ticket)
+        while self._held and self._open - len(self._held) < self._limit:
+            self._later(now + _HOP_S, self._enter, 0, self._held.popleft())
 
-    def _enter(self, now: float, position: int, ticket: Ticket) -> None:
+    def _enter(self, now: float, position: int, request: _Request) -> None:
         stage = self._stages[position]
-        stage.waiting.append((due_at := now + stage.batcher.delay_ms / 1000, ticket))
+        stage.waiting.append((due_at := now + stage.batcher.delay_ms / 1000, request))
         if due_at > now:
             self._later(due_at, self._start, position)
         self._start(now, position)
 
     def _start(self, now: float, position: int) -> None:
         stage = self._stages[position]
-        full = stage.batcher.rows if stage.batcher.batches else 1
-        waiting = stage.waiting
+        full, waiting = stage.batcher.most_rows, stage.waiting
         while stage.idle_instances and waiting and (len(waiting) >= full or waiting[0][0] <= now):
             batch = [waiting.popleft()[1] for _ in range(min(full, len(waiting)))]
-            cost_s = stage.cost.seconds(len(batch), sum(self._open[each][1] for each in batch))
+            cost_s = stage.cost.seconds(len(batch), sum(each.length for each in batch))
             ends_at = max(now + _HOP_S, heapq.heappop(stage.devices_free_at)) + cost_s
             heapq.heappush(stage.devices_free_at, ends_at)
             stage.idle_instances -= 1
             self._later(ends_at, self._finish, position, batch)
 
-    def _finish(self, now: float, position: int, batch: list[Ticket]) -> None:
+    def _finish(self, now: float, position: int, batch: list[_Request]) -> None:
         self._stages[position].idle_instances += 1
         self._start(now, position)
-        for place, ticket in enumerate(batch):
+        for place, request in enumerate(batch):
             if position + 1 < len(self._stages):
-                self._enter(now, position + 1, ticket)
+                self._enter(now, position + 1, request)
             else:
-                self._later(now + _HOP_S + place * _ANSWER_S, self._answer, ticket)
+                self._later(now + _HOP_S + place * _ANSWER_S, self._answer, request)
 
-    def _answer(self, now: float, ticket: Ticket) -> None:
-        index, _ = self._open.pop(ticket)
-        if now + 2 * _HOP_S - ticket.arrived_at > self._target_s:
-            self._missed.append(index)
-        self._gate.end(ticket, now, succeeded=True)
+    def _answer(self, now: float, request: _Request) -> None:
+        if now + 2 * _HOP_S - request.arrived_at > self._target_s:
+            self._missed.append(request.place)
+        self._open -= 1
+        self._open_tokens -= request.length
         self._dispatch(now)
 
 
@@ -180,12 +182,12 @@ def _improved(case: Case, best: Config, requests: int) -> Config | None:
 
 
 def _neighbours(case: Case, config: Config) -> Iterator[Config]:
+    """None has a queue delay. An ideal batcher gains little by one, and Triton's loses much."""
     for index, (cost, batcher) in enumerate(zip(case.costs, config.batchers, strict=True)):
         sizes = [rows for rows in _ROWS if rows <= cost.most_rows and cost.seconds(rows, 0) < case.target_s]
         changes = [
             *(replace(batcher, instances=count) for count in range(1, cost.devices + 2)),
             *(replace(batcher, rows=rows) for rows in sizes),
-            *(replace(batcher, delay_ms=share * case.target_ms) for share in _DELAY_SHARES),
         ]
         for changed in changes:
             batchers = (*config.batchers[:index], changed, *config.batchers[index + 1 :])
@@ -195,7 +197,7 @@ def _neighbours(case: Case, config: Config) -> Iterator[Config]:
 
 
 def _parallel_rows(config: Config) -> int:
-    return max(each.instances * (each.rows if each.batches else 1) for each in config.batchers)
+    return max(each.instances * each.most_rows for each in config.batchers)
 
 
 def _sample(case: Case, requests: int) -> Arrivals:

@@ -45,6 +45,11 @@ class Batcher:
     instances: int = 1
     batches: bool = True
 
+    @property
+    def most_rows(self) -> int:
+        """In a batch of requests that have one each."""
+        return self.rows if self.batches else 1
+
 
 @dataclass(frozen=True)
 class Config:
