@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import transformers
 
 from control_plane.engine.manifest import ONNX_FILE
 from control_plane.engine.runner import DecoderRunner, Feed
@@ -14,9 +15,15 @@ from control_plane.engine.session import has_cuda, open_session
 from control_plane.gpus import affordable_gpu_bytes, gpus
 from control_plane.triton.configs import read_config
 from control_plane.triton.plans import PlanRecord, tensorrt_version
-from control_plane.triton.repository import Repository
+from control_plane.triton.repository import Repository, lay_out_bundled
 from tests.support.audio import audio_file, tone
-from tests.support.checkpoints import export_here, reference_embeddings, reference_logits, reference_scores
+from tests.support.checkpoints import (
+    export_here,
+    reference_embeddings,
+    reference_logits,
+    reference_scores,
+    save_llama,
+)
 from tests.support.clients import generate, generate_together, greedy, tensor
 from tests.support.commands import headway
 from tests.support.gateway import serving
@@ -64,8 +71,21 @@ def assert_encoders_answer_rightly(gateway, tiny_bert, tiny_reranker, tiny_resne
     )
 
 
-def test_every_kind_of_step_matches_the_cpu_with_the_kv_pool_on_the_gpu(half):
-    path, shape = half.weights_folder("chat") / ONNX_FILE, half.manifest("chat").decoder
+@pytest.mark.parametrize(
+    ("architecture", "settings"),
+    [
+        (transformers.LlamaForCausalLM, {}),
+        (transformers.MistralForCausalLM, {"sliding_window": 24, "head_dim": 64}),
+        (transformers.Qwen3ForCausalLM, {"head_dim": 128}),
+    ],
+    ids=["llama", "mistral with a window", "qwen3"],
+)
+def test_every_kind_of_step_matches_the_cpu_with_the_kv_pool_on_the_gpu(architecture, settings, tmp_path):
+    lay_out_bundled(tmp_path / "models")
+    repository = Repository(tmp_path / "models")
+    checkpoint = save_llama(tmp_path / "checkpoint", architecture=architecture, **settings)
+    export_here(repository, "chat", checkpoint, "fp16")
+    path, shape = repository.weights_folder("chat") / ONNX_FILE, repository.manifest("chat").decoder
     runners = [DecoderRunner(open_session(path, gpu=each), shape, 4, 128, each) for each in (None, 0)]
     tokens, done = np.random.default_rng(0).integers(shape.vocabulary, size=(4, 100)).tolist(), [0] * 4
 
@@ -81,9 +101,13 @@ def test_every_kind_of_step_matches_the_cpu_with_the_kv_pool_on_the_gpu(half):
         *[([0, 1, 2, 3], [])] * 3,
         ([1], []),
     ]:
+        cached = {row: runners[1].cache_of(row)[:, :, 0:count] for row, count in enumerate(done) if count}
         feeds = [feed(row, 1) for row in decodes], [feed(*chunk) for chunk in chunks]
         on_cpu, on_gpu = (runner.run(*feeds) for runner in runners)
         np.testing.assert_allclose(on_gpu, on_cpu, atol=0.03 * np.abs(on_cpu).max(initial=0))
+        # An idle lane, and a gap among the decodes, point at slots that others hold.
+        for row, values in cached.items():
+            assert np.array_equal(runners[1].cache_of(row)[:, :, 0 : values.shape[2]], values)
     block = np.s_[:, :, 16:32]
     on_cpu, on_gpu = (runner.cache_of(3)[block] for runner in runners)
     np.testing.assert_allclose(on_gpu, on_cpu, atol=0.03 * np.abs(on_cpu).max())
