@@ -154,7 +154,8 @@ def _draw(subject: LiveModel, rate_rps: float, seconds: float, arrivals: str = "
 
 
 def _try(subject: LiveModel, schedule: Schedule, *, stop_early: bool = True) -> Trial:
-    return subject.try_rate(schedule, schedule.duration_s + 30, stop_early=stop_early)[0]
+    allowed = [subject.mix.classes[0].targets.allowed_misses(len(schedule))] * stop_early
+    return subject.try_rate(schedule, lambda: schedule.duration_s + 30, allowed)[0]
 
 
 def _kept(case: Case, tool: str, rate_rps: float) -> float:

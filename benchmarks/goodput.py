@@ -48,7 +48,8 @@ class _Load:
     def trial(self, url: str, schedule: Schedule, *, stop_early: bool = True) -> tuple[Trial, Run]:
         calls, mix = self._maker.calls(schedule, self._random), Mix.single(self._traffic.targets)
         limit_s = schedule.duration_s + 60
-        return run_trial(Server(url), schedule, calls, mix, limit_s, streaming=True, stop_early=stop_early)
+        allowed = [mix.classes[0].targets.allowed_misses(len(schedule))] * stop_early
+        return run_trial(Server(url), schedule, calls, mix, limit_s, streaming=True, max_misses=allowed)
 
     def strain(self, url: str, schedule: Schedule) -> float:
         run = self.trial(url, schedule, stop_early=False)[1]

@@ -51,7 +51,7 @@ def simulator_speed() -> Iterator[Row]:
     for policy, laps in (*((each, 1) for each in POLICIES), ("headway", 10)):
         schedule = PolicyComparison.of(twin, workload, mix, {}, laps * len(workload.replay), 0).schedule
         started_at = time.perf_counter()
-        twin.simulate(twin.base.changed({"policy": policy}), schedule.at_rate(5), mix)
+        twin.simulate_engine(twin.base.changed({"policy": policy}), schedule.at_rate(5), mix)
         yield {"policy": policy, "requests": len(schedule), "seconds": time.perf_counter() - started_at}
 
 
@@ -63,7 +63,7 @@ def _rehearsed(subject):
     twin = subject.profile(_PROFILING)
     subject.activate(twin.base, _PROFILING)
     rate_rps = twin.capacity_rps(twin.base, subject.draw(200), subject.mix) / 2
-    twin.record(subject.rehearse(subject.draw(round(20 * rate_rps), rate_rps), _PROFILING))
+    twin.record(subject.try_rate(subject.draw(round(20 * rate_rps), rate_rps), lambda: 60)[1])
     return twin
 
 
@@ -77,7 +77,7 @@ def live() -> Iterator[Row]:
         schedule = comparison.schedule.middle(round(rate_rps * LIVE_S)).at_rate(rate_rps)
         for policy, (settings, goodput_rps) in best.items():
             subject.activate(settings, _PROFILING)
-            trial, _ = subject.try_rate(schedule, LIVE_S + 30, stop_early=False)
+            trial, _ = subject.try_rate(schedule, lambda: LIVE_S + 30)
             yield {
                 "policy": policy,
                 "simulated_goodput_rps": goodput_rps,
@@ -105,11 +105,11 @@ def accuracy() -> Iterator[Row]:
             .goodput_rps
         )
         schedule = subject.draw(round(rate_rps * ACCURACY_S), rate_rps)
-        before = twin.simulate(twin.base, schedule, subject.mix).percentiles_ms(streaming=True)
-        trial, run = subject.try_rate(schedule, ACCURACY_S + 30, stop_early=False)
+        before = twin.simulate_engine(twin.base, schedule, subject.mix).percentiles_ms(streaming=True)
+        trial, run = subject.try_rate(schedule, lambda: ACCURACY_S + 30)
         twin.steps.clear()
         twin.record(run)
-        after = twin.simulate(twin.base, schedule, subject.mix).percentiles_ms(streaming=True)
+        after = twin.simulate_engine(twin.base, schedule, subject.mix).percentiles_ms(streaming=True)
     for key in ("ttft_p50", "ttft_p95", "tpot_p50", "tpot_p95"):
         live_ms = trial.latencies_ms[key]
         yield {

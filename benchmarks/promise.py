@@ -59,7 +59,6 @@ def promise(model: str) -> Iterator[Row]:
                 Mix.single(traffic.targets),
                 schedule.duration_s + 60,
                 streaming=model == "chat",
-                stop_early=False,
             )
             yield {
                 "model": model,

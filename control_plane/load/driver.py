@@ -21,6 +21,7 @@ CONNECT_TIMEOUT_S = 10
 # Past this, the server is hopelessly behind, and more requests would only use up memory.
 MAX_IN_FLIGHT = 10_000
 _WATCH_S = 1.0
+_RAMP_TICK_S = 0.005
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Run:
     driver_cpu_s: float
     cut_short: bool
     went_silent: bool = False
+    ended_at: float = 0.0  # on the clock of its outcomes
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,47 @@ async def closed_loop(
         return await sender.run(all_callers(sender), limit_s, 0)
 
 
+async def ramp(
+    server: Server,
+    calls: Iterable[Call],
+    fewest: int,
+    most: int,
+    *,
+    send_s: float,
+    longest_wait_s: float,
+    limit_s: float,
+) -> tuple[Run, int]:
+    """A closed loop whose callers multiply evenly over `send_s`, until one waits too long. Says how many."""
+    remaining = (call for call in calls if call is not no_request)
+    is_over, callers = asyncio.Event(), 0
+
+    async def caller(sender: _Sender) -> None:
+        for call in remaining:
+            outcome = await asyncio.shield(sender.start(call, time.perf_counter()))
+            now = time.perf_counter()
+            if (
+                outcome.error
+                or now - outcome.scheduled_at > longest_wait_s
+                or now - sender.started_at > send_s
+            ):
+                is_over.set()
+            if is_over.is_set():
+                return
+
+    async def all_callers(sender: _Sender) -> None:
+        nonlocal callers
+        async with asyncio.TaskGroup() as group:
+            while not is_over.is_set() and callers < max(fewest, most):
+                grown = fewest * max(most / fewest, 1) ** ((time.perf_counter() - sender.started_at) / send_s)
+                for _ in range(callers, callers := min(round(grown), max(fewest, most))):
+                    group.create_task(caller(sender))
+                await asyncio.sleep(_RAMP_TICK_S)
+
+    async with _connected(server.address) as channel:
+        sender = _Sender(server, channel, lambda _: False)
+        return await sender.run(all_callers(sender), limit_s, 0), callers
+
+
 class _Sender:
     def __init__(self, server: Server, channel: Connection, should_stop: Callable[[Outcome], bool]) -> None:
         self.outcomes: list[Outcome] = []
@@ -121,6 +164,7 @@ class _Sender:
                 time.process_time() - cpu_at_start_s,
                 cut_short=bool(self.open) or len(self.outcomes) < planned,
                 went_silent=silence.done(),
+                ended_at=time.perf_counter(),
             )
         finally:
             await _cancel(watched)

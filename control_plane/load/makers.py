@@ -34,6 +34,9 @@ class RequestMaker(ABC):
     def call(self, message: Message, metadata: Metadata, class_index: int) -> Call:
         return call_for(message, metadata, class_index)
 
+    def sizes_mix_in(self, member: str) -> bool:
+        return self.sizes_mix
+
     def try_other_values(self) -> bool:
         """For after a refusal. False when there are no others to try."""
         return False

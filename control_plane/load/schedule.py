@@ -71,6 +71,9 @@ class Schedule:
         """What the mean rate gives, or longer if the last arrival is later."""
         return float(self.at_s[-1:].max(initial=len(self) / self.rate_rps))
 
+    def first(self, count: int) -> "Schedule":
+        return self._rows(slice(count))
+
     def middle(self, count: int) -> "Schedule":
         """At most this many consecutive requests, at the same mean rate."""
         if count >= len(self):
@@ -78,9 +81,12 @@ class Schedule:
         first = (len(self) - count) // 2
         rows, span_s = slice(first, first + count), self.at_s[first + count] - self.at_s[first]
         at_s = (self.at_s[rows] - self.at_s[first]) * (count / self.rate_rps / (span_s or 1))
+        return replace(self._rows(rows), at_s=at_s)
+
+    def _rows(self, rows: slice) -> "Schedule":
         return replace(
             self,
-            at_s=at_s,
+            at_s=self.at_s[rows],
             prompt_tokens=self.prompt_tokens[rows],
             output_tokens=self.output_tokens[rows],
             classes=self.classes[rows],

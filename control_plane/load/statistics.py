@@ -82,7 +82,8 @@ class Timings:
         return quantile(self.strain(targets), targets.attainment or 0.5)
 
     def whole_s(self, output_tokens: NDArray[np.int64]) -> NDArray[np.float64]:
-        return np.asarray(self.first_output_s + self.tpot_s * np.maximum(output_tokens - 1, 0))
+        gaps = output_tokens - 1
+        return np.asarray(self.first_output_s + np.where(gaps > 0, self.tpot_s, 0) * gaps)
 
     def misses(self, targets: Targets) -> int:
         return int((self.strain(targets) > 1).sum())

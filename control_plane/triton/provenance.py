@@ -44,6 +44,9 @@ def without_provenance(config: ModelConfig) -> ModelConfig:
         "tuned_sla",
         "tuned_goodput_rps",
         "tuned_requests",
+        "tuned_evidence",
+        "tuned_workload",
+        "tuned_together_with",
         *LENGTH_PARAMETERS,
         APPLIED_PARAMETER,
     ):

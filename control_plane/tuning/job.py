@@ -73,8 +73,7 @@ class Job:
         return self.request.agreements.checked_mix(self.model, streaming=streaming)
 
 
-def plan_jobs(request: TuneRequest, progress: Callable[[str], None]) -> list[Job]:
-    """Also exports what is missing."""
+def choose_jobs(request: TuneRequest) -> list[Job]:
     configs = _running_models(request.triton) if request.triton else _repository_models(request)
     where = (
         f"the Triton at {request.triton}"
@@ -93,7 +92,7 @@ def plan_jobs(request: TuneRequest, progress: Callable[[str], None]) -> list[Job
                 f"the SLA '{sla.name}': per_model: {where} has no model {brief(min(unknown))}: {fix}"
             )
     jobs, complaint = [], None
-    for model in named or _default_models(configs, where):
+    for model in named or _default_models(configs, where, None if request.triton else request.repository):
         job, config = Job(request, model), configs[model]
         try:
             # Whether any other model streams is known only once Triton has completed its config.
@@ -105,8 +104,6 @@ def plan_jobs(request: TuneRequest, progress: Callable[[str], None]) -> list[Job
     # Of the default models, those that the SLA does not speak of are simply left out.
     if complaint and (named or not jobs):
         raise complaint
-    if not request.triton:
-        _make_ready(request, jobs, progress)
     return jobs
 
 
@@ -126,13 +123,16 @@ def _running_models(address: str) -> dict[str, ModelConfig | None]:
         return {name: triton.config(name) if ready else None for name, ready in triton.models().items()}
 
 
-def _default_models(configs: dict[str, ModelConfig | None], where: object) -> list[str]:
+def _default_models(
+    configs: dict[str, ModelConfig | None], where: object, repository: Repository | None
+) -> list[str]:
     """The bundled ones; else the only model that no other calls."""
     if bundled := [model for model in DEFAULT_MODELS if model in configs]:
         return bundled
     known = [config for config in configs.values() if config]
     called = {step.model_name for config in known for step in config.ensemble_scheduling.step}
     called |= {parameter(config, "encoder") for config in known}
+    called |= {callee for model in configs for callee in repository.callees(model)} if repository else set()
     outermost = [model for model in configs if model not in called]
     if len(outermost) != 1:
         choice = f"name one with --model: {', '.join(outermost[:20])}" if outermost else "check --repository"
@@ -140,12 +140,15 @@ def _default_models(configs: dict[str, ModelConfig | None], where: object) -> li
     return outermost
 
 
-def _make_ready(request: TuneRequest, jobs: list[Job], progress: Callable[[str], None]) -> None:
-    repository = request.repository
-    assert repository
+def make_ready(jobs: list[Job], progress: Callable[[str], None]) -> None:
+    """Exports and builds what is missing, for a server that Headway starts."""
+    request, repository = jobs[0].request, jobs[0].request.repository
+    if request.triton or not repository:
+        return
     require_startable(request.triton_binary)
-    export_missing(repository, [repository.owner(job.model) for job in jobs], progress)
-    refresh_plans(repository, repository.with_dependencies([job.model for job in jobs]), progress)
+    needed = repository.readable(repository.with_dependencies([job.model for job in jobs]), lambda _: None)
+    export_missing(repository, map(repository.owner, needed), progress)
+    refresh_plans(repository, needed, progress)
     # Now, so that the last model's limit does not end a long tune.
     for job in jobs:
         engine = engine_of(repository.config(job.model))

@@ -1,5 +1,6 @@
 """What a user asks to have tuned, verified, swept or simulated, by the command or over gRPC."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +11,7 @@ from control_plane.spec.mix import Agreements
 from control_plane.spec.workload import Workload
 from control_plane.triton.repository import Repository
 
-DEFAULT_BUDGET_S = 360.0
+DEFAULT_BUDGET_S = 240.0
 MIN_BUDGET_S = 10.0
 DEFAULT_DURATION_S = 30.0
 DEFAULT_LOAD_TIMEOUT_S = 120.0
@@ -46,6 +47,13 @@ class TuneRequest:
     @property
     def name(self) -> str:
         return self.config_name or self.agreements.name
+
+
+def check_budget(budget_s: float) -> None:
+    if not MIN_BUDGET_S <= budget_s < math.inf:
+        raise BadInput(
+            f"--budget: it is too short to load and measure a model: give {MIN_BUDGET_S:g}s or more"
+        )
 
 
 def check_rate(rate_rps: float) -> None:

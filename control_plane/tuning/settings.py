@@ -1,6 +1,7 @@
 """What all kinds of settings share: users see and change them by name."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Protocol, Self, TypeVar
 
 from control_plane.errors import BadInput, brief, suggest
@@ -17,6 +18,19 @@ class Settable(Protocol):
 
 
 Settings = TypeVar("Settings", bound=Settable)
+
+
+@dataclass(frozen=True)
+class AsItIs:
+    """The settings of a server that is measured and never changed."""
+
+    def describe(self) -> Described:
+        return {}
+
+    def changed(self, values: Mapping[str, str]) -> Self:
+        if values:
+            raise unknown_setting(min(values), ())
+        return self
 
 
 def unknown_setting(name: str, known: Iterable[str]) -> BadInput:

@@ -17,7 +17,7 @@ from control_plane.triton.configs import read_config
 from control_plane.triton.history import History
 from control_plane.triton.plans import PlanRecord
 from control_plane.triton.provenance import tuned_goodput_rps
-from control_plane.tuning.search.candidates import Search
+from control_plane.tuning.search.simulator import Simulator
 from control_plane.tuning.storage.profiles import read_performance
 from tests.support import results
 
@@ -43,7 +43,7 @@ def test_a_profile_can_still_be_simulated(name, kind):
     twin = read_performance(SAMPLES / f"profile-{name}.json")
     mix = load_agreements(["documents"]).mix("m", streaming=twin.streams)
     assert type(twin).__name__ == kind
-    assert Search(twin, Workload(), mix, 0, 0.1).predict(twin.base).goodput_rps > 0
+    assert Simulator(twin, Workload(), mix).forecast(twin.base, 200).goodput_rps > 0
 
 
 @pytest.mark.parametrize("number", ["NaN", "Infinity", "1e999"])

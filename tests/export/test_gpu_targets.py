@@ -25,7 +25,8 @@ from control_plane.triton.metrics import free_memory_bytes
 from control_plane.triton.repository import Repository
 from control_plane.triton.server import TritonServer
 from control_plane.tuning.gpu_watch import GpuUse, gpu_use
-from control_plane.tuning.kinds.batcher.configs import Parts
+from control_plane.tuning.kinds.batcher.configs import configs_with, read_settings
+from control_plane.tuning.live.parts import Parts
 from tests.support import models
 from tests.support.checkpoints import export_here
 from tests.support.clients import eventually, generate, greedy
@@ -202,9 +203,12 @@ def test_a_chat_prompt_as_text_leaves_out_the_start_that_the_tokenizer_adds(tiny
 def test_instances_count_on_every_gpu():
     text = 'backend: "onnxruntime" max_batch_size: 8 instance_group [{{ count: 1 kind: KIND_GPU {} }}]'
     parts = Parts(*({"m": parse_config(text.format(each), "m")} for each in ("", "gpus: [0, 1, 2, 3]")))
-    assert parts.read().describe()["instance_count"] == 4
-    configs = parts.configs(parts.read().changed({"instance_count": "8"}), None)
-    assert (configs["m"].instance_group[0].count, parts.read(configs).describe()["instance_count"]) == (2, 8)
+    assert read_settings(parts).describe()["instance_count"] == 4
+    configs = configs_with(parts, read_settings(parts).changed({"instance_count": "8"}), None)
+    assert (
+        configs["m"].instance_group[0].count,
+        read_settings(parts, configs).describe()["instance_count"],
+    ) == (2, 8)
 
 
 def test_gpu_use_is_of_the_fullest_and_the_busiest():

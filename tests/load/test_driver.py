@@ -55,6 +55,8 @@ def test_refusals_are_misses_and_a_lost_trial_stops_early(triton):
     schedule = draw_schedule(Workload(), LengthLimits(99, generates=False), 300, 5, np.random.default_rng(0))
     calls = [call_for(Message(encode_request("absent", {"text": "hi"}, [1, 1])))] * 300
     mix = Mix.single(Targets(0.99, latency_s=600))
-    trial, _ = run_trial(Server(triton.grpc_address), schedule, calls, mix, 120, streaming=False)
+    trial, _ = run_trial(
+        Server(triton.grpc_address), schedule, calls, mix, 120, streaming=False, max_misses=[3]
+    )
     assert (trial.passed, trial.met) == (False, 0) and 4 <= trial.requests < 300
     assert "absent" in trial.verdict

@@ -1,8 +1,5 @@
 """The search for batch settings and the configs that it writes, on cost models whose best answer is known."""
 
-import math
-from unittest import mock
-
 import pytest
 
 from control_plane.errors import BadInput
@@ -12,11 +9,14 @@ from control_plane.spec.sla import Targets
 from control_plane.spec.workload import Workload
 from control_plane.triton.configs import parameter, parse_config
 from control_plane.triton.queue_policy import follows_classes, may_stall
-from control_plane.tuning.budget import Budget
-from control_plane.tuning.kinds.batcher.configs import Parts
+from control_plane.tuning.kinds.batcher.configs import configs_with, read_settings
 from control_plane.tuning.kinds.batcher.performance import BatcherPerformance, Measured
-from control_plane.tuning.search.candidates import Search
-from control_plane.tuning.simulation.costs import BatchCost, Curve
+from control_plane.tuning.live.parts import Parts
+from control_plane.tuning.search.alternatives import Alternatives
+from control_plane.tuning.search.candidates import finalists
+from control_plane.tuning.search.simulator import Simulator
+from control_plane.tuning.simulation.costs import BatchCost, Curve, fit_batches
+from control_plane.tuning.simulation.gateway import Overheads
 
 CONFIG = """
 backend: "onnxruntime"
@@ -33,8 +33,8 @@ def parts_of(text=CONFIG):
     return Parts(configs, configs)
 
 
-def twin_of(fixed_s, row_s, most_rows=256):
-    base = parts_of().read()
+def performance_of(fixed_s, row_s, most_rows=256):
+    base = read_settings(parts_of())
     cost = BatchCost(Curve((0, 256), (fixed_s, fixed_s + 256 * row_s)), 1)
     limits = LengthLimits(9, generates=False, sizes=(1,))
     return BatcherPerformance(
@@ -42,42 +42,72 @@ def twin_of(fixed_s, row_s, most_rows=256):
     )
 
 
-def best(twin, mix=ONE_SECOND, previous=None, **options):
-    # The search sizes its runs by how long a first one takes, which must not depend on this machine.
-    with mock.patch("control_plane.tuning.search.candidates.time") as clock:
-        clock.perf_counter.side_effect = [0, 2e-4]
-        search = Search(twin, Workload(), mix, 0, 0.3)
-    candidates = twin.candidates(previous or twin.base, mix, **options)
-    return search.finalists(candidates, Budget("m", math.inf))[0]
+def best(performance, mix=ONE_SECOND):
+    simulator = Simulator(performance, Workload(), mix, effort=0.15)
+    settings = finalists(simulator, performance.candidates(performance.base, mix))[0]
+    return settings, simulator.forecast(settings, simulator.long_run_requests).goodput_rps
 
 
 def test_a_large_fixed_cost_calls_for_large_batches_within_what_was_proven():
-    assert best(twin_of(0.1, 0.002)).settings.stages[0].max_rows >= 96
-    found = best(twin_of(0.1, 0.002, most_rows=20))
-    assert found.settings.stages[0].max_rows == 20
-    assert found.goodput_rps == pytest.approx(0.97 * 2 * 20 / 0.14, rel=0.06)
+    assert best(performance_of(0.1, 0.002))[0].stages[0].max_rows >= 96
+    settings, goodput_rps = best(performance_of(0.1, 0.002, most_rows=20))
+    assert settings.stages[0].max_rows == 20
+    assert goodput_rps == pytest.approx(0.97 * 2 * 20 / 0.14, rel=0.04)
+
+
+def test_a_slow_gateway_lowers_the_goodput_and_not_the_batch_size():
+    performance = performance_of(0.1, 0.002)
+    unhindered, _ = best(performance)
+    performance.overheads = Overheads(gateway_s=0.01)
+    settings, goodput_rps = best(performance)
+    assert settings == unhindered and 85 < goodput_rps <= 100
+    simulator = Simulator(performance, Workload(), ONE_SECOND, effort=0.15)
+    assert Alternatives(simulator, settings, goodput_rps).limited_by() == "gateway"
+    performance.overheads = Overheads(gateway_s=0.0001)
+    assert Alternatives(simulator, settings, goodput_rps).limited_by() == "model"
+
+
+def test_a_batch_stops_at_a_cliff():
+    performance = performance_of(0.06, 0.012, most_rows=32)
+    samples = [(rows, 0.06 + 0.012 * rows + 0.2 * (rows > 7), 3) for rows in range(1, 20)]
+    performance.measured[0].stages = [BatchCost(fit_batches(samples, 32), 1)]
+    assert best(performance, Mix.single(Targets(0.99, latency_s=0.6)))[0].stages[0].rows == 7
+
+
+def test_settings_that_miss_unless_idle_have_no_goodput_to_compare_with():
+    performance, mix = performance_of(0.1, 0.002), Mix.single(Targets(0.99, latency_s=0.22))
+    simulator, unbatched = (
+        Simulator(performance, Workload(), mix, 0.15),
+        performance.unbatched(performance.base),
+    )
+    assert Alternatives(simulator, performance.base, 20, [(unbatched, 0.2)]).goodput_rps(unbatched) == 4
+    shares = [(unbatched, 0.01)]
+    assert Alternatives(simulator, performance.base, 20, shares).goodput_rps(unbatched) == 0
 
 
 def test_the_promised_batch_size_is_lowered_only_on_request():
-    twin = twin_of(0.1, 0.002)
-    assert min(each.stages[0].max_rows for each in twin.candidates(twin.base, ONE_SECOND)) == 8
-    earlier = twin.base.changed({"max_batch_size": "64"})
-    assert min(each.stages[0].max_rows for each in twin.candidates(earlier, ONE_SECOND)) == 64
-    assert min(each.stages[0].max_rows for each in twin.candidates(earlier, ONE_SECOND, may_lower=True)) == 1
+    performance = performance_of(0.1, 0.002)
+    assert min(each.stages[0].max_rows for each in performance.candidates(performance.base, ONE_SECOND)) == 8
+    earlier = performance.base.changed({"max_batch_size": "64"})
+    assert min(each.stages[0].max_rows for each in performance.candidates(earlier, ONE_SECOND)) == 64
+    assert (
+        min(each.stages[0].max_rows for each in performance.candidates(earlier, ONE_SECOND, may_lower=True))
+        == 1
+    )
 
 
 def test_a_mix_is_held_to_its_strictest_class_and_gains_from_its_patient_one():
-    twin, goodputs_rps = twin_of(0.02, 0.05, most_rows=8), []
+    performance, goodputs_rps = performance_of(0.02, 0.05, most_rows=8), []
     for slas in (["chat"], ["chat:20", "documents:80"], ["documents"]):
         mix = load_agreements(slas).mix("m", streaming=False)
-        goodputs_rps.append(best(twin, mix).goodput_rps)
+        goodputs_rps.append(best(performance, mix)[1])
     assert goodputs_rps[0] < goodputs_rps[1] < 1.03 * goodputs_rps[2]
 
 
 def test_only_tuned_fields_change():
     parts = parts_of()
     values = {"instance_count": "5", "preferred_batch_size": "4+2", "intra_op_thread_count": "3"}
-    config = parts.configs(settings := parts.read().changed(values), ONE_SECOND)["m"]
+    config = configs_with(parts, settings := read_settings(parts).changed(values), ONE_SECOND)["m"]
     assert [(each.name, each.count, each.host_policy) for each in config.instance_group] == [
         ("a", 3, ""),
         ("b", 2, "far"),
@@ -87,21 +117,21 @@ def test_only_tuned_fields_change():
         4,
     ]
     assert (parameter(config, "intra_op_thread_count"), parameter(config, "max_in_flight")) == ("3", "40")
-    assert parts.read({"m": config}) == settings
-    assert parts.configs(parts.read(), ONE_SECOND) == parts.written
+    assert read_settings(parts, {"m": config}) == settings
+    assert configs_with(parts, read_settings(parts), ONE_SECOND) == parts.written
 
 
 def test_priority_levels_follow_the_classes():
-    twin, parts = twin_of(0.1, 0.002), parts_of()
+    performance, parts = performance_of(0.1, 0.002), parts_of()
     mix = load_agreements(["chat:1", "analytics:1"]).mix("m", streaming=False)
-    (variant,) = twin.variants(twin.base, mix)
-    config = parts.configs(variant, mix)["m"]
+    (variant,) = performance.variants(performance.base, mix)
+    config = configs_with(parts, variant, mix)["m"]
     assert (config.dynamic_batching.priority_levels, list(config.dynamic_batching.priority_queue_policy)) == (
         3,
         [1],
     )
     assert follows_classes(config) and not may_stall(config)
-    assert twin.variants(twin.base, ONE_SECOND) == []
+    assert performance.variants(performance.base, ONE_SECOND) == []
 
 
 @pytest.mark.parametrize(
@@ -115,4 +145,4 @@ def test_priority_levels_follow_the_classes():
 )
 def test_settings_that_make_no_sense_are_refused(text, values, words):
     with pytest.raises(BadInput, match=words):
-        parts_of(text).read().changed(values)
+        read_settings(parts_of(text)).changed(values)

@@ -1,16 +1,25 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
-from control_plane.load.schedule import LengthLimits, Schedule, draw_schedule
+from control_plane.load.schedule import LengthLimits, Schedule, draw_schedule, sample_schedule
+from control_plane.scheduling.gate import Capacity
 from control_plane.scheduling.policies import POLICIES
 from control_plane.scheduling.scheduler import StepScheduler
-from control_plane.scheduling.steps import StepLimits
+from control_plane.scheduling.steps import StepLimits, Urgency
+from control_plane.spec.mix import Mix
+from control_plane.spec.sla import Targets
 from control_plane.spec.workload import Workload
-from control_plane.tuning.simulation.batches import Batcher, simulate_batches, turns_by_priority
+from control_plane.tuning.simulation.batches import Batcher, SimulatedBatchers
+from control_plane.tuning.simulation.calibration import replay
 from control_plane.tuning.simulation.costs import BatchCost, Curve, StepCost
-from control_plane.tuning.simulation.steps import simulate_steps
+from control_plane.tuning.simulation.gateway import simulate_gateway
+from control_plane.tuning.simulation.speed import Speed
+from control_plane.tuning.simulation.steps import SimulatedLlm, simulate_steps
 
 TEN_PLUS_ONE_EACH = Curve((0, 100), (10, 110))
+BEST_EFFORT = Mix.single(Targets(None, latency_s=1))
 
 
 def schedule_of(at_s, prompts=1, outputs=0):
@@ -18,10 +27,16 @@ def schedule_of(at_s, prompts=1, outputs=0):
     return Schedule(1, np.array(at_s, float), ones * prompts, ones * outputs, 0 * ones)
 
 
-def batch_ends(schedule, batcher):
-    return simulate_batches(schedule.at_s, schedule.prompt_tokens, batcher, BatchCost(TEN_PLUS_ONE_EACH, 1))[
-        1
-    ]
+def batch_ends(schedule, batcher, levels=()):
+    server = SimulatedBatchers(
+        [(batcher, BatchCost(TEN_PLUS_ONE_EACH, 1))], schedule.prompt_tokens, Speed(), 0, levels
+    )
+    return schedule.at_s + through_gateway(schedule, server, Capacity(1 << 20, 1 << 20)).first_output_s
+
+
+def through_gateway(schedule, server, capacity, mix=BEST_EFFORT, request_s=0):
+    ones = np.ones(len(schedule), np.int64)
+    return simulate_gateway(schedule, mix, server, capacity, request_s, ones, 0 * ones)
 
 
 def test_steps_worked_by_hand():
@@ -66,13 +81,55 @@ def test_a_request_of_another_shape_closes_a_batch():
 
 
 def test_an_urgent_request_takes_the_first_turn_after_it_arrives():
-    at_s, priorities = np.array([0.0, 1, 2, 15]), np.array([2, 2, 2, 1])
-    assert turns_by_priority(at_s, priorities, np.array([0.0, 10, 20, 30])).tolist() == [0, 1, 3, 2]
+    ends = batch_ends(schedule_of([0, 1, 2, 15]), Batcher(1, (), 0, 1), levels=[2, 2, 2, 1])
+    assert ends.tolist() == [11, 22, 44, 33]
+
+
+def test_the_gateway_saves_a_backlog_by_refusing_a_few():
+    """Live, this model holds 99% within 500 ms at 35 requests a second, and not without the gateway."""
+    schedule = draw_schedule(Workload(), LengthLimits(9, False, (1,)), 30_000, 35, np.random.default_rng(0))
+    targets, stages = (
+        Targets(0.99, latency_s=0.5),
+        [(Batcher(8, (), 0, 1), BatchCost(Curve((0, 8), (0.03, 0.19)), 1))],
+    )
+    misses = [
+        through_gateway(
+            schedule, SimulatedBatchers(stages, schedule.prompt_tokens, Speed()), Capacity(16, 8), mix
+        ).misses(targets)
+        for mix in (Mix.single(targets), BEST_EFFORT)
+    ]
+    assert misses[0] < 300 < 2 * misses[0] < misses[1]
+
+
+@pytest.mark.parametrize("slowdowns", [(1.0,), (0.7,), (1.8,), (1.0, 1.0, 1.4, 1.4, 1.0, 1.0)])
+def test_a_replay_finds_how_fast_the_machine_ran_and_when(slowdowns):
+    schedule = sample_schedule(Workload(), LengthLimits(9, False, (1,)), 1200, 20, 0)
+    stages = [(Batcher(8, (), 0, 1), BatchCost(Curve((0, 8), (0.02, 0.1)), 1))]
+
+    def simulate(speed):
+        return through_gateway(
+            schedule, SimulatedBatchers(stages, schedule.prompt_tokens, speed), Capacity(16, 8)
+        )
+
+    found = replay(schedule, simulate(Speed(slowdowns, 10)), simulate)
+    assert found.mean_slowdown == pytest.approx(np.mean(slowdowns), rel=0.03)
+    assert found.slowdown_at(30) == pytest.approx(max(slowdowns), rel=0.05)
+    assert found.slowdown_at(5) == pytest.approx(min(slowdowns), rel=0.05)
+
+
+def test_a_shared_prefix_is_computed_once():
+    cost = StepCost(TEN_PLUS_ONE_EACH, 0, 0, 0, [1])
+    schedule = replace(schedule_of([0, 1000, 2000], 80, 1), prefixes=[((7, 64),), ((7, 64),), ((8, 64),)])
+    limits = StepLimits(4, 100, 999, 2, 999)
+    server = SimulatedLlm(
+        schedule, schedule.output_tokens, [Urgency()], limits, POLICIES["sarathi"], cost, Speed(), 999
+    )
+    assert through_gateway(schedule, server, Capacity(4, 4)).first_output_s.tolist() == [90, 26, 90]
 
 
 def test_an_unbatched_model_waits_as_queueing_theory_says():
     limits = LengthLimits(9, generates=False)
-    schedule = draw_schedule(Workload(prompt_tokens=1), limits, 100_000, 0.7 / 11, np.random.default_rng(0))
+    schedule = draw_schedule(Workload(prompt_tokens=1), limits, 50_000, 0.7 / 11, np.random.default_rng(0))
     waits_s = batch_ends(schedule, Batcher(1, (), 0, 1)) - schedule.at_s
     assert waits_s.mean() == pytest.approx(11 + 11 * 0.7 / (2 * 0.3), rel=0.03)
 

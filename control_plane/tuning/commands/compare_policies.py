@@ -77,7 +77,7 @@ class PolicyComparison:
         bound_rps = self.twin.bound_rps(settings, self.schedule)
         at_rps = rate_rps or goodput_rps or _MIN_SHARE * bound_rps
         if rate_rps or not timings:
-            timings = self.twin.simulate(settings, self.schedule.at_rate(at_rps), self.mix)
+            timings = self.twin.simulate_engine(settings, self.schedule.at_rate(at_rps), self.mix)
         return PolicyResult(
             policy,
             {
@@ -111,7 +111,7 @@ class PolicyComparison:
             return None
         counts = np.bincount(schedule.classes, minlength=len(self.mix.classes)).tolist()
         allowed = [each.targets.allowed_misses(n) for each, n in zip(self.mix.classes, counts, strict=True)]
-        timings = self.twin.simulate(settings, schedule.at_rate(rate_rps), self.mix, allowed)
+        timings = self.twin.simulate_engine(settings, schedule.at_rate(rate_rps), self.mix, allowed)
         return timings if timings.meets(self.mix) else None
 
     def _climb(

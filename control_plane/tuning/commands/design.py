@@ -1,30 +1,28 @@
 """A quick search in the simulator, from the settings in force, for the designer and for a new plan."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from control_plane.load.schedule import Schedule, draw_schedule
-from control_plane.spec.mix import Agreements, Mix
+from control_plane.spec.mix import Agreements
 from control_plane.spec.workload import Workload
 from control_plane.triton.configs import config_text, parameters, parse_config, set_parameters
 from control_plane.triton.provenance import portable
-from control_plane.tuning.kinds.batcher.configs import Parts
+from control_plane.tuning.kinds.batcher.configs import configs_with, read_settings
 from control_plane.tuning.kinds.external_llm.live import read_sequences, write_sequences
 from control_plane.tuning.kinds.external_llm.performance import ExternalLlmPerformance
 from control_plane.tuning.kinds.llm.performance import LlmPerformance, StepSettings
+from control_plane.tuning.live.parts import Parts
 from control_plane.tuning.result import Described
-from control_plane.tuning.search.candidates import predict
-from control_plane.tuning.search.verification import MARGIN
+from control_plane.tuning.search.estimate import Forecast
+from control_plane.tuning.search.simulator import IDLE_SHARE, Simulator
 from control_plane.tuning.settings import Settings
 from control_plane.tuning.simulation.performance_model import PerformanceModel
 from control_plane.tuning.storage.bundled_profiles import BUNDLED_PROFILES
 from control_plane.tuning.storage.profiles import read_performance
 
-_BISECTIONS, _GAIN, _MAX_GAINS = 6, 1.08, 4
+_EFFORT, _GAIN = 0.05, 1.08
 
 
 @dataclass(frozen=True)
@@ -51,57 +49,56 @@ class Design:
 
 def design(question: Question) -> Design:
     profile = question.profile
-    twin: Any = _twin(profile, profile.stat().st_mtime_ns if isinstance(profile, Path) else 0)
-    mix = question.agreements.checked_mix(question.model, streaming=twin.streams)
-    twin.limits.refuse_oversized(question.workload, question.model)
+    performance: Any = _read_profile(profile, profile.stat().st_mtime_ns if isinstance(profile, Path) else 0)
+    mix = question.agreements.checked_mix(question.model, streaming=performance.streams)
+    performance.limits.refuse_oversized(question.workload, question.model)
     configs = {name: portable(parse_config(text, name)) for name, text in question.configs.items()}
     parts, own = Parts(configs, configs), configs[question.model]
-    present: Any = twin.base
+    present: Any = performance.base
     if isinstance(profile, Path):
-        loaded = _read_settings(twin, parts)
-        present = loaded if twin.knows(loaded) else twin.base
-    count = question.thoroughness * twin.quick_requests(present)
-    shares = [each.share for each in mix.classes]
-    schedule = draw_schedule(question.workload, twin.limits, count, 1, np.random.default_rng(0), shares)
-    present_rps = predict(twin, present, schedule, mix, _BISECTIONS).goodput_rps
-    best, best_rps = _best(twin, present, present_rps, schedule, mix)
-    if isinstance(twin, LlmPerformance):
+        loaded = _loaded_settings(performance, parts)
+        present = loaded if performance.knows(loaded) else performance.base
+    simulator = Simulator(performance, question.workload, mix, _EFFORT * question.thoroughness)
+    count = simulator.long_run_requests
+    forecast = simulator.forecast(present, count)
+    best, best_forecast = _best(simulator, present, forecast)
+    schedule = simulator.schedule(present, count)
+    if isinstance(performance, LlmPerformance):
         set_parameters(own, **best.describe())
-    elif isinstance(twin, ExternalLlmPerformance):
+    elif isinstance(performance, ExternalLlmPerformance):
         write_sequences(own, best)
     else:
-        configs = parts.configs(best, mix)
+        configs = configs_with(parts, best, mix)
     return Design(
         best.describe(),
         {name: config_text(config) for name, config in configs.items()},
-        MARGIN * best_rps,
-        MARGIN * present_rps,
-        0.0 if twin.limits.sizes else float(schedule.prompt_tokens.mean()),
+        best_forecast.margin * best_forecast.goodput_rps,
+        forecast.margin * forecast.goodput_rps,
+        0.0 if performance.limits.sizes else float(schedule.prompt_tokens.mean()),
         float(schedule.output_tokens.mean()),
     )
 
 
-def _read_settings(twin: PerformanceModel[Any], parts: Parts) -> Any:
+def _loaded_settings(performance: PerformanceModel[Any], parts: Parts) -> Any:
     own = parts.served[parts.model]
-    if isinstance(twin, LlmPerformance):
+    if isinstance(performance, LlmPerformance):
         return StepSettings.read(parameters(own))
-    return read_sequences(own) if isinstance(twin, ExternalLlmPerformance) else parts.read()
+    return read_sequences(own) if isinstance(performance, ExternalLlmPerformance) else read_settings(parts)
 
 
-def _best(
-    twin: PerformanceModel[Settings], present: Settings, present_rps: float, schedule: Schedule, mix: Mix
-) -> tuple[Settings, float]:
-    """Each rival gets one run, a little above the best rate so far, and more only while it passes."""
-    best, rate_rps = present, present_rps or 0.02 * twin.capacity_rps(present, schedule, mix)
-    for rival in twin.rivals(present, mix):
-        for _ in range(_MAX_GAINS):
-            if not twin.simulate(rival, schedule.at_rate(_GAIN * rate_rps), mix).meets(mix):
-                break
-            best, rate_rps = rival, _GAIN * rate_rps
-    best_rps = present_rps if best == present else predict(twin, best, schedule, mix, _BISECTIONS).goodput_rps
-    return (best, best_rps) if best_rps > present_rps else (present, present_rps)
+def _best(simulator: Simulator[Settings], present: Settings, forecast: Forecast) -> tuple[Settings, Forecast]:
+    """Each rival gets one run, a little above the best rate so far, and more only if it passes."""
+    best, count = present, simulator.long_run_requests
+    for rival in simulator.performance.rivals(present, simulator.mix):
+        rate_rps = _GAIN * forecast.goodput_rps or 4 * IDLE_SHARE * forecast.capacity_rps
+        if simulator.run(rival, rate_rps, count).miss_ratio <= 1:
+            theirs = simulator.forecast(rival, count, replace(forecast, goodput_rps=_GAIN * rate_rps))
+            best, forecast = (
+                (rival, theirs) if theirs.goodput_rps > forecast.goodput_rps else (best, forecast)
+            )
+    return best, forecast
 
 
 @functools.lru_cache(maxsize=16)
-def _twin(profile: Path | str, changed_at: int) -> PerformanceModel[Any]:
+def _read_profile(profile: Path | str, changed_at: int) -> PerformanceModel[Any]:
     return read_performance(profile) if isinstance(profile, Path) else BUNDLED_PROFILES[profile]()

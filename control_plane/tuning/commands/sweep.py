@@ -11,9 +11,10 @@ import numpy as np
 from control_plane.errors import BadInput, HeadwayError
 from control_plane.triton.connection import LoadFailed
 from control_plane.tuning.budget import Budget
-from control_plane.tuning.job import plan_jobs
+from control_plane.tuning.job import choose_jobs, make_ready
 from control_plane.tuning.kinds.opening import notes_of, opened, setup_of
-from control_plane.tuning.live.live_model import LiveModel, Rejected
+from control_plane.tuning.live.deployment import Rejected
+from control_plane.tuning.live.live_model import LiveModel
 from control_plane.tuning.request import MAX_REQUESTS, Grid, TuneRequest
 from control_plane.tuning.result import SweepPoint, SweepResult
 from control_plane.tuning.settings import Settings, in_words
@@ -32,9 +33,10 @@ _Points = dict[str, SweepPoint]
 def sweep(request: TuneRequest, grid: Grid, progress: Progress) -> SweepResult:
     if len(request.models) > 1:
         raise BadInput("--model: a sweep takes one model")
-    job, *others = plan_jobs(request, progress)
+    job, *others = choose_jobs(request)
     if others:
         raise BadInput(f"a sweep takes one model: name it with --model, such as '{job.model}'")
+    make_ready([job], progress)
     budget = Budget(job.model, math.inf)
     sweeping: _Sweep[Any] | None = None
     try:
@@ -137,7 +139,7 @@ class _Sweep(Generic[Settings]):
             limit_s = schedule.duration_s + max(
                 schedule.duration_s, min(5 * live_model.mix.first_output_s, 60), 30
             )
-            trial, run = live_model.try_rate(schedule, limit_s, stop_early=False)
+            trial, run = live_model.try_rate(schedule, lambda: limit_s)
         else:
             trial, run = live_model.try_callers(callers or 1, seconds)
         results.append((settings, point := SweepPoint(settings.describe(), rate_rps, callers, trial)))

@@ -1,17 +1,17 @@
 """Answers "what if" from a stored profile, with no server and no load."""
 
-import math
 from typing import Any
 
 from control_plane.errors import BadInput, HeadwayError
-from control_plane.tuning.budget import Budget
 from control_plane.tuning.job import Job
 from control_plane.tuning.request import TuneRequest, check_rate
 from control_plane.tuning.result import Simulation
-from control_plane.tuning.search.candidates import IDLE_SHARE, Search
+from control_plane.tuning.search.candidates import finalists
+from control_plane.tuning.search.simulator import IDLE_SHARE, Simulator
 from control_plane.tuning.storage.stored import stored_profile
 
-_SEARCH_S = 1.0
+# Of a tune's, since a caller waits for the answer.
+_EFFORT = 0.2
 
 
 class NoProfile(HeadwayError):
@@ -27,14 +27,15 @@ def simulate(request: TuneRequest, settings: dict[str, str], rate_rps: float | N
     job = Job(request, request.models[0])
     if not (profile := stored_profile(job).read()):
         raise NoProfile(f"'{job.model}' has no profile of its present files on this machine: tune it first")
-    twin: Any = profile.twin
-    mix = job.mix(streaming=twin.streams)
-    twin.limits.refuse_oversized(job.workload, job.model)
-    search = Search(twin, job.workload, mix, request.seed, _SEARCH_S)
+    performance: Any = profile.twin
+    mix = job.mix(streaming=performance.streams)
+    performance.limits.refuse_oversized(job.workload, job.model)
+    simulator = Simulator(performance, job.workload, mix, _EFFORT, request.seed or 0)
     if settings:
-        prediction = search.predict(twin.base.changed(settings))
+        chosen = performance.base.changed(settings)
     else:
-        prediction = search.finalists(twin.candidates(twin.base, mix), Budget(job.model, math.inf))[0]
-    at_rps = rate_rps or prediction.goodput_rps or IDLE_SHARE * prediction.capacity_rps
-    point = search.point(prediction.settings, at_rps)
-    return Simulation(job.model, prediction.settings.describe(), prediction.goodput_rps, point)
+        chosen = finalists(simulator, performance.candidates(performance.base, mix))[0]
+    forecast = simulator.forecast(chosen, simulator.long_run_requests)
+    at_rps = rate_rps or forecast.goodput_rps or IDLE_SHARE * forecast.capacity_rps
+    point = simulator.point(chosen, at_rps, simulator.long_run_requests)
+    return Simulation(job.model, chosen.describe(), forecast.goodput_rps, point)

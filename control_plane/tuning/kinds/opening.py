@@ -10,7 +10,7 @@ from control_plane.tuning.job import Job
 from control_plane.tuning.kinds.batcher.live import LiveBatcher
 from control_plane.tuning.kinds.external_llm.live import LiveExternalLlm
 from control_plane.tuning.kinds.llm.live import LiveLlm
-from control_plane.tuning.live.deployment import BorrowedDeployment, OwnDeployment
+from control_plane.tuning.live.deployment import deployment_for
 from control_plane.tuning.live.live_model import LiveModel, load_timeout_s
 from control_plane.tuning.result import Setup, TrafficFacts
 
@@ -19,9 +19,8 @@ _SAMPLE = 20_000
 
 @contextmanager
 def opened(job: Job, budget: Budget, *, bare: bool = False) -> Iterator[LiveModel[Any]]:
-    address = job.request.triton
-    with closing(BorrowedDeployment(job, address) if address else OwnDeployment(job)) as live:
-        parts = live.inspect(load_timeout_s(job.request.load_timeout_s, budget))
+    with closing(deployment_for(job)) as live:
+        parts = live.inspect(job.model, load_timeout_s(job.request.load_timeout_s, budget))
         config = parts.served[job.model]
         is_decoder = engine_of(config) is Engine.DECODER
         # Without the wrapper, vLLM's settings are in model.json, where a tuned config cannot reach them.

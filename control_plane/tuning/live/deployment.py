@@ -10,19 +10,29 @@ from tritonclient.utils import InferenceServerException
 
 from control_plane.errors import BadInput, HeadwayError
 from control_plane.gpus import gpus
+from control_plane.load.driver import Run, Server
 from control_plane.machine import uninterrupted
 from control_plane.spec.mix import Mix
-from control_plane.triton.configs import Engine, ModelConfig, copy_of, engine_of, is_vllm, parameter
-from control_plane.triton.connection import CONTROL_TIMEOUT_S, LoadFailed, Triton
+from control_plane.spec.units import format_duration
+from control_plane.triton.callee_loader import CalleeLoader
+from control_plane.triton.configs import Engine, ModelConfig, copy_of, engine_of, is_vllm, parameter, uncached
+from control_plane.triton.connection import CONTROL_TIMEOUT_S, LoadFailed, Triton, model_error
 from control_plane.triton.devices import placed
 from control_plane.triton.provenance import portable
 from control_plane.triton.queue_policy import moved_to_gateway
 from control_plane.triton.server import TritonServer
 from control_plane.tuning.job import Job
-from control_plane.tuning.kinds.batcher.configs import Configs, Parts
+from control_plane.tuning.live.parts import Configs, Parts
 from control_plane.tuning.live.trial_gateway import TrialGateway
 
+TOLERATED_FAILURES = 0.25
 _RESTORE_TRIES = 3
+# A model is taken to hang after a silence of a few times its target, within these bounds.
+_PATIENCE_S = (30.0, 120.0)
+
+
+class Rejected(HeadwayError):
+    """The model answered with an error, and is still running."""
 
 
 class Deployment(ABC):
@@ -35,9 +45,10 @@ class Deployment(ABC):
         self.job = job
         self.gateway: TrialGateway | None = None
         self._front = ExitStack()
+        self.callees: dict[str, CalleeLoader] = {}  # by each model that has been inspected
 
     @abstractmethod
-    def inspect(self, timeout_s: float) -> Parts:
+    def inspect(self, model: str, timeout_s: float) -> Parts:
         """Starts or connects, and reads the configs of the model and of all that it calls."""
 
     @abstractmethod
@@ -50,6 +61,25 @@ class Deployment(ABC):
     @property
     def address(self) -> str:
         return self.gateway.address if self.gateway else self.triton.grpc_address
+
+    def server(self, mix: Mix) -> Server:
+        least_s, most_s = _PATIENCE_S
+        patience_s = min(max(3 * mix.first_output_s, least_s), most_s)
+        return Server(self.address, patience_s, lambda: self.triton.healthy, self.drain_s)
+
+    def require_sound(self, run: Run, mix: Mix, tolerated: float = TOLERATED_FAILURES) -> None:
+        """Raises if the model has crashed or hangs, or failed more than this share of requests."""
+        failures = [outcome.failure for outcome in run.outcomes if outcome.failure]
+        said, model = model_error(failures[0])[:400] if failures else "", self.job.model
+        try:
+            self.require_running()
+        except HeadwayError as error:
+            raise HeadwayError(f"{error}; a request got: {said}" if said else str(error)) from None
+        if run.went_silent:
+            silence = format_duration(self.server(mix).patience_s)
+            raise HeadwayError(f"'{model}' hangs: it answered nothing for {silence}. {said}".strip())
+        if len(failures) > tolerated * len(run.outcomes):
+            raise Rejected(f"'{model}' failed {len(failures)} of {len(run.outcomes)} requests: {said}")
 
     def require_running(self) -> None:
         self.triton.require_running()
@@ -66,6 +96,11 @@ class Deployment(ABC):
         if mix:
             root = self.job.repository.root if self.job.repository else None
             self.gateway = TrialGateway(self.triton.grpc_address, mix, root, self._front)
+
+    def _wait_for_gateway(self) -> None:
+        for model in self.callees:
+            if self.gateway:
+                self.gateway.wait_until_serving(model)
 
     def _stop_gateway(self) -> None:
         self.gateway = None
@@ -87,18 +122,22 @@ class OwnDeployment(Deployment):
     _server: TritonServer | None = None
     _used = False
 
-    def inspect(self, timeout_s: float) -> Parts:
-        repository, model = self.job.repository, self.job.model
+    def inspect(self, model: str, timeout_s: float) -> Parts:
+        repository = self.job.repository
         assert repository
-        self._start()
+        request = self.job.request
+        self.callees[model] = CalleeLoader(model, repository, request.name, request.triton_binary)
+        if not self._server:
+            self._start()
         files = {
             name: placed(repository, name, repository.config(name), self.job.request.triton_binary)
-            for name in repository.with_dependencies([model])
+            for name in repository.with_dependencies([model], bls=False)
         }
         # A large model takes minutes to load, and its config has nothing for Triton to complete.
         if engine_of(files[model]) or (is_vllm(files[model]) and files[model].input):
             return Parts(files, {name: _with_gpus_listed(config) for name, config in files.items()})
         self._used = True
+        self.callees[model].load(self.triton, timeout_s)
         self.triton.load(model, timeout_s=timeout_s)
         served = self._served(model)
         return Parts(
@@ -115,7 +154,7 @@ class OwnDeployment(Deployment):
         def load(name: str) -> None:
             # As `serve` would load it.
             config = moved_to_gateway(configs[name]) if mix else configs[name]
-            self.triton.load(name, _uncached(config), timeout_s)
+            self.triton.load(name, uncached(config), timeout_s)
 
         ensembles = [name for name, config in configs.items() if config.HasField("ensemble_scheduling")]
         pool = ThreadPoolExecutor()
@@ -123,10 +162,11 @@ class OwnDeployment(Deployment):
             list(pool.map(load, [name for name in configs if name not in ensembles]))
         finally:
             pool.shutdown(wait=False)
+        for callees in self.callees.values():
+            callees.load(self.triton, timeout_s)
         for name in ensembles:
             load(name)
-        if self.gateway:
-            self.gateway.wait_until_serving(self.job.model)
+        self._wait_for_gateway()
 
     def close(self) -> None:
         self._stop_gateway()
@@ -155,25 +195,31 @@ class BorrowedDeployment(Deployment):
         self._loaded: Configs = {}
         self._were_unloaded: list[str] = []
 
-    def inspect(self, timeout_s: float) -> Parts:
+    def inspect(self, model: str, timeout_s: float) -> Parts:
+        self.callees[model] = CalleeLoader(model)
         before = self.triton.models()
-        if not before[self.job.model]:
-            self._were_unloaded.append(self.job.model)
-            self.triton.load(self.job.model, timeout_s=timeout_s)
-            encoder = parameter(config := self.triton.config(self.job.model), "encoder")
-            if engine_of(config) and encoder and not before.get(encoder):
-                self._were_unloaded.append(encoder)
-                self.triton.load(encoder, timeout_s=timeout_s)
-        self._original = self._served(self.job.model)
-        self._were_unloaded = [name for name in reversed(self._original) if not before.get(name)]
-        served = {name: portable(config) for name, config in self._original.items()}
-        self._loaded = dict(served)
+
+        def load(name: str) -> None:
+            if name in before and not before[name] and name not in self._were_unloaded:
+                self._were_unloaded.insert(0, name)
+                self.triton.load(name, timeout_s=timeout_s)
+
+        load(model)
+        if engine_of(config := self.triton.config(model)):
+            load(parameter(config, "encoder"))
+        original = self._served(model)
+        # Triton loads an ensemble's members with it.
+        self._were_unloaded += [
+            name for name in original if not before.get(name) and name not in self._were_unloaded
+        ]
+        served = {name: portable(config) for name, config in original.items()}
+        self._original, self._loaded = original | self._original, served | self._loaded
         return Parts(served, served)
 
     def deploy(self, configs: Configs, mix: Mix | None, timeout_s: float) -> None:
         self._stop_gateway()
         for name, config in configs.items():
-            if (wanted := _uncached(config)) != (earlier := self._loaded[name]):
+            if (wanted := uncached(config)) != (earlier := self._loaded[name]):
                 # Noted first, since a load goes on in the server after its caller is interrupted.
                 self._loaded[name] = wanted
                 try:
@@ -185,8 +231,7 @@ class BorrowedDeployment(Deployment):
                     self._loaded[name] = None
                     raise
         self._start_gateway(mix)
-        if self.gateway:
-            self.gateway.wait_until_serving(self.job.model)
+        self._wait_for_gateway()
 
     def close(self) -> None:
         with uninterrupted(), self._client:
@@ -197,7 +242,10 @@ class BorrowedDeployment(Deployment):
                 if name not in self._were_unloaded and self._loaded.get(name) != portable(config)
             ]
             errors = [error for name in changed if (error := self._restore(name))]
-            for name in self._were_unloaded:
+            for name in (
+                *self._were_unloaded,
+                *(name for own in self.callees.values() for name in own.loaded),
+            ):
                 with contextlib.suppress(InferenceServerException):
                     self._client.unload_model(name, client_timeout=CONTROL_TIMEOUT_S)
         if errors:
@@ -227,6 +275,10 @@ class BorrowedDeployment(Deployment):
         return None
 
 
+def deployment_for(job: Job) -> Deployment:
+    return BorrowedDeployment(job, job.request.triton) if job.request.triton else OwnDeployment(job)
+
+
 def _to_write(file: ModelConfig, served: ModelConfig) -> ModelConfig:
     """A file that leaves its tensors or its batch size to Triton cannot take tuned settings as it is."""
     is_whole = file.input and file.output and (file.backend or file.platform)
@@ -239,12 +291,3 @@ def _with_gpus_listed(config: ModelConfig) -> ModelConfig:
         if group.kind == group.KIND_GPU and not group.gpus:
             group.gpus[:] = range(len(gpus()))
     return listed
-
-
-def _uncached(config: ModelConfig) -> ModelConfig:
-    """Inputs may repeat, and a cache hit would flatter the model."""
-    if not config.response_cache.enable:
-        return config
-    uncached = copy_of(config)
-    uncached.ClearField("response_cache")
-    return uncached

@@ -4,7 +4,7 @@ import itertools
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Generic
 
@@ -12,34 +12,28 @@ import numpy as np
 import uvloop
 
 from control_plane.engine.manifest import TOKENIZER_FILE
-from control_plane.errors import HeadwayError
+from control_plane.errors import BadInput
 from control_plane.load.calls import Call
-from control_plane.load.driver import Run, Server, closed_loop, open_loop
+from control_plane.load.driver import Run, Server, closed_loop, ramp
 from control_plane.load.makers import RequestMaker
 from control_plane.load.schedule import Schedule, draw_schedule
 from control_plane.load.texts import NO_TOKENIZER, TextMaker
-from control_plane.spec.units import format_duration
 from control_plane.triton.configs import read_config
-from control_plane.triton.connection import model_error
 from control_plane.tuning.budget import Budget
 from control_plane.tuning.gpu_watch import gpu_use, watching
-from control_plane.tuning.kinds.batcher.configs import Configs, Parts
-from control_plane.tuning.live.deployment import Deployment
+from control_plane.tuning.live.deployment import TOLERATED_FAILURES, Deployment
+from control_plane.tuning.live.parts import Configs, Parts
 from control_plane.tuning.live.trial import run_callers, run_trial
 from control_plane.tuning.live.trial_gateway import PROBE_METADATA, class_metadata
 from control_plane.tuning.result import Trial
 from control_plane.tuning.settings import Settings
+from control_plane.tuning.simulation.gateway import Overheads
 from control_plane.tuning.simulation.performance_model import PerformanceModel
 
-# A model is taken to hang after a silence of a few times its target, within these bounds.
-_PATIENCE_S = (30.0, 120.0)
+_MIN_OVERHEAD_RUN_S = 0.4
 _MIN_LOAD_TIMEOUT_S = 20
 # Given a run, says how many batches had each size, and the mean request's milliseconds by stage.
 Breakdown = Callable[[Run], tuple[dict[int, int], dict[str, float]]]
-
-
-class Rejected(HeadwayError):
-    """The model answered with an error, and is still running."""
 
 
 class LiveModel(ABC, Generic[Settings]):
@@ -53,6 +47,7 @@ class LiveModel(ABC, Generic[Settings]):
         self.random = np.random.default_rng(self.job.request.seed)
         self.triton_version = live.triton.version
         self.notes: list[str] = []
+        self.overheads = Overheads()
         self._bare = bare
         self._live_settings: Settings | None = None
         self._start_s = 0.0
@@ -79,6 +74,12 @@ class LiveModel(ABC, Generic[Settings]):
         is_on_gpu = any(group.kind in (group.KIND_GPU, group.KIND_MODEL) for group in groups)
         return self.live.metrics_url if is_on_gpu else None
 
+    def watch_costs(
+        self, performance: PerformanceModel[Settings], settings: Settings
+    ) -> Callable[[Run], None]:
+        """For use just before a trial. What it returns refits the costs to that trial."""
+        return lambda _: None
+
     def survives_bursts(self, settings: Settings, budget: Budget) -> bool:
         return True
 
@@ -90,9 +91,17 @@ class LiveModel(ABC, Generic[Settings]):
             else {name: self.job.tuned_path(name) for name in self.parts.written}
         )
         own = paths.get(self.job.model)
-        return {
-            name: read_config(path) for name, path in paths.items() if own and own.exists() and path.exists()
-        }
+        try:
+            return {
+                name: read_config(path)
+                for name, path in paths.items()
+                if own and own.exists() and path.exists()
+            }
+        except BadInput as error:
+            if not self.job.request.fresh:
+                raise BadInput(f"{error}\nMend or remove that tuned config, or pass --fresh.") from None
+            self.notes.append(f"its earlier tuned config is damaged, and was ignored: {error}")
+            return {}
 
     def texts(self) -> TextMaker:
         if not (repository := self.job.exported):
@@ -110,12 +119,13 @@ class LiveModel(ABC, Generic[Settings]):
         """About how long `activate` would take."""
         return 0.0 if settings == self._live_settings else 1.25 * self._start_s
 
-    def activate(self, settings: Settings, budget: Budget) -> None:
+    def activate(self, settings: Settings, budget: Budget, configs: Configs | None = None) -> None:
+        """`configs` are loaded as they are, in place of those that the settings make."""
         if settings == self._live_settings:
             return
         started_at, self._live_settings = time.monotonic(), None
         timeout_s = load_timeout_s(self.job.request.load_timeout_s, budget)
-        self.live.deploy(self.configs(settings), None if self._bare else self.mix, timeout_s)
+        self.live.deploy(configs or self.configs(settings), None if self._bare else self.mix, timeout_s)
         self._warm_up(settings, budget)
         self._live_settings = settings
         self._start_s = max(self._start_s, time.monotonic() - started_at)
@@ -123,26 +133,29 @@ class LiveModel(ABC, Generic[Settings]):
     def forget_activation(self) -> None:
         self._live_settings = None
 
-    def try_rate(self, schedule: Schedule, limit_s: float, *, stop_early: bool) -> tuple[Trial, Run]:
-        """Call `require_sound` next."""
+    def try_rate(
+        self, schedule: Schedule, limit_s: Callable[[], float], max_misses: Sequence[float] = ()
+    ) -> tuple[Trial, Run]:
+        """Call `require_sound` next. The limit is asked once the requests are made."""
         calls = self.maker.calls(schedule, self.random, class_metadata(self.mix))
-        breakdown = self._watch()
+        breakdown, count_overheads = self._watch(), self._watch_overheads()
         with watching(self.gpu_metrics_url) as pages:
             trial, run = run_trial(
-                self._server(),
+                self.server(),
                 schedule,
                 calls,
                 self.mix,
-                limit_s,
+                limit_s(),
                 streaming=self.maker.streams,
-                stop_early=stop_early,
+                max_misses=max_misses,
             )
+        count_overheads(run)
         return self._explained(replace(trial, gpu=gpu_use(pages)), run, breakdown), run
 
     def try_callers(self, callers: int, seconds: float) -> tuple[Trial, Run]:
         """Callers that wait for their answers cannot overload a model, so none is refused."""
         calls, breakdown = itertools.cycle(self.probe_calls(self.draw(max(2000, callers)))), self._watch()
-        server = self._server()
+        server = self.server()
         trial, run = run_callers(
             server,
             calls,
@@ -156,35 +169,66 @@ class LiveModel(ABC, Generic[Settings]):
 
     def probe(self, calls: Iterable[Call], callers: int, budget: Budget, send_s: float = math.inf) -> Run:
         """A closed-loop run, in which nothing excuses an error."""
-        run = uvloop.run(closed_loop(self._server(), calls, callers, send_s=send_s, limit_s=budget.left_s))
+        count_overheads = self._watch_overheads()
+        run = uvloop.run(closed_loop(self.server(), calls, callers, send_s=send_s, limit_s=budget.left_s))
+        self._require_whole(run, budget)
+        count_overheads(run)
+        return run
+
+    def ramp(
+        self,
+        calls: Iterable[Call],
+        fewest: int,
+        most: int,
+        send_s: float,
+        longest_wait_s: float,
+        budget: Budget,
+        *,
+        bare: bool = False,
+    ) -> tuple[Run, int]:
+        """A probe whose callers multiply. Also gives how many it reached."""
+        server = replace(self.server(), address=self.live.triton.grpc_address) if bare else self.server()
+        count_overheads = self._watch_overheads()
+        run, callers = uvloop.run(
+            ramp(
+                server,
+                calls,
+                fewest,
+                most,
+                send_s=send_s,
+                longest_wait_s=longest_wait_s,
+                limit_s=budget.left_s,
+            )
+        )
+        self._require_whole(run, budget)
+        if not bare:
+            count_overheads(run)
+        return run, callers
+
+    def require_sound(self, run: Run, tolerated: float = TOLERATED_FAILURES) -> None:
+        self.live.require_sound(run, self.mix, tolerated)
+
+    def server(self) -> Server:
+        return self.live.server(self.mix)
+
+    def _require_whole(self, run: Run, budget: Budget) -> None:
         self.require_sound(run, tolerated=0)
         if run.cut_short:
             raise budget.exhausted("was measured")
-        return run
 
-    def rehearse(self, schedule: Schedule, budget: Budget) -> Run:
-        """An open-loop run that is not judged. It shows the costs that only real arrivals have."""
-        limit_s = min(2 * schedule.duration_s + 5, budget.left_s)
-        calls = self.probe_calls(schedule)
-        run = uvloop.run(open_loop(self._server(), schedule.at_s.tolist(), calls, limit_s=limit_s))
-        self.require_sound(run)
-        return run
+    def _watch_overheads(self) -> Callable[[Run], None]:
+        gateway = self.live.gateway
+        before_s = gateway.cpu_s if gateway else 0.0
 
-    def require_sound(self, run: Run, tolerated: float = 0.25) -> None:
-        """Raises if the model has crashed or hangs, or failed more than this share of requests."""
-        failures = [each.failure for each in run.outcomes if each.failure]
-        said = model_error(failures[0])[:400] if failures else ""
-        try:
-            self.live.require_running()
-        except HeadwayError as error:
-            raise HeadwayError(f"{error}; a request got: {said}" if said else str(error)) from None
-        if run.went_silent:
-            silence = format_duration(self._server().patience_s)
-            raise HeadwayError(f"'{self.job.model}' hangs: it answered nothing for {silence}. {said}".strip())
-        if len(failures) > tolerated * len(run.outcomes):
-            raise Rejected(
-                f"'{self.job.model}' failed {len(failures)} of {len(run.outcomes)} requests: {said}"
-            )
+        def count(run: Run) -> None:
+            # A refusal costs less than an answer, and a brief run's CPU time is too coarse to use.
+            answers = sum(outcome.finished for outcome in run.outcomes)
+            is_telling = run.seconds >= _MIN_OVERHEAD_RUN_S and answers >= 0.9 * len(run.outcomes) > 0
+            if gateway and is_telling and answers / run.seconds > self.overheads.rate_rps:
+                gateway_s, driver_s = (gateway.cpu_s - before_s) / answers, run.driver_cpu_s / answers
+                self.overheads = Overheads(gateway_s, driver_s, answers / run.seconds)
+
+        return count
 
     def _explained(self, trial: Trial, run: Run, breakdown: Breakdown) -> Trial:
         if run.went_silent or not any(each.finished for each in run.outcomes) or not self.live.triton.healthy:
@@ -192,11 +236,6 @@ class LiveModel(ABC, Generic[Settings]):
         batch_sizes, time_ms = breakdown(run)
         rounded_ms = {stage: round(max(ms, 0.0), 3) for stage, ms in time_ms.items()}
         return replace(trial, batch_sizes=dict(sorted(batch_sizes.items())), time_ms=rounded_ms)
-
-    def _server(self) -> Server:
-        least_s, most_s = _PATIENCE_S
-        patience_s = min(max(3 * self.mix.first_output_s, least_s), most_s)
-        return Server(self.live.address, patience_s, lambda: self.live.triton.healthy, self.live.drain_s)
 
 
 def load_timeout_s(allowed_s: float, budget: Budget) -> float:

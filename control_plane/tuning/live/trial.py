@@ -1,9 +1,9 @@
 """Runs one load live, and judges it."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
-import numpy as np
 import uvloop
 
 from control_plane.load.calls import Call, Outcome
@@ -14,6 +14,7 @@ from control_plane.spec.mix import Mix
 from control_plane.tuning.result import ClassResult, SimulatedPoint, Trial
 
 TOO_MANY_MISSES = "too many misses"
+_DRAIN_S = 1.0
 
 
 def run_trial(
@@ -24,21 +25,22 @@ def run_trial(
     limit_s: float,
     *,
     streaming: bool,
-    stop_early: bool = True,
+    max_misses: Sequence[float] = (),
 ) -> tuple[Trial, Run]:
-    """With `stop_early`, it ends as soon as a class has too many misses to pass."""
-    counts = np.bincount(schedule.classes, minlength=len(mix.classes)).tolist()
-    misses_left = [each.targets.allowed_misses(n) for each, n in zip(mix.classes, counts, strict=True)]
+    """It ends early once a class is past its `max_misses`."""
+    misses_left = list(max_misses) or [math.inf] * len(mix.classes)
 
     def lost(outcome: Outcome) -> bool:
         targets = mix.classes[outcome.class_index].targets
-        met = outcome.finished and targets.met_by(outcome.first_output_s, outcome.tpot_s)
-        misses_left[outcome.class_index] -= not met
         # Best effort allows any wait, but no request that gets no answer.
-        return stop_early and (min(misses_left) < 0 or (not outcome.finished and targets.attainment is None))
+        in_time = not targets.attainment or targets.met_by(outcome.first_output_s, outcome.tpot_s)
+        misses_left[outcome.class_index] -= not (outcome.finished and in_time)
+        return min(misses_left) < 0
 
+    # What is open at an early end may still be in time, and must not hold up the next trial.
+    server = replace(server, drain_s=max(server.drain_s, _DRAIN_S))
     run = uvloop.run(open_loop(server, schedule.at_s.tolist(), calls, limit_s=limit_s, should_stop=lost))
-    return _judge(run, schedule.rate_rps, mix, streaming, min(misses_left) < 0), run
+    return judge(run, schedule.rate_rps, mix, streaming=streaming), run
 
 
 def run_callers(
@@ -52,11 +54,7 @@ def run_callers(
     streaming: bool,
 ) -> tuple[Trial, Run]:
     run = uvloop.run(closed_loop(server, calls, callers, send_s=seconds, limit_s=limit_s))
-    too_many = any(
-        own.misses(each.targets) > each.targets.allowed_misses(len(own.at_s))
-        for each, own in Timings.of(run).by_class(mix)
-    )
-    return _judge(run, len(run.outcomes) / run.seconds, mix, streaming, too_many), run
+    return judge(run, len(run.outcomes) / run.seconds, mix, streaming=streaming), run
 
 
 def class_results(timings: Timings, mix: Mix, *, streaming: bool) -> list[ClassResult]:
@@ -76,8 +74,13 @@ def simulated_point(rate_rps: float, timings: Timings, mix: Mix, *, streaming: b
     return SimulatedPoint(rate_rps, timings.meets(mix), classes, timings.percentiles_ms(streaming=streaming))
 
 
-def _judge(run: Run, rate_rps: float, mix: Mix, streaming: bool, too_many_misses: bool) -> Trial:
+def judge(run: Run, rate_rps: float, mix: Mix, *, streaming: bool) -> Trial:
     timings = Timings.of(run)
+    ended = Timings.of(replace(run, outcomes=[each for each in run.outcomes if each.finished or each.error]))
+    too_many_misses = any(
+        theirs.misses(own.targets) > own.targets.allowed_misses(len(theirs.at_s))
+        for own, theirs in ended.by_class(mix)
+    )
     passed = not run.cut_short and timings.meets(mix)
     if passed:
         verdict = "passed"

@@ -1,6 +1,7 @@
 """The gateway that trials go through, as users' traffic does."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -84,6 +85,12 @@ class TrialGateway:
                     return
             time.sleep(0.05)
         raise HeadwayError(f"the gateway did not start within {_START_TIMEOUT_S}s: {self._last_line()}")
+
+    @property
+    def cpu_s(self) -> float:
+        """Used so far."""
+        fields = Path(f"/proc/{self._process.pid}/stat").read_text().rpartition(")")[2].split()
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
     def require_running(self) -> None:
         if self._process.poll() is not None:

@@ -1,13 +1,17 @@
-"""Plays a schedule through Triton's dynamic batcher, against a cost model, in simulated time."""
+"""Triton's dynamic batcher, or a chain of them, against a cost model, in simulated time."""
 
 import heapq
-from bisect import bisect_right
+import itertools
+import math
+from bisect import bisect_right, insort
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from control_plane.tuning.simulation.costs import BatchCost, Floats
+from control_plane.tuning.simulation.costs import BatchCost
+from control_plane.tuning.simulation.speed import Speed
 
 # Sizes are counted in parts of the mean one, so that a table of costs stays small.
 _PARTS_OF_A_REQUEST = 16
@@ -24,54 +28,80 @@ class Batcher:
     sizes_mix: bool = True  # otherwise the first request of another size closes a batch
 
 
-def simulate_batches(
-    at_s: Floats, sizes: NDArray[np.int64], batcher: Batcher, cost: BatchCost, slowdown: float = 1.0
-) -> tuple[Floats, Floats]:
-    """When each request's batch starts and ends, by Triton's rule, for requests of one row.
-
-    The largest preferred size that the queue can fill goes at once. Anything less waits out the delay,
-    counted from its oldest request. Once a delay has run out, the batch takes all it can hold.
-    """
-    arrivals, count = at_s.tolist(), len(at_s)
-    parts = np.rint(sizes * (_PARTS_OF_A_REQUEST / cost.mean_size)).astype(np.int64).clip(min=1)
-    parts_before = [0, *parts.cumsum().tolist()]
-    most_parts = min(batcher.max_rows * int(parts.max()), parts_before[-1])
-    batch_s = cost.rows.table(1 << most_parts.bit_length(), _PARTS_OF_A_REQUEST)
-    preferred = batcher.preferred_rows or (batcher.max_rows,)
-    run_ends = [count] if batcher.sizes_mix else [*(np.flatnonzero(np.diff(sizes)) + 1).tolist(), count]
-    arrivals.append(np.inf)
-    batches: list[tuple[int, float, float]] = []
-    free_at = [0.0] * batcher.instances
-    first = 0
-    while first < count:
-        expires_at = arrivals[first] + batcher.delay_s
-        run_end = run_ends[bisect_right(run_ends, first)]
-        starts_at = max(free_at[0], min(arrivals[min(first + preferred[0] - 1, run_end)], expires_at))
-        rows = bisect_right(arrivals, starts_at, first, min(first + batcher.max_rows, run_end)) - first
-        if rows > preferred[0] and not (batcher.delay_s and starts_at >= expires_at):
-            rows = preferred[bisect_right(preferred, rows) - 1]
-        ends_at = starts_at + slowdown * batch_s[parts_before[first + rows] - parts_before[first]]
-        batches.append((rows, starts_at, ends_at))
-        heapq.heapreplace(free_at, ends_at)
-        first += rows
-    table = np.array(batches)
-    times = np.repeat(table[:, 1:], table[:, 0].astype(np.int64), axis=0)
-    return times[:, 0], times[:, 1]
+class _Stage:
+    def __init__(self, batcher: Batcher, cost: BatchCost, sizes: NDArray[np.int64]) -> None:
+        parts = np.rint(sizes * (_PARTS_OF_A_REQUEST / cost.mean_size)).astype(np.int64).clip(min=1)
+        max_parts = min(batcher.max_rows * int(parts.max(initial=1)), int(parts.sum()))
+        self.batcher, self.preferred = batcher, batcher.preferred_rows or (batcher.max_rows,)
+        self.parts: list[int] = parts.tolist()
+        self.batch_s = cost.rows.table(1 << max_parts.bit_length(), _PARTS_OF_A_REQUEST)
+        self.idle_instances = batcher.instances
+        self.queue: list[tuple[int, float, int]] = []  # level, arrival, request
+        self.wakes_at = -1.0
 
 
-def turns_by_priority(at_s: Floats, priorities: NDArray[np.int64], turn_at: Floats) -> NDArray[np.int64]:
-    """Which turn each request gets, when each goes to the most urgent one that has arrived by then.
+class SimulatedBatchers:
+    """For requests of one row. `levels` are Triton's own priority levels, where the model has them."""
 
-    The order of service barely changes when work gets done, so the turns of a run in order of arrival
-    serve for a run in order of priority.
-    """
-    arrivals, urgency = [*at_s.tolist(), np.inf], priorities.tolist()
-    turns = [0] * len(at_s)
-    waiting: list[tuple[int, int]] = []
-    arrived = 0
-    for turn, now in enumerate(turn_at.tolist()):
-        while arrivals[arrived] <= now or not waiting:
-            heapq.heappush(waiting, (urgency[arrived], arrived))
-            arrived += 1
-        turns[heapq.heappop(waiting)[1]] = turn
-    return np.array(turns)
+    def __init__(
+        self,
+        stages: Sequence[tuple[Batcher, BatchCost]],
+        sizes: NDArray[np.int64],
+        speed: Speed,
+        transport_s: float = 0.0,
+        levels: Sequence[int] = (),
+    ) -> None:
+        self._stages = [_Stage(batcher, cost, sizes) for batcher, cost in stages]
+        self._sizes, self._levels = sizes.tolist(), levels or [0] * len(sizes)
+        self._speed, self._transport_s = speed, transport_s
+        # The ends of batches, and with no requests, of delays.
+        self._events: list[tuple[float, int, int, list[int]]] = []
+        self._answers: list[tuple[float, list[int]]] = []
+        self._numbers = itertools.count()
+
+    def add(self, index: int, now: float) -> None:
+        self._enqueue(0, index, now)
+
+    def next_answers_at(self, until: float) -> float:
+        events, answers = self._events, self._answers
+        while events and events[0][0] <= (min(until, answers[0][0]) if answers else until):
+            now, _, position, batch = heapq.heappop(events)
+            self._stages[position].idle_instances += bool(batch)
+            self._start_batches(position, now)
+            if position + 1 < len(self._stages):
+                for index in batch:
+                    self._enqueue(position + 1, index, now)
+            elif batch:
+                answers.append((now + self._transport_s, batch))
+        return answers[0][0] if answers else math.inf
+
+    def take_answers(self) -> tuple[Sequence[int], Sequence[int]]:
+        return (), self._answers.pop(0)[1]
+
+    def _enqueue(self, position: int, index: int, now: float) -> None:
+        stage = self._stages[position]
+        insort(stage.queue, (self._levels[index], now, index))
+        if stage.idle_instances:
+            self._start_batches(position, now)
+
+    def _start_batches(self, position: int, now: float) -> None:
+        """The largest preferred size that the queue can fill goes at once. Anything less waits out the delay,
+        counted from its oldest request. Once a delay has run out, the batch takes all that it can hold."""
+        stage = self._stages[position]
+        batcher, queue, preferred = stage.batcher, stage.queue, stage.preferred
+        while stage.idle_instances and queue:
+            batch = [index for _, _, index in queue[: batcher.max_rows]]
+            if not batcher.sizes_mix:
+                batch = list(next(itertools.groupby(batch, self._sizes.__getitem__))[1])
+            expires_at = queue[0][1] + batcher.delay_s
+            if len(batch) > preferred[0] and not (batcher.delay_s and now >= expires_at):
+                del batch[preferred[bisect_right(preferred, len(batch)) - 1] :]
+            elif len(queue) == len(batch) < preferred[0] and now < expires_at:
+                if stage.wakes_at != expires_at:
+                    stage.wakes_at = expires_at
+                    heapq.heappush(self._events, (expires_at, next(self._numbers), position, []))
+                return
+            del queue[: len(batch)]
+            stage.idle_instances -= 1
+            seconds = stage.batch_s[sum(map(stage.parts.__getitem__, batch))] * self._speed.slowdown_at(now)
+            heapq.heappush(self._events, (now + seconds, next(self._numbers), position, batch))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,11 @@ from scipy.optimize import nnls
 from control_plane.scheduling.steps import StepShape
 
 Floats = NDArray[np.float64]
+_TIMING_ERROR = 0.005
+_MIN_SIZES_TO_A_CLIFF = 5
+_ERROR_LEFT_BY_A_CLIFF = 0.3
+_CLIFF_WIDTH = 1e-3
+_STEPS_IN_A_SPELL = 200
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,11 @@ class Curve:
     def table(self, largest: int, per_unit: float = 1.0) -> list[float]:
         """The seconds for 0 to `largest` units, of which `per_unit` make a size of one."""
         return _table(self, largest, per_unit)
+
+    @property
+    def cliffs(self) -> list[float]:
+        """The sizes right after which the cost jumps."""
+        return [size for size, after in pairwise(self.knots) if after - size < 2 * _CLIFF_WIDTH]
 
     def at(self, sizes: Floats | float) -> Floats:
         return np.asarray(np.interp(sizes, self.knots, self.seconds) * np.maximum(sizes / self.knots[-1], 1))
@@ -38,12 +49,9 @@ def fit_curve(
     sizes: Floats, seconds: Floats, weights: Floats, extras: Floats | None = None
 ) -> tuple[Curve, Floats]:
     """A curve in `sizes`, and a cost for each column of `extras`, with the least weighted relative error."""
-    knots = [0.0]
-    for knot in (4.0, 16.0, 64.0):
-        # A segment needs measurements on both sides of its end.
-        if sizes.min() < knot <= sizes.max() / 2:
-            knots.append(knot)
-    knots.append(float(sizes.max()))
+    # A segment needs measurements on both sides of its end.
+    bends = [knot for knot in (4.0, 16.0, 64.0) if sizes.min() < knot <= sizes.max() / 2]
+    knots = [0.0, *bends, float(sizes.max())]
     widths = np.diff(knots)
     segments = (sizes[:, None] - np.array(knots[:-1])).clip(0, widths)
     features = np.column_stack([np.ones(len(sizes)), segments, *([] if extras is None else extras.T)])
@@ -58,6 +66,35 @@ def fit_curve(
     return Curve(tuple(knots), tuple(at_knots.tolist())), terms[len(knots) :]
 
 
+def fit_batches(samples: Sequence[Sequence[float]], largest: float) -> Curve:
+    """From (size, mean seconds, count), with its cliffs, and carried on to `largest` at its last slope."""
+    sizes, seconds, counts = np.array(samples).T
+    cliffs: list[float] = []
+
+    def fit(after: list[float]) -> tuple[float, Curve, Floats]:
+        steps = (sizes[:, None] > np.array(after)).astype(np.float64)
+        curve, heights = fit_curve(sizes, seconds, counts, steps)
+        errors = np.log(seconds / (curve.at(sizes) + steps @ heights).clip(min=1e-9))
+        # Errors that the clock alone explains are no sign of a cliff.
+        return float(np.average(errors**2, weights=counts)) + _TIMING_ERROR**2, curve, heights
+
+    error, curve, heights = fit(cliffs)
+    measured = np.unique(sizes).tolist()
+    while len(measured) >= _MIN_SIZES_TO_A_CLIFF * (len(cliffs) + 1):
+        size = min(measured[:-1], key=lambda size: fit([*cliffs, size])[0])
+        if (better := fit([*cliffs, size]))[0] > _ERROR_LEFT_BY_A_CLIFF * error:
+            break
+        cliffs.append(size)
+        error, curve, heights = better
+    # A cliff lies right after the last size that was seen to be short of it.
+    knots = np.unique(
+        [*curve.knots, *cliffs, *(size + _CLIFF_WIDTH for size in cliffs), max(largest, sizes.max())]
+    )
+    slope = (curve.seconds[-1] - curve.seconds[-2]) / (curve.knots[-1] - curve.knots[-2])
+    smooth = np.interp(knots, curve.knots, curve.seconds) + slope * (knots - curve.knots[-1]).clip(min=0)
+    return Curve(tuple(knots.tolist()), tuple((smooth + (knots[:, None] > cliffs) @ heights).tolist()))
+
+
 @dataclass(frozen=True)
 class StepCost:
     """An LLM step: a curve in its tokens, plus its decodes (logits and a send each) and its attention."""
@@ -66,7 +103,7 @@ class StepCost:
     decode_s: float
     decode_context_s: float
     chunk_attention_s: float
-    # Measured over predicted, in the order measured: replaying them keeps the machine's slow spells.
+    # Measured over predicted, in the order measured. Spells of many steps are left to `Speed`.
     jitter: list[float]
     # From a client's send to the engine, and from the engine to the client.
     transport_s: float = 0.0
@@ -81,13 +118,14 @@ class StepCost:
         curve, terms = fit_curve(sizes, seconds, np.ones(len(seconds)), extras)
         predicted = np.interp(sizes, curve.knots, curve.seconds) + extras @ terms
         # A stall is a length of time, not a ratio: one in a short step must not multiply a long one.
-        jitter = _smoothed(seconds) / _smoothed(predicted)
+        jitter = _ratios(seconds, predicted, 5) / _ratios(seconds, predicted, _STEPS_IN_A_SPELL)
         decode_s, decode_context_s, chunk_attention_s = terms.tolist()
         return cls(curve, decode_s, decode_context_s, chunk_attention_s, jitter.tolist(), transport_s)
 
 
-def _smoothed(seconds: Floats, steps: int = 5) -> Floats:
-    return np.convolve(seconds, np.ones(min(steps, len(seconds))), mode="same")
+def _ratios(seconds: Floats, predicted: Floats, steps: int) -> Floats:
+    window = np.ones(min(steps, len(seconds)))
+    return np.asarray(np.convolve(seconds, window, mode="same") / np.convolve(predicted, window, mode="same"))
 
 
 @dataclass(frozen=True)

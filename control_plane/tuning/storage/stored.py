@@ -15,7 +15,6 @@ from pydantic import TypeAdapter
 
 from control_plane.errors import HeadwayError
 from control_plane.files import write_atomically
-from control_plane.triton.configs import parameter
 from control_plane.triton.repository import PROFILE_PATH, Repository
 from control_plane.tuning.job import Job
 from control_plane.tuning.kinds.batcher.performance import BatcherPerformance
@@ -24,6 +23,8 @@ from control_plane.tuning.kinds.llm.performance import LlmPerformance
 from control_plane.tuning.live.live_model import LiveModel
 
 FORMAT = 1
+# Of measuring. A profile by an earlier one can still be simulated, but a tune measures again.
+_METHOD = 2
 _RESULT_FOLDERS = {"configs", "reports", "profiles"}
 # A larger file is known by its size and its time.
 _MAX_HASHED_BYTES = 4_000_000
@@ -33,21 +34,21 @@ Content = TypeVar("Content")
 
 @dataclass
 class Profile:
-    twin: AnyPerformance
+    twin: AnyPerformance  # the performance model, under the name that the file format has for it
     measurement_key: str
     notes: list[str]
 
 
 class Stored(Generic[Content]):
-    def __init__(self, path: Path, kind: type[Content], key: str) -> None:
-        self.path, self._key = path, key
+    def __init__(self, path: Path, kind: type[Content], key: str, version: int = FORMAT) -> None:
+        self.path, self._key, self._version = path, key, version
         self._adapter = TypeAdapter(kind)
 
     def read(self) -> Content | None:
         """None if it is absent, damaged or outdated: all of it can be measured again."""
         try:
             document = json.loads(self.path.read_bytes())
-            if document["format"] > FORMAT:
+            if document["format"] > self._version:
                 raise HeadwayError(f"{self.path} was written by a newer Headway: upgrade, or pass --fresh")
             return (
                 self._adapter.validate_python(document["content"]) if document["key"] == self._key else None
@@ -56,7 +57,7 @@ class Stored(Generic[Content]):
             return None
 
     def write(self, content: Content) -> None:
-        document = {"format": FORMAT, "key": self._key, "content": self._adapter.dump_python(content)}
+        document = {"format": self._version, "key": self._key, "content": self._adapter.dump_python(content)}
         write_atomically(self.path, json.dumps(document))
 
     def remove(self) -> None:
@@ -83,15 +84,17 @@ def model_key(job: Job) -> str:
 
 def measurement_key(live_model: LiveModel[Any]) -> str:
     """Of all else that a profile depends on. The tightest target decides how far batches are measured."""
-    job = live_model.job
+    job, callees = live_model.job, live_model.live.callees[live_model.job.model]
     return digest(
         live_model.triton_version,
         job.request.triton_binary,
         [config.SerializeToString(deterministic=True) for config in live_model.parts.served.values()],
         job.workload.fingerprint,
-        job.request.input_data and job.request.input_data.requests,
+        (data := job.request.input_data) and (data.requests, data.sequence_lengths),
         live_model.mix.first_output_s,
         *["black box"] * job.request.black_box,
+        [config.SerializeToString(deterministic=True) for config in callees.configs.values() if config],
+        _METHOD,
     )
 
 
@@ -110,10 +113,6 @@ def _files(repository: Repository, model: str, seen: set[str]) -> list[object]:
                 is_small = status.st_size <= _MAX_HASHED_BYTES
                 content = hashlib.sha256(path.read_bytes()).digest() if is_small else status.st_mtime_ns
                 facts.append((str(path.relative_to(root)), status.st_size, content))
-    config = repository.config(model)
-    for called in (
-        parameter(config, "encoder"),
-        *(step.model_name for step in config.ensemble_scheduling.step),
-    ):
+    for called in repository.callees(model):
         facts += _files(repository, called, seen)
     return facts

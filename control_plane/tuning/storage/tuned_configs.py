@@ -1,4 +1,4 @@
-"""Writes the configs that a tune has proven, with a record of how they were measured."""
+"""Writes the configs that a tune has chosen, with a record of how they were measured."""
 
 from pathlib import Path
 
@@ -6,14 +6,13 @@ from control_plane.files import write_atomically
 from control_plane.triton.configs import ModelConfig, config_text, set_parameters
 from control_plane.triton.provenance import LENGTH_PARAMETERS, provenance, without_provenance
 from control_plane.tuning.live.live_model import LiveModel
-from control_plane.tuning.result import TrafficFacts, Trial
+from control_plane.tuning.result import TuneResult
 from control_plane.tuning.settings import Settings
 
 
-def write_configs(
-    live_model: LiveModel[Settings], settings: Settings, proof: Trial, traffic: TrafficFacts
-) -> Path:
-    job = live_model.job
+def write_configs(live_model: LiveModel[Settings], settings: Settings, result: TuneResult) -> Path:
+    job, proof, traffic = live_model.job, result.proof, result.setup.traffic
+    assert proof
     source = "the running server's config" if job.request.triton else "config.pbtxt"
     for model, config in live_model.configs(settings).items():
         facts = provenance(job.repository, model, live_model.triton_version) | {
@@ -22,6 +21,9 @@ def write_configs(
         set_parameters(config, tuned_sla=job.request.agreements.name, **facts)
         if model == job.model:
             set_parameters(config, tuned_goodput_rps=f"{proof.rate_rps:.4g}", tuned_requests=proof.requests)
+            set_parameters(config, tuned_evidence=result.evidence, tuned_workload=job.workload.fingerprint)
+            if result.together_with:
+                set_parameters(config, tuned_together_with=", ".join(result.together_with))
             # An embedder's tokens are only estimated by the gateway, which could not compare them.
             if traffic.generates:
                 lengths = f"{traffic.prompt_tokens or 0:.1f}", f"{traffic.output_tokens or 0:.1f}"

@@ -1,9 +1,9 @@
-"""Fits the cost of a batch to Triton's own statistics, under closed-loop load like the workload's."""
+"""Fits the cost of a batch to Triton's own statistics: first under a rising load, and then of every trial."""
 
 import itertools
+import math
+from collections.abc import Callable
 from statistics import fmean
-
-import numpy as np
 
 from control_plane.load.driver import Run
 from control_plane.triton.activity import Activity
@@ -11,79 +11,132 @@ from control_plane.tuning.budget import Budget
 from control_plane.tuning.kinds.batcher.performance import Measured
 from control_plane.tuning.kinds.batcher.settings import BatchSettings
 from control_plane.tuning.live.live_model import LiveModel
-from control_plane.tuning.simulation.costs import BatchCost, fit_curve
+from control_plane.tuning.simulation.costs import BatchCost, fit_batches
 
-# Callers to an instance. Each number leaves batches of other sizes behind.
-_CALLERS = (1, 4, 16, 64, 256)
-_MAX_CALLERS = 512
+_MAX_CALLERS = 2048
+_STREAM_CALLERS = (4, 16, 64, 256)
 _FLAT_GAIN = 1.05
-_LONGEST_WAIT_S = 3.0
-# A size in requests, its seconds, and how often it was seen.
+_MAX_CLIFF_PROBES = 6
+# A size in requests, its mean seconds, and how often it was seen.
 Sample = tuple[float, float, float]
 
 
 def measure_costs(
-    live_model: LiveModel[BatchSettings], settings: BatchSettings, probe_s: float, budget: Budget
-) -> tuple[Measured, float]:
-    """Also returns the highest throughput seen."""
+    live_model: LiveModel[BatchSettings], settings: BatchSettings, seconds: float, budget: Budget
+) -> Measured:
+    """In about that many seconds."""
     schedule = live_model.draw(256)
     calls = itertools.cycle(live_model.probe_calls(schedule))
+    measured = Measured(settings.layouts, [], 0.0, samples=[[] for _ in settings.stages])
+    mean_size = float(schedule.prompt_tokens.mean())
     instances = max(layout.instances for layout in settings.layouts)
-    most_callers = _MAX_CALLERS if live_model.maker.streams else min(settings.in_flight, _MAX_CALLERS)
-    samples: list[list[Sample]] = [[] for _ in settings.stages]
-    measured, best_rps, wait_s = Measured(settings.layouts, [], 0.0), 0.0, 0.0
-    for level, callers in enumerate(sorted({min(each * instances, most_callers) for each in _CALLERS})):
-        before = [Activity.read(live_model.live.triton, stage.model) for stage in settings.stages]
-        # Several rounds of answers, so that the start and the end count for little.
-        run = live_model.probe(
-            calls, callers, budget, min(max(probe_s, 6 * wait_s), 2.5 * probe_s) / (1 if level else 2)
-        )
-        done = [
-            Activity.read(live_model.live.triton, stage.model) - earlier
-            for stage, earlier in zip(settings.stages, before, strict=True)
-        ]
-        wait_s = fmean(each.last_at - each.scheduled_at for each in run.outcomes)
-        if live_model.maker.streams or not all(each.batches for each in done):
-            _from_outside(run, callers / instances, wait_s, samples, measured if not level else None)
-        else:
-            if not level:
-                inside_s = sum(each.queue_ns + each.compute_ns for each in done) / 1e9 / len(run.outcomes)
-                measured.transport_s = max(0.0, wait_s - inside_s)
-            _from_statistics(run, done, settings, samples, saturated=bool(level))
-        rate_rps = len(run.outcomes) / run.seconds
-        flat = level > 1 and rate_rps < _FLAT_GAIN * best_rps
-        best_rps = max(best_rps, rate_rps)
-        if level and (flat or wait_s > min(live_model.mix.first_output_s, _LONGEST_WAIT_S * probe_s)):
+
+    def add(samples: list[list[Sample]]) -> None:
+        _refit(measured, samples, settings, mean_size)
+
+    read = watch_activity(live_model, settings)
+    alone = live_model.probe(calls, 1, budget, send_s=seconds / 10)
+    done = read()
+    if live_model.maker.streams or not all(activity.batches for activity in done):
+        measured.stream_s = fmean(each.last_at - (each.first_at or 0) for each in alone.outcomes)
+        measured.tpot_s = fmean(each.tpot_s for each in alone.outcomes)
+        add(_from_outside(alone, 1, settings))
+        run = alone
+        for callers in _STREAM_CALLERS:
+            last_rps = len(run.outcomes) / run.seconds
+            run = live_model.probe(calls, callers * instances, budget, send_s=seconds / 5)
+            add(_from_outside(run, callers, settings))
+            is_flat = len(run.outcomes) / run.seconds < _FLAT_GAIN * last_rps
+            if is_flat or _mean_wait_s(run) > min(live_model.mix.first_output_s, seconds / 2):
+                break
+        return measured
+    inside_s = sum(activity.queue_ns + activity.compute_ns for activity in done) / 1e9 / len(alone.outcomes)
+    measured.transport_s = max(0.0, _mean_wait_s(alone) - inside_s)
+
+    # Each instance has a batch running, and one more batch gathers. A request waits for two of them.
+    fewest, longest_wait_s = instances + 1, min(2 * live_model.mix.first_output_s, seconds / 2)
+    most = min(settings.in_flight, _MAX_CALLERS)
+    # Straight to Triton first, so that the gateway's pace does not limit the sizes that are seen.
+    bare, reached = live_model.ramp(calls, fewest, most, 0.4 * seconds, longest_wait_s, budget, bare=True)
+    add(_from_statistics(len(alone.outcomes) + len(bare.outcomes), read()))
+    read = watch_activity(live_model, settings)
+    through, _ = live_model.ramp(calls, fewest, reached, 0.5 * seconds, longest_wait_s, budget)
+    add(_from_statistics(len(through.outcomes), read()))
+
+    for _ in range(_MAX_CLIFF_PROBES):
+        if not (size := _size_inside_a_cliff(measured)):
             break
-    for own in samples:
-        sizes, seconds, counts = np.array(own).T
-        curve, _ = fit_curve(sizes, seconds, counts * sizes)
-        measured.stages.append(BatchCost(curve, float(schedule.prompt_tokens.mean())))
-    return measured, best_rps
+        read = watch_activity(live_model, settings)
+        # The first requests take the idle instances, and the rest make one batch.
+        burst = live_model.probe(calls, instances + size, budget, send_s=0)
+        add(_from_statistics(len(burst.outcomes), read()))
+    return measured
 
 
-def _from_statistics(
-    run: Run, done: list[Activity], settings: BatchSettings, samples: list[list[Sample]], *, saturated: bool
+def watch_activity(
+    live_model: LiveModel[BatchSettings], settings: BatchSettings
+) -> Callable[[], list[Activity]]:
+    """Gives what each stage has done since."""
+    triton = live_model.live.triton
+    before = {stage.model: Activity.read(triton, stage.model) for stage in settings.stages}
+    return lambda: [Activity.read(triton, model) - earlier for model, earlier in before.items()]
+
+
+def learn_costs(measured: Measured, settings: BatchSettings, done: list[Activity]) -> None:
+    """A trial refines the shape of the costs. How fast the machine ran is left to the calibration."""
+    if not (measured.samples and all(activity.batches and activity.requests for activity in done)):
+        return
+    samples = _from_statistics(done[-1].requests, done)
+    for own, cost in zip(samples, measured.stages, strict=True):
+        seen_s = sum(seconds * count for _, seconds, count in own)
+        slowdown = seen_s / sum(float(cost.rows.at(size)) * count for size, _, count in own)
+        own[:] = [(size, seconds / slowdown, count) for size, seconds, count in own]
+    _refit(measured, samples, settings, measured.stages[0].mean_size)
+
+
+def _refit(
+    measured: Measured, samples: list[list[Sample]], settings: BatchSettings, mean_size: float
 ) -> None:
-    capacities_s = [run.seconds * layout.instances for layout in settings.layouts]
-    loads = [each.busy_s / capacity_s for each, capacity_s in zip(done, capacities_s, strict=True)]
-    for each, capacity_s, load, own in zip(done, capacities_s, loads, samples, strict=True):
-        # While requests wait, the busiest stage's idle time is the cost of getting from batch to batch.
-        is_bottleneck = saturated and load == max(loads)
-        between_s = max(0.0, capacity_s - each.busy_s) / each.batches.total() if is_bottleneck else 0.0
-        rows_a_request = sum(size * count for size, count in each.batches.items()) / len(run.outcomes)
-        own += [
-            (size / rows_a_request, max(each.busy_ns[size] / 1e9 / count + between_s, 1e-6), count)
-            for size, count in each.batches.items()
-        ]
+    measured.samples = [_merged([*old, *new]) for old, new in zip(measured.samples, samples, strict=True)]
+    largest = [cost.rows.knots[-1] for cost in measured.stages] or [stage.rows for stage in settings.stages]
+    measured.stages = [
+        BatchCost(fit_batches(own, rows), mean_size)
+        for own, rows in zip(measured.samples, largest, strict=True)
+    ]
 
 
-def _from_outside(
-    run: Run, callers: float, wait_s: float, samples: list[list[Sample]], idle: Measured | None
-) -> None:
-    """For a model whose statistics say nothing: so many requests at once take this long."""
-    for index, own in enumerate(samples):
-        own.append((callers, 1e-6 if index else wait_s, len(run.outcomes) / callers))
-    if idle:
-        idle.stream_s = fmean(each.last_at - (each.first_at or 0) for each in run.outcomes)
-        idle.tpot_s = fmean(each.tpot_s for each in run.outcomes)
+def _merged(samples: list[Sample]) -> list[Sample]:
+    merged = []
+    for size, group in itertools.groupby(sorted(samples), key=lambda sample: sample[0]):
+        _, seconds, counts = zip(*group, strict=True)
+        merged.append((size, fmean(seconds, counts), sum(counts)))
+    return merged
+
+
+def _size_inside_a_cliff(measured: Measured) -> int | None:
+    for samples, cost in zip(measured.samples, measured.stages, strict=True):
+        for below in cost.rows.cliffs:
+            above = min(size for size, _, _ in samples if size > below)
+            if above - below >= 2:
+                return math.ceil((below + above) / 2)
+    return None
+
+
+def _from_statistics(requests: int, done: list[Activity]) -> list[list[Sample]]:
+    samples: list[list[Sample]] = []
+    for activity in done:
+        # A member may get several rows for each request.
+        rows = max(1, round(sum(size * count for size, count in activity.batches.items()) / requests))
+        seconds = {size: activity.busy_ns[size] / 1e9 / count for size, count in activity.batches.items()}
+        samples.append([(size / rows, max(seconds[size], 1e-6), activity.batches[size]) for size in seconds])
+    return samples
+
+
+def _from_outside(run: Run, callers: int, settings: BatchSettings) -> list[list[Sample]]:
+    """For a model whose statistics say nothing: so many requests to an instance take this long."""
+    count = len(run.outcomes) / callers
+    return [[(callers, 1e-6 if index else _mean_wait_s(run), count)] for index in range(len(settings.stages))]
+
+
+def _mean_wait_s(run: Run) -> float:
+    return fmean(outcome.last_at - outcome.scheduled_at for outcome in run.outcomes)

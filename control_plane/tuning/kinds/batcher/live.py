@@ -1,5 +1,6 @@
 """A model under Triton's own schedulers: any backend, an ensemble, or one of Headway's encoders."""
 
+from collections.abc import Callable
 from statistics import fmean
 
 import uvloop
@@ -19,13 +20,16 @@ from control_plane.spec.workload import MAX_TOKENS
 from control_plane.triton.activity import Activity
 from control_plane.triton.configs import Engine, engine_of
 from control_plane.tuning.budget import Budget
-from control_plane.tuning.kinds.batcher.configs import Configs, Parts
+from control_plane.tuning.kinds.batcher.configs import configs_with, read_settings
+from control_plane.tuning.kinds.batcher.costing import learn_costs, watch_activity
 from control_plane.tuning.kinds.batcher.performance import BatcherPerformance
 from control_plane.tuning.kinds.batcher.probes import stalls
 from control_plane.tuning.kinds.batcher.profile import profile_batches
 from control_plane.tuning.kinds.batcher.settings import BatchSettings
-from control_plane.tuning.live.deployment import Deployment
-from control_plane.tuning.live.live_model import Breakdown, LiveModel, Rejected
+from control_plane.tuning.live.deployment import Deployment, Rejected
+from control_plane.tuning.live.live_model import Breakdown, LiveModel, load_timeout_s
+from control_plane.tuning.live.parts import Configs, Parts
+from control_plane.tuning.simulation.performance_model import PerformanceModel
 
 _USUAL_ENCODER_TOKENS = 512
 _VLLM_INPUTS = {"text_input", "sampling_parameters", "stream", "return_num_output_tokens"}
@@ -37,8 +41,8 @@ _BATCHES_IN_A_BURST = 5
 class LiveBatcher(LiveModel[BatchSettings]):
     def __init__(self, live: Deployment, parts: Parts, *, bare: bool = False) -> None:
         super().__init__(live, parts, bare=bare)
-        self.base = parts.read()
-        self.previous = parts.read(self.earlier_configs())
+        self.base = read_settings(parts)
+        self.previous = read_settings(parts, self.earlier_configs())
         self.maker = self._maker()
         self.maker.limits.refuse_oversized(self.job.workload, self.job.model)
         self._has_answered = False
@@ -47,7 +51,16 @@ class LiveBatcher(LiveModel[BatchSettings]):
         return profile_batches(self, budget)
 
     def configs(self, settings: BatchSettings) -> Configs:
-        return self.parts.configs(settings, self.mix)
+        return configs_with(self.parts, settings, self.mix)
+
+    def watch_costs(
+        self, performance: PerformanceModel[BatchSettings], settings: BatchSettings
+    ) -> Callable[[Run], None]:
+        assert isinstance(performance, BatcherPerformance)
+        if self.maker.streams:
+            return lambda _: None
+        read = watch_activity(self, settings)
+        return lambda _: learn_costs(performance.costs(settings), settings, read())
 
     def survives_bursts(self, settings: BatchSettings, budget: Budget) -> bool:
         """Straight to Triton, with silence after each burst, since steady traffic hides a stall."""
@@ -85,6 +98,7 @@ class LiveBatcher(LiveModel[BatchSettings]):
             job.request.input_data,
             streams=streams,
             sequences=self.parts.stateful,
+            members=self.parts.served,
         )
         self.notes += maker.notes
         return maker
@@ -96,12 +110,15 @@ class LiveBatcher(LiveModel[BatchSettings]):
         self.probe(self.probe_calls(self.draw(8 * instances)), 2 * instances, budget, send_s=0.3)
 
     def _find_values(self, budget: Budget) -> None:
-        first_refusal = None
+        first_refusal, callees = None, self.live.callees[self.job.model]
         while not self._has_answered:
             try:
                 self.probe(self.probe_calls(self.draw(_FIRST_REQUESTS)), 1, budget, send_s=0.5)
                 self._has_answered = True
             except Rejected as refusal:
+                timeout_s = load_timeout_s(self.job.request.load_timeout_s, budget)
+                if callees.load_missing(self.live.triton, str(refusal), timeout_s):
+                    continue
                 first_refusal = first_refusal or str(refusal).partition(" requests: ")[2]
                 if not self.maker.try_other_values():
                     given = self.job.request.input_data
@@ -110,6 +127,7 @@ class LiveBatcher(LiveModel[BatchSettings]):
                     raise HeadwayError(
                         f"'{self.job.model}' rejected {source}: {first_refusal}{fix}"
                     ) from None
+        self.notes += callees.notes
         if isinstance(self.maker, TensorMaker) and self.maker.fill is not Fill.RANDOM:
             self.notes.append(
                 f"it rejected random values ({first_refusal}), so it was sent {self.maker.fill.value}; "

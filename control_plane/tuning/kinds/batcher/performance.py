@@ -1,30 +1,30 @@
 """A model under Triton's dynamic batcher, or an ensemble of them, as the simulator knows it."""
 
 import itertools
+import math
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from control_plane.errors import BadInput
-from control_plane.load.driver import Run
 from control_plane.load.schedule import LengthLimits, Schedule
-from control_plane.load.statistics import Timings, quantile
+from control_plane.load.statistics import Timings
+from control_plane.scheduling.gate import Capacity
 from control_plane.spec.mix import Mix
 from control_plane.tuning.kinds.batcher.settings import BatchSettings, Layout, StageSettings
-from control_plane.tuning.simulation.batches import Batcher, simulate_batches, turns_by_priority
+from control_plane.tuning.simulation.batches import Batcher, SimulatedBatchers
 from control_plane.tuning.simulation.costs import BatchCost
+from control_plane.tuning.simulation.gateway import Overheads, never_refusing, simulate_gateway
 from control_plane.tuning.simulation.performance_model import PerformanceModel, rule_of_thumb_rows
+from control_plane.tuning.simulation.speed import Speed
 
-BATCH_SIZES = (32, 16, 24, 48, 64, 12, 8, 6, 4, 3, 2, 1, 96, 128, 192, 256)
-DELAYS_US = (0, 1000, 2000, 5000, 10_000, 25_000, 50_000, 100_000, 500_000)
-_MATCHED_QUANTILE = 0.9
-_SLOWDOWN_RANGE = (0.7, 4.0)
-# Under this share of capacity, waits say more of the network than of the model.
-_TELLING_LOAD = 0.3
-# An urgent request waits for all that is in flight, so two batches should fit in this share of its target.
-_IN_FLIGHT_SHARE = 0.5
-_LONG_BATCH_PREFERENCE = 0.95
-_RAISED_LIMIT_PREFERENCE = 0.97
+BATCH_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
+# Delays are tried as shares of a full batch's time.
+_DELAY_SHARES = (0.05, 0.15, 0.4)
+_NEARBY_SHARES = (0.75, 0.85, 1.15, 1.3)
+# A delay slows every request at a light load, and larger batches take more memory.
+_DELAY_PREFERENCE, _DOUBLING_PREFERENCE = 0.98, 0.995
+_UNLIMITED = 1 << 20
 
 
 @dataclass
@@ -37,20 +37,15 @@ class Measured:
     # Of a decoupled model: from its first response to its last, and between two.
     stream_s: float = 0.0
     tpot_s: float = 0.0
-    # How much slower each open-loop run was than these costs say.
     slowdowns: list[float] = field(default_factory=list)
-
-    @property
-    def slowdown(self) -> float:
-        """The promise must hold in a slow spell, but one stall long ago must not decide it."""
-        return max(self.slowdowns[-2:], default=1.0)
+    # By stage, what its costs are fitted to: a size in requests, its mean seconds, and how often it was seen.
+    samples: list[list[tuple[float, float, float]]] = field(default_factory=list)
 
 
 @dataclass
 class BatcherPerformance(PerformanceModel[BatchSettings]):
-    trial_s = 20
-    rehearsal_s = 4
-    search_s = 4
+    long_run_requests = 20_000
+    structural_error = 0.015
 
     limits: LengthLimits
     base: BatchSettings
@@ -58,70 +53,63 @@ class BatcherPerformance(PerformanceModel[BatchSettings]):
     sizes_mix: bool
     # By stage, the largest batch that it is known to take. 0 leaves its batching as it is.
     most_rows: tuple[int, ...]
+    # Whether its own levels, or a setting that excludes any, leave no room for Headway's.
     has_own_levels: bool = False
     measured: list[Measured] = field(default_factory=list)
+    # The members that batch requests of any size, though `sizes_mix` says that some other does not.
+    ragged_stages: tuple[str, ...] = ()
+    reads_text: bool = False  # so that the gateway can tell a long request from a short one
+    overheads: Overheads = field(default_factory=Overheads)
 
     def candidates(
         self, previous: BatchSettings, mix: Mix, *, may_lower: bool = False
     ) -> list[BatchSettings]:
-        most_delay_us = round(1e6 * min(mix.max_batch_delay_s, 3600))
+        first = self._allowed(previous if self.knows(previous) else self.base, mix)
         # Clients may have come to rely on what an earlier tune allowed.
-        promised = [
-            1 if may_lower else max(stage.max_rows, min(before.max_rows, most))
-            for stage, before, most in zip(self.base.stages, previous.stages, self.most_rows, strict=True)
-        ]
+        promised = [1 if may_lower else stage.max_rows for stage in first.stages]
         grid = [
-            self._batching(each.layouts, (rows,), delay_us, promised)
-            for delay_us, rows, each in itertools.product(
-                DELAYS_US, (*BATCH_SIZES, *filter(None, self.most_rows)), self.measured
-            )
-            # A batch of one never waits.
-            if delay_us <= most_delay_us and (not delay_us or min(rows, max(self.most_rows)) > 1)
+            self._batching(measured.layouts, (rows,), 0, promised)
+            for measured in self.measured
+            for rows in self._usable_sizes(measured, mix)
         ]
-        existing = [
-            _delayed_at_most(replace(each, priority_levels=0), most_delay_us)
-            for each in (self.base, previous)
-            if self.knows(each)
-            and all(
-                least <= stage.max_rows <= max(most, own.max_rows)
-                for least, stage, most, own in zip(
-                    promised, each.stages, self.most_rows, self.base.stages, strict=True
-                )
-            )
-        ]
-        return list(dict.fromkeys(grid + existing if may_lower else existing + grid))
+        own = replace(self._allowed(self.base, mix), priority_levels=0)
+        keeps_promise = all(stage.max_rows >= rows for stage, rows in zip(own.stages, promised, strict=True))
+        return list(dict.fromkeys([first, *[own] * keeps_promise, *grid]))
+
+    def refinements(self, settings: BatchSettings, in_force: BatchSettings, mix: Mix) -> list[BatchSettings]:
+        rows = max(stage.rows for stage in settings.stages)
+        pairs = zip(settings.stages, in_force.stages, strict=True)
+        promised = [min(stage.max_rows, before.max_rows) for stage, before in pairs]
+        batch_s = max(float(cost.rows.at(rows)) for cost in self.costs(settings).stages)
+        delays_us = {
+            int(float(f"{1e6 * min(share * batch_s, mix.max_batch_delay_s):.2g}"))
+            for share in (_DELAY_SHARES if rows > 1 else ())
+        }
+        nearby = sorted({max(1, round(share * rows)) for share in _NEARBY_SHARES})
+        grid = [*((size, 0) for size in nearby), *((rows, delay_us) for delay_us in sorted(delays_us))]
+        refined = (self._batching(settings.layouts, (size,), delay_us, promised) for size, delay_us in grid)
+        return [self._allowed(each, mix) for each in refined]
 
     def rivals(self, settings: BatchSettings, mix: Mix) -> list[BatchSettings]:
         return [
-            each
-            for each in self.candidates(settings, mix)
-            if each != settings
-            and all(stage.delay_us in (0, 5000) and stage.rows.bit_count() == 1 for stage in each.stages)
-        ][:48]
-
-    def quick_requests(self, settings: BatchSettings) -> int:
-        return max(2000, self.least_requests(settings))
+            rival
+            for rival in self.candidates(settings, mix)
+            if rival != settings and all(stage.rows.bit_count() == 1 for stage in rival.stages)
+        ]
 
     def variants(self, settings: BatchSettings, mix: Mix) -> list[BatchSettings]:
         (first, *others) = settings.stages
-        if (
-            len(mix.priorities) < 2
-            or others
-            or self.has_own_levels
-            or not (first.batches and self.most_rows[0])
-        ):
-            return []
-        return [replace(settings, priority_levels=mix.priorities[-1])]
+        can_order = first.batches and self.most_rows[0] and not (others or self.has_own_levels)
+        wanted = len(mix.priorities) > 1 and can_order
+        return [replace(settings, priority_levels=mix.priorities[-1])] if wanted else []
 
-    def preference(self, settings: BatchSettings, mix: Mix) -> float:
-        pairs = list(zip(settings.stages, self._costs(settings).stages, self.base.stages, strict=True))
-        batch_s = sum(float(cost.rows.at(stage.rows)) for stage, cost, _ in pairs if stage.rows > 1)
-        is_long = 2 * batch_s > _IN_FLIGHT_SHARE * mix.first_output_s
-        is_raised = any(stage.max_rows > before.max_rows for stage, _, before in pairs)
-        return _LONG_BATCH_PREFERENCE**is_long * _RAISED_LIMIT_PREFERENCE**is_raised
+    def preference(self, settings: BatchSettings) -> float:
+        doublings = math.log2(max(stage.rows for stage in settings.stages))
+        is_delayed = any(stage.delay_us for stage in settings.stages)
+        return float(_DELAY_PREFERENCE**is_delayed * _DOUBLING_PREFERENCE**doublings)
 
-    def least_requests(self, settings: BatchSettings) -> int:
-        return min(16 * settings.in_flight, 4096)
+    def min_requests(self, settings: BatchSettings) -> int:
+        return min(16 * settings.in_flight, 8192)
 
     def unbatched(self, settings: BatchSettings) -> BatchSettings:
         return self._batching(settings.layouts, (1,), 0)
@@ -135,44 +123,74 @@ class BatcherPerformance(PerformanceModel[BatchSettings]):
     def family(self, settings: BatchSettings) -> tuple[Layout, ...]:
         return settings.layouts
 
-    def shares_costs(self, one: BatchSettings, other: BatchSettings) -> bool:
-        return one.layouts == other.layouts
-
     def knows(self, settings: BatchSettings) -> bool:
-        return any(each.layouts == settings.layouts for each in self.measured)
+        return any(measured.layouts == settings.layouts for measured in self.measured)
 
-    def simulate(self, settings: BatchSettings, schedule: Schedule, mix: Mix) -> Timings:
-        return self._simulate(settings, schedule, mix, self._costs(settings).slowdown)
+    def stored_slowdowns(self, settings: BatchSettings) -> list[float]:
+        return self.costs(settings).slowdowns
 
-    def learn(self, settings: BatchSettings, schedule: Schedule, run: Run, mix: Mix) -> None:
-        """Finds how much slower the cost model must be for the same arrivals to wait as long."""
-        seen_s = Timings.of(run).first_output_s
-        answered = float(np.isfinite(seen_s).mean()) if len(seen_s) else 0
-        is_light = schedule.rate_rps < _TELLING_LOAD * self.capacity_rps(settings, schedule, mix)
-        if not answered or (is_light and answered == 1):
-            return
-        share = _MATCHED_QUANTILE * answered
-        low, high = _SLOWDOWN_RANGE
-        for _ in range(10):
-            middle = (low * high) ** 0.5
-            simulated_s = self._simulate(settings, schedule, mix, middle).first_output_s[: len(seen_s)]
-            low, high = (
-                (middle, high) if quantile(simulated_s, share) < quantile(seen_s, share) else (low, middle)
-            )
-        self._costs(settings).slowdowns.append(high)
+    def simulate(
+        self, settings: BatchSettings, schedule: Schedule, mix: Mix, speed: Speed, request_s: float
+    ) -> Timings:
+        measured, sizes = self.costs(settings), schedule.prompt_tokens
+        priorities = np.array([own.priority for own in mix.classes])
+        levels = priorities[schedule.classes].tolist() if settings.priority_levels else []
+        server = SimulatedBatchers(self._batchers(settings), sizes, speed, measured.transport_s, levels)
+        parallel_rows = max(stage.layout.instances * stage.rows for stage in settings.stages)
+        capacity = Capacity(settings.in_flight, min(parallel_rows, settings.in_flight))
+        if self.streams:
+            capacity, mix = Capacity(_UNLIMITED, _UNLIMITED), never_refusing(mix)
+        work = sizes if self.reads_text else np.ones_like(sizes)
+        timings = simulate_gateway(schedule, mix, server, capacity, request_s, work, np.zeros_like(sizes))
+        first_s = (timings.first_output_s - measured.stream_s).clip(min=0)
+        tpots_s = np.where(np.isfinite(first_s), measured.tpot_s, np.inf)
+        return replace(timings, first_output_s=first_s, tpot_s=tpots_s)
 
-    def _costs(self, settings: BatchSettings) -> Measured:
-        for each in self.measured:
-            if each.layouts == settings.layouts:
-                return each
-        measured = "; ".join(
-            ", ".join(
-                f"{layout.instances} instances of {layout.threads or 'all'} threads"
-                for layout in each.layouts
-            )
+    def capacity_rps(self, settings: BatchSettings, schedule: Schedule, mix: Mix) -> float:
+        sizes, rates_rps = schedule.prompt_tokens, []
+        for batcher, cost in self._batchers(settings):
+            limit = _UNLIMITED if self.streams else max(1, settings.in_flight // batcher.instances)
+            rows: float = min(max(batcher.preferred_rows, default=batcher.max_rows), limit)
+            if not batcher.sizes_mix:
+                rows = min(rows, len(sizes) / (1 + np.count_nonzero(np.diff(sizes))))
+            seconds = float(cost.rows.at(rows * sizes.mean() / cost.mean_size))
+            rates_rps.append(batcher.instances * rows / seconds)
+        return min(rates_rps)
+
+    def costs(self, settings: BatchSettings) -> Measured:
+        for measured in self.measured:
+            if measured.layouts == settings.layouts:
+                return measured
+        known = "; ".join(
+            ", ".join(f"{own.instances} instances of {own.threads or 'all'} threads" for own in each.layouts)
             for each in self.measured
         )
-        raise BadInput(f"the profile has no costs for those instances and threads, only for: {measured}")
+        raise BadInput(f"the profile has no costs for those instances and threads, only for: {known}")
+
+    def _usable_sizes(self, measured: Measured, mix: Mix) -> list[int]:
+        """Up to the first whose batch alone takes the whole target."""
+        cliffs = (int(size) for cost in measured.stages for size in cost.rows.cliffs)
+        most_rows = max(1, *self.most_rows)
+        sizes = sorted({min(size, most_rows) for size in (*BATCH_SIZES, *cliffs, most_rows) if size})
+
+        def fits(rows: int) -> bool:
+            return max(float(cost.rows.at(rows)) for cost in measured.stages) <= mix.first_output_s
+
+        return sizes[: 1 + len(list(itertools.takewhile(fits, sizes)))]
+
+    def _allowed(self, settings: BatchSettings, mix: Mix) -> BatchSettings:
+        """The nearest settings that the SLA and the probes allow."""
+        most_delay_us = round(1e6 * min(mix.max_batch_delay_s, 3600))
+        stages = []
+        for stage, own, most in zip(settings.stages, self.base.stages, self.most_rows, strict=True):
+            max_rows = min(stage.max_rows, max(most, own.max_rows))
+            preferred = tuple(sorted({min(rows, max_rows) for rows in stage.preferred_rows}))
+            delay_us = min(stage.delay_us, most_delay_us)
+            stages.append(replace(stage, max_rows=max_rows, preferred_rows=preferred, delay_us=delay_us))
+        keeps_levels = len(mix.priorities) > 1 and settings.priority_levels == mix.priorities[-1]
+        return replace(
+            settings, stages=tuple(stages), priority_levels=keeps_levels * settings.priority_levels
+        )
 
     def _batching(
         self,
@@ -189,46 +207,24 @@ class BatcherPerformance(PerformanceModel[BatchSettings]):
         stages = []
         for index, stage in enumerate(self.base.with_layouts(layouts).stages):
             if most := self.most_rows[index]:
-                preferred = tuple(sorted({min(each, most) for each in rows}))
+                preferred = tuple(sorted({min(size, most) for size in rows}))
                 own_delay_us = delay_us if index == costs_s.index(max(costs_s)) else 0
-                least = promised[index] if promised else stage.max_rows
-                stage = stage.batching(preferred, own_delay_us, max(least, *preferred))
+                max_rows = max(promised[index] if promised else stage.max_rows, *preferred)
+                # The limit is Triton's preferred size when none is named.
+                stage = stage.batching(() if preferred == (max_rows,) else preferred, own_delay_us, max_rows)
             stages.append(stage)
         return BatchSettings(tuple(stages))
 
-    def _simulate(self, settings: BatchSettings, schedule: Schedule, mix: Mix, slowdown: float) -> Timings:
-        measured, in_flight = self._costs(settings), settings.in_flight
-        done_at, started_at = schedule.at_s, None
-        for stage, cost in zip(settings.stages, measured.stages, strict=True):
-            batcher = self._batcher(stage, in_flight, cost)
-            if started_at is None:
-                started_at, done_at = simulate_batches(
-                    done_at, schedule.prompt_tokens, batcher, cost, slowdown
-                )
-                continue
-            order = np.argsort(done_at, kind="stable")
-            done_at[order] = simulate_batches(
-                done_at[order], schedule.prompt_tokens[order], batcher, cost, slowdown
-            )[1]
-        if len(mix.priorities) > 1 and started_at is not None:
-            # Without Triton's own levels, a request's place is fixed when the gateway lets it through.
-            freed_at = np.concatenate([np.zeros(in_flight), np.sort(done_at)])[: len(done_at)]
-            turn_at = started_at if settings.priority_levels else np.maximum(schedule.at_s, freed_at)
-            priorities = np.array([each.priority for each in mix.classes])[schedule.classes]
-            done_at = done_at[turns_by_priority(schedule.at_s, priorities, turn_at)]
-        first_s = (done_at - schedule.at_s - measured.stream_s).clip(min=0) + measured.transport_s
-        return Timings(schedule.at_s, first_s, np.full(len(first_s), measured.tpot_s), schedule.classes)
+    def _batchers(self, settings: BatchSettings) -> list[tuple[Batcher, BatchCost]]:
+        pairs = zip(settings.stages, self.costs(settings).stages, strict=True)
+        return [(self._batcher(stage, cost), cost) for stage, cost in pairs]
 
-    def _batcher(self, stage: StageSettings, in_flight: int, cost: BatchCost) -> Batcher:
+    def _batcher(self, stage: StageSettings, cost: BatchCost) -> Batcher:
         instances = stage.layout.instances
         if self.streams:
             # What it does inside is unknown, so its measured concurrency stands in for a batch.
             return Batcher(max(1, int(cost.rows.knots[-1])), (), 0, instances)
-        rows = max(1, min(stage.max_rows, in_flight // instances)) if stage.batches else 1
-        preferred = tuple(min(each, rows) for each in stage.preferred_rows)
-        return Batcher(rows, preferred, stage.delay_us / 1e6, instances, self.sizes_mix)
-
-
-def _delayed_at_most(settings: BatchSettings, delay_us: int) -> BatchSettings:
-    stages = (replace(stage, delay_us=min(stage.delay_us, delay_us)) for stage in settings.stages)
-    return replace(settings, stages=tuple(stages))
+        if not stage.batches:
+            return Batcher(1, (), 0, instances)
+        sizes_mix = self.sizes_mix or stage.model in self.ragged_stages
+        return Batcher(stage.max_rows, stage.preferred_rows, stage.delay_us / 1e6, instances, sizes_mix)

@@ -1,34 +1,36 @@
 """Finds how large a batch a model takes, then what batches cost with each layout of instances and threads."""
 
 import contextlib
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 from control_plane.errors import BadInput, HeadwayError
+from control_plane.load.makers import EmbeddingMaker
 from control_plane.load.tensor_maker import TensorMaker
 from control_plane.machine import available_memory_bytes
 from control_plane.spec.workload import Workload
 from control_plane.triton.configs import Engine, engine_of
-from control_plane.triton.queue_policy import may_stall
+from control_plane.triton.queue_policy import allows_priority_levels, may_stall
 from control_plane.tuning.budget import Budget, OutOfTime
 from control_plane.tuning.gpu_watch import HEADROOM, gpu_use, watching
 from control_plane.tuning.kinds.batcher.costing import measure_costs
 from control_plane.tuning.kinds.batcher.performance import BatcherPerformance
 from control_plane.tuning.kinds.batcher.probes import RowsProof, prove_rows
 from control_plane.tuning.kinds.batcher.settings import BatchSettings, Layout, StageSettings
-from control_plane.tuning.live.live_model import LiveModel, Rejected
+from control_plane.tuning.live.deployment import Rejected
+from control_plane.tuning.live.live_model import LiveModel
 
-MAX_PROBED_ROWS = 256
+MAX_PROBED_ROWS = 1024
+# Factors on max_batch_size that are tried, since a backend may set memory aside by it, or refuse it.
+_RAISES = (MAX_PROBED_ROWS, 2)
 INSTANCE_COUNTS = (1, 2, 4, 8, 16)
-_PROFILE_SHARE = 0.45
-_PROBE_MOST_S = 1.0
+# Shares of the budget: of the whole profile, and of the load that measures one layout.
+_PROFILE_SHARE, _LAYOUT_SHARE = 0.35, 0.025
 # More instances are tried for as long as the last doubling gained this much.
 _WORTHWHILE_GAIN = 1.1
 # A member of an ensemble with less of the work than this keeps its instances and threads.
 _LIGHT_SHARE = 0.1
 _MEMORY_HEADROOM = 0.2
-_LONGEST_PROBED_BATCH_S = 2.0
 
 
 def profile_batches(live_model: LiveModel[BatchSettings], budget: Budget) -> BatcherPerformance:
@@ -40,13 +42,12 @@ class _Profiler:
         self._live_model, self._budget = live_model, budget
         self._base, self._parts, self._notes = live_model.base, live_model.parts, live_model.notes
         self._allowed_s = _PROFILE_SHARE * budget.total_s
-        self._probe_s = min(_PROBE_MOST_S, self._allowed_s / 40)
+        self._layout_s = _LAYOUT_SHARE * budget.total_s
         self._capacities_rps: dict[tuple[Layout, ...], float] = {}
 
     def profile(self) -> BatcherPerformance:
-        live_model, maker = self._live_model, self._live_model.maker
-        has_own_levels = any(map(may_stall, self._parts.served.values()))
-        if has_own_levels:
+        live_model, maker, served = self._live_model, self._live_model.maker, self._parts.served
+        if has_own_levels := any(map(may_stall, served.values())):
             self._notes.append(
                 "its own priority levels or queue policy are kept. They can stall Triton's batcher "
                 "for 500 ms after a burst, so `headway serve` applies them in the gateway"
@@ -54,28 +55,33 @@ class _Profiler:
         if len(versions := self._versions()) > 1:
             self._notes.append(f"of its versions, {versions[-1]} was measured; the config applies to all")
         most_rows = self._find_most_rows()
-        twin = BatcherPerformance(
-            maker.limits, self._base, maker.streams, maker.sizes_mix, most_rows, has_own_levels
+        performance = BatcherPerformance(
+            maker.limits,
+            self._base,
+            maker.streams,
+            maker.sizes_mix,
+            most_rows,
+            has_own_levels or not all(map(allows_priority_levels, served.values())),
+            ragged_stages=tuple(filter(maker.sizes_mix_in, self._parts.stages)),
+            reads_text=isinstance(maker, EmbeddingMaker),
         )
+        started_s = self._budget.spent_s
         try:
-            self._measure(twin, self._base.layouts)
+            self._measure(performance, self._base.layouts)
         except Rejected as error:
             if self._widest(most_rows) == self._base:
                 raise
             self._notes.append(f"its batching is left as it is, since with larger batches {error}")
-            twin.most_rows = (0,) * len(most_rows)
-            self._measure(twin, self._base.layouts)
-        last_s = self._probe_s * 6
-        for layouts in self._other_layouts(twin):
-            started_s = self._budget.spent_s
-            if (
-                started_s + max(last_s, live_model.activation_s(self._base.with_layouts(layouts)))
-                > self._allowed_s
-            ):
+            performance.most_rows = (0,) * len(most_rows)
+            self._measure(performance, self._base.layouts)
+        measuring_s = self._budget.spent_s - started_s
+        for layouts in self._other_layouts(performance):
+            needed_s = measuring_s + live_model.activation_s(self._base.with_layouts(layouts))
+            if self._budget.spent_s + needed_s > self._allowed_s and layouts != live_model.previous.layouts:
                 self._notes.append("the budget was too short to try every count of instances and threads")
                 break
             try:
-                self._measure(twin, layouts)
+                self._measure(performance, layouts)
             except (OutOfTime, BadInput):
                 raise
             except HeadwayError as error:
@@ -85,8 +91,7 @@ class _Profiler:
                 )
                 live_model.forget_activation()
                 break
-            last_s = self._budget.spent_s - started_s
-        return twin
+        return performance
 
     def _versions(self, model: str | None = None) -> list[str]:
         with contextlib.suppress(HeadwayError):
@@ -101,7 +106,7 @@ class _Profiler:
         if not any(own) or engine not in (None, Engine.IMAGE_CLASSIFIER):
             return own
         refusal = ""
-        for limit in (MAX_PROBED_ROWS, min(2 * max(own), MAX_PROBED_ROWS - 1)):
+        for limit in sorted({min(factor * max(own), MAX_PROBED_ROWS) for factor in _RAISES}, reverse=True):
             raised = tuple(rows and max(rows, limit) for rows in own)
             try:
                 self._live_model.activate(self._widest(raised), self._budget)
@@ -120,7 +125,7 @@ class _Profiler:
 
     def _may_batch(self, stage: StageSettings) -> bool:
         if stage.stateful:
-            reason = "keeps sequences, whose batching is left alone; each request was a sequence of its own"
+            reason = "keeps sequences, whose batching is left alone"
         elif stage.max_rows == 0:
             reason = "cannot batch, since its max_batch_size is 0"
         elif self._parts.streams:
@@ -153,7 +158,7 @@ class _Profiler:
     def _prove(self, stage: StageSettings, limit: int, wanted: int) -> RowsProof:
         live_model = self._live_model
         maker, size = live_model.maker, int(live_model.draw(9).prompt_tokens.max())
-        enough_s = min(live_model.mix.first_output_s / 2, _LONGEST_PROBED_BATCH_S, 2 * self._probe_s)
+        enough_s = min(live_model.mix.first_output_s, self._layout_s / 2)
         address, versions = live_model.live.triton.grpc_address, self._versions(stage.model) or [""]
         if stage.model != live_model.job.model or not isinstance(maker, TensorMaker):
             maker, size = TensorMaker(stage.model, self._parts.served[stage.model], Workload()), 1
@@ -174,29 +179,26 @@ class _Profiler:
         )
         return BatchSettings(tuple(capped))
 
-    def _measure(self, twin: BatcherPerformance, layouts: tuple[Layout, ...]) -> None:
-        live_model, settings = self._live_model, self._widest(twin.most_rows).with_layouts(layouts)
+    def _measure(self, performance: BatcherPerformance, layouts: tuple[Layout, ...]) -> None:
+        live_model, settings = self._live_model, self._widest(performance.most_rows).with_layouts(layouts)
         live_model.activate(settings, self._budget)
-        measured, throughput_rps = measure_costs(live_model, settings, self._probe_s, self._budget)
-        twin.measured.append(measured)
-        rate_rps = 0.9 * throughput_rps
-        schedule = live_model.draw(max(8, math.ceil(rate_rps * 2 * self._probe_s)), rate_rps)
-        try:
-            with watching(live_model.gpu_metrics_url) as pages:
-                twin.learn(settings, schedule, live_model.rehearse(schedule, self._budget), live_model.mix)
-            if (use := gpu_use(pages)) and use.lacks_headroom and layouts != self._base.layouts:
-                raise HeadwayError(
-                    f"the GPU's memory was {use.memory_share:.0%} full, and {HEADROOM:.0%} must stay free"
-                )
-        except HeadwayError:
-            twin.measured.pop()
-            raise
-        self._capacities_rps[layouts] = throughput_rps / measured.slowdown
+        with watching(live_model.gpu_metrics_url) as pages:
+            measured = measure_costs(live_model, settings, self._layout_s, self._budget)
+        if (use := gpu_use(pages)) and use.lacks_headroom and layouts != self._base.layouts:
+            raise HeadwayError(
+                f"the GPU's memory was {use.memory_share:.0%} full, and {HEADROOM:.0%} must stay free"
+            )
+        performance.measured.append(measured)
+        # Of the sizes that were seen, since a guess past them could differ by more than the layouts do.
+        self._capacities_rps[layouts] = min(
+            max(layout.instances * size / float(cost.rows.at(size)) for size, _, _ in samples)
+            for layout, cost, samples in zip(layouts, measured.stages, measured.samples, strict=True)
+        )
 
-    def _other_layouts(self, twin: BatcherPerformance) -> Iterator[tuple[Layout, ...]]:
+    def _other_layouts(self, performance: BatcherPerformance) -> Iterator[tuple[Layout, ...]]:
         """Each is chosen when the one before it has been measured."""
         stages, cores = self._base.stages, self._live_model.job.cores
-        costs_s = [float(cost.rows.at(1)) for cost in twin.measured[0].stages]
+        costs_s = [float(cost.rows.at(1)) for cost in performance.measured[0].stages]
         heavy = [cost_s >= _LIGHT_SHARE * sum(costs_s) for cost_s in costs_s]
         splits_cores = cores and all(
             stage.thread_parameter for stage, own in zip(stages, heavy, strict=True) if own

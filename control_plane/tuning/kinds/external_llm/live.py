@@ -20,7 +20,6 @@ from control_plane.triton.configs import (
     use_vllm_wrapper,
 )
 from control_plane.tuning.budget import Budget
-from control_plane.tuning.kinds.batcher.configs import Configs, Parts
 from control_plane.tuning.kinds.external_llm.performance import (
     RULE,
     SEQUENCES,
@@ -29,6 +28,7 @@ from control_plane.tuning.kinds.external_llm.performance import (
 )
 from control_plane.tuning.live.deployment import Deployment
 from control_plane.tuning.live.live_model import Breakdown, LiveModel
+from control_plane.tuning.live.parts import Configs, Parts
 from control_plane.tuning.simulation.costs import StepCost
 
 _PROFILE_SHARE, _PROFILE_MOST_S = 0.15, 40

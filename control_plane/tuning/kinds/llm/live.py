@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from statistics import fmean
 
@@ -14,7 +15,6 @@ from control_plane.load.schedule import LengthLimits
 from control_plane.triton.configs import copy_of, parameters, set_instance_count, set_parameters
 from control_plane.triton.metrics import model_metrics
 from control_plane.tuning.budget import Budget
-from control_plane.tuning.kinds.batcher.configs import Configs, Parts
 from control_plane.tuning.kinds.llm.performance import (
     RUNNING_CAPS,
     STEP_BUDGETS,
@@ -23,9 +23,10 @@ from control_plane.tuning.kinds.llm.performance import (
 )
 from control_plane.tuning.live.deployment import Deployment
 from control_plane.tuning.live.live_model import Breakdown, LiveModel
+from control_plane.tuning.live.parts import Configs, Parts
+from control_plane.tuning.simulation.performance_model import PerformanceModel
 
-_PROFILE_SHARE = 0.12
-_PROFILE_MOST_S = 16
+_PROFILE_SHARE = 0.06
 _PROFILE_OUTPUT_TOKENS = 24
 
 
@@ -45,7 +46,9 @@ class LiveLlm(LiveModel[StepSettings]):
         if self.job.exported and (manifest := self.job.exported.manifest(model)).decoder:
             context_tokens = min(context_tokens, manifest.max_tokens)
             self._chunk_lanes = manifest.decoder.chunk_lanes
-        self.maker = GenerationMaker(model, self.texts(), context_tokens, ["return_steps"])
+        self.maker = GenerationMaker(
+            model, self.texts(), context_tokens, ["return_steps"], hides_lengths=True
+        )
 
     def profile(self, budget: Budget) -> LlmPerformance:
         """Sends ever larger bursts, whose steps take every shape as they fill and drain."""
@@ -57,16 +60,25 @@ class LiveLlm(LiveModel[StepSettings]):
         kv_tokens = int(
             self._engine_facts().get("headway_llm_kv_capacity_tokens", widest * limits.total_tokens)
         )
-        twin = LlmPerformance(limits, self.base, kv_tokens, self._chunk_lanes)
-        ends_at = time.monotonic() + min(_PROFILE_SHARE * budget.total_s, _PROFILE_MOST_S)
+        performance = LlmPerformance(limits, self.base, kv_tokens, self._chunk_lanes)
+        if (repository := self.job.exported) and (shape := repository.manifest(self.job.model).decoder):
+            engine = DecoderSettings.read(parameters(self.parts.written[self.job.model]))
+            performance.cache_tokens = engine.prefix_cache_tokens(shape, limits.total_tokens)
+        ends_at = time.monotonic() + _PROFILE_SHARE * budget.total_s
         size, seconds_each = 1, 0.0
         while size <= widest and (size == 1 or time.monotonic() + size * seconds_each < ends_at):
             burst = self.draw(size)
             burst = replace(burst, output_tokens=burst.output_tokens.clip(max=_PROFILE_OUTPUT_TOKENS))
             run = self.probe(self.probe_calls(burst), size, budget)
-            twin.record(run)
+            performance.record(run)
             size, seconds_each = 2 * size, run.seconds / size
-        return twin
+        return performance
+
+    def watch_costs(
+        self, performance: PerformanceModel[StepSettings], settings: StepSettings
+    ) -> Callable[[Run], None]:
+        assert isinstance(performance, LlmPerformance)
+        return performance.record
 
     def configs(self, settings: StepSettings) -> Configs:
         config = copy_of(self.parts.written[self.job.model])

@@ -1,7 +1,7 @@
 """An LLM's settings, such as its policy, and what its steps cost."""
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Self
 
@@ -12,7 +12,7 @@ from control_plane.errors import BadInput
 from control_plane.load.driver import Run
 from control_plane.load.schedule import LengthLimits, Schedule
 from control_plane.load.statistics import Timings
-from control_plane.scheduling.gate import decoder_in_flight
+from control_plane.scheduling.gate import Capacity, decoder_in_flight
 from control_plane.scheduling.policies import DEFAULT_POLICY, POLICIES
 from control_plane.scheduling.step_timer import urgency_of
 from control_plane.scheduling.steps import StepLimits, Urgency
@@ -20,13 +20,15 @@ from control_plane.spec.mix import Mix
 from control_plane.tuning.result import Described
 from control_plane.tuning.settings import unknown_setting
 from control_plane.tuning.simulation.costs import StepCost
+from control_plane.tuning.simulation.gateway import Overheads, simulate_gateway
 from control_plane.tuning.simulation.performance_model import PerformanceModel, rule_of_thumb_rows
-from control_plane.tuning.simulation.steps import simulate_steps
+from control_plane.tuning.simulation.speed import Speed
+from control_plane.tuning.simulation.steps import SimulatedLlm, llm_capacity_rps, simulate_steps
 
-RUNNING_CAPS = (32, 16, 64, 8, 4, 1)
-STEP_BUDGETS = (512, 256, 128, 192, 96, 64, 32, 16)
-# The other policies get a coarser grid, and must gain this much, since only the default bounds a pause.
-_OTHERS_CAPS, _OTHERS_BUDGETS, _OTHERS_GAIN = (32, 12, 4), (128, 64, 256, 32), 1.05
+RUNNING_CAPS = (32, 16, 64, 8, 4)
+STEP_BUDGETS = (512, 256, 128, 64, 32, 16)
+# Another policy must gain this much, since only the default bounds a pause.
+_OTHERS_GAIN = 1.05
 _MAX_STEPS_KEPT = 10_000
 
 
@@ -60,9 +62,8 @@ class StepSettings:
 
 @dataclass
 class LlmPerformance(PerformanceModel[StepSettings]):
-    trial_s = 45
-    rehearsal_s = 20
-    search_s = 16
+    long_run_requests = 4000
+    structural_error = 0.03
 
     limits: LengthLimits
     base: StepSettings
@@ -73,6 +74,9 @@ class LlmPerformance(PerformanceModel[StepSettings]):
     steps: list[list[float]] = field(default_factory=list)
     transports_s: list[float] = field(default_factory=list)
     cost: StepCost | None = None
+    cache_tokens: int = 0  # of the prefix cache
+    slowdowns: list[float] = field(default_factory=list)
+    overheads: Overheads = field(default_factory=Overheads)
 
     @property
     def is_sound(self) -> bool:
@@ -90,7 +94,12 @@ class LlmPerformance(PerformanceModel[StepSettings]):
             all(0 <= each < math.inf for each in numbers)
             and all(
                 0 < each < math.inf
-                for each in (*cost.jitter, self.chunk_lanes, max(cost.tokens.knots, default=0))
+                for each in (
+                    *cost.jitter,
+                    *self.slowdowns,
+                    self.chunk_lanes,
+                    max(cost.tokens.knots, default=0),
+                )
             )
             and bool(cost.tokens.at(1.0) > 0)
             and 2 <= self.limits.total_tokens <= min(self.kv_tokens, 1 << 20)
@@ -98,19 +107,23 @@ class LlmPerformance(PerformanceModel[StepSettings]):
 
     def candidates(self, previous: StepSettings, mix: Mix, *, may_lower: bool = False) -> list[StepSettings]:
         grid = [
-            StepSettings(name, cap, tokens, self.base.preemption)
-            for name, policy in POLICIES.items()
-            for tokens in (
-                STEP_BUDGETS
-                if name == DEFAULT_POLICY
-                else _OTHERS_BUDGETS
-                if policy.cuts_prompts
-                else (self.base.step_token_budget,)
-            )
-            for cap in (RUNNING_CAPS if name == DEFAULT_POLICY else _OTHERS_CAPS)
+            StepSettings(DEFAULT_POLICY, cap, tokens, self.base.preemption)
+            for tokens in STEP_BUDGETS
+            for cap in RUNNING_CAPS
             if cap <= tokens
         ]
-        return list(dict.fromkeys([self.base, previous, *grid]))
+        return list(dict.fromkeys([previous, self.base, *grid]))
+
+    def refinements(self, settings: StepSettings, in_force: StepSettings, mix: Mix) -> list[StepSettings]:
+        """Each policy at this cap, and the budgets on either side for those that have one."""
+        cap, tokens = settings.max_running_requests, settings.step_token_budget
+        return [
+            StepSettings(name, cap, max(cap, round(share * tokens)), settings.preemption)
+            for name, policy in POLICIES.items()
+            for share in (
+                (0.75, 1, 1.5) if name == DEFAULT_POLICY else (1, 0.25) if policy.cuts_prompts else (1,)
+            )
+        ]
 
     def rivals(self, settings: StepSettings, mix: Mix) -> list[StepSettings]:
         cap, tokens = settings.max_running_requests, settings.step_token_budget
@@ -128,14 +141,11 @@ class LlmPerformance(PerformanceModel[StepSettings]):
         ]
         return [each for each in rivals if each != settings]
 
-    def quick_requests(self, settings: StepSettings) -> int:
-        return min(max(100, 2 * settings.max_running_requests), 500)
-
-    def preference(self, settings: StepSettings, mix: Mix) -> float:
+    def preference(self, settings: StepSettings) -> float:
         return 1.0 if settings.policy == DEFAULT_POLICY else 1 / _OTHERS_GAIN
 
-    def least_requests(self, settings: StepSettings) -> int:
-        return 48
+    def min_requests(self, settings: StepSettings) -> int:
+        return max(48, 4 * settings.max_running_requests)
 
     def unbatched(self, settings: StepSettings) -> StepSettings:
         return StepSettings("sarathi", 1, max(STEP_BUDGETS))
@@ -143,15 +153,27 @@ class LlmPerformance(PerformanceModel[StepSettings]):
     def rule_of_thumb(self, mix: Mix) -> StepSettings:
         return replace(self.base, max_running_requests=max(rule_of_thumb_rows(mix)))
 
-    def family(self, settings: StepSettings) -> Hashable:
-        return settings.policy, settings.step_token_budget
-
-    def shares_costs(self, one: StepSettings, other: StepSettings) -> bool:
-        return True
+    def stored_slowdowns(self, settings: StepSettings) -> list[float]:
+        return self.slowdowns
 
     def simulate(
+        self, settings: StepSettings, schedule: Schedule, mix: Mix, speed: Speed, request_s: float
+    ) -> Timings:
+        cap, max_tokens = settings.max_running_requests, schedule.max_tokens(self.limits)
+        capacity = Capacity(decoder_in_flight(cap), cap, streams=True, preempts=True)
+        server = self._server(settings, schedule, mix, speed)
+        return simulate_gateway(
+            schedule, mix, server, capacity, request_s, schedule.prompt_tokens, max_tokens
+        )
+
+    def capacity_rps(self, settings: StepSettings, schedule: Schedule, mix: Mix) -> float:
+        server = self._server(settings, schedule, mix, Speed())
+        return llm_capacity_rps(server, len(schedule), decoder_in_flight(settings.max_running_requests))
+
+    def simulate_engine(
         self, settings: StepSettings, schedule: Schedule, mix: Mix, allowed_misses: Sequence[int] = ()
     ) -> Timings:
+        """With no gateway in front, to compare policies alone."""
         assert self.cost
         limits, policy = self.step_limits(settings), POLICIES[settings.policy]
         return simulate_steps(schedule, limits, policy, self.cost, urgencies(mix), allowed_misses)
@@ -173,9 +195,6 @@ class LlmPerformance(PerformanceModel[StepSettings]):
         mean_tokens = (schedule.prompt_tokens + schedule.output_tokens).mean()
         return float(tokens / self.cost.tokens.at(tokens) / mean_tokens)
 
-    def learn(self, settings: StepSettings, schedule: Schedule, run: Run, mix: Mix) -> None:
-        self.record(run)
-
     def record(self, run: Run) -> None:
         """Refits the cost model to the steps seen so far."""
         # Of a step's several reports, the longest is the whole of it.
@@ -185,8 +204,18 @@ class LlmPerformance(PerformanceModel[StepSettings]):
         if first := next((o for o in run.outcomes if o.steps and o.steps[0][0] == first_step), None):
             # It met an idle engine, so whatever of its wait was not prefill was transport.
             self.transports_s.append(max(0.0, first.first_output_s - first.prefill_s))
+        if not self.steps:
+            return
         table = np.array(self.steps)
         self.cost = StepCost.fit(table[:, 0], table[:, 1:], float(np.median(self.transports_s or [0])))
+
+    def _server(self, settings: StepSettings, schedule: Schedule, mix: Mix, speed: Speed) -> SimulatedLlm:
+        assert self.cost
+        limits, policy = self.step_limits(settings), POLICIES[settings.policy]
+        max_tokens = schedule.max_tokens(self.limits)
+        return SimulatedLlm(
+            schedule, max_tokens, urgencies(mix), limits, policy, self.cost, speed, self.cache_tokens
+        )
 
 
 def urgencies(mix: Mix) -> list[Urgency]:

@@ -1,0 +1,180 @@
+"""Runs a tuned config at its recorded goodput, and says whether that still holds. It writes nothing."""
+
+import secrets
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from control_plane.errors import BadInput, HeadwayError
+from control_plane.triton.configs import ModelConfig, parameter, read_config
+from control_plane.triton.provenance import changes_since_tuning, tuned_goodput_rps, without_provenance
+from control_plane.tuning.budget import Budget
+from control_plane.tuning.commands.trials import Progress, Target, TrialRunner, pooled
+from control_plane.tuning.job import Job, choose_jobs, make_ready
+from control_plane.tuning.kinds.opening import notes_of, opened, setup_of
+from control_plane.tuning.live.live_model import LiveModel
+from control_plane.tuning.live.url_model import UrlModel
+from control_plane.tuning.request import DEFAULT_BUDGET_S, TuneRequest, check_budget, check_rate
+from control_plane.tuning.result import LiveTrial, VerifyResult
+from control_plane.tuning.search.alternatives import Alternatives
+from control_plane.tuning.search.forecaster import CalibratedForecaster, FixedForecaster, Forecaster
+from control_plane.tuning.search.ledger import Ledger
+from control_plane.tuning.search.simulator import Simulator
+from control_plane.tuning.search.traffic import Traffic
+from control_plane.tuning.search.verifier import Verifier, vague_forecast
+from control_plane.tuning.settings import AsItIs, Settings
+from control_plane.tuning.storage.stored import measurement_key, stored_profile
+
+
+def verify_models(
+    request: TuneRequest,
+    budget_s: float,
+    rate_rps: float | None,
+    progress: Progress,
+    *,
+    url: str | None = None,
+    key: str | None = None,
+) -> Iterator[VerifyResult]:
+    """One model's trouble is in its result, and does not cost the others theirs."""
+    check_budget(budget_s)
+    if rate_rps is not None:
+        check_rate(rate_rps)
+    if url:
+        yield _verify_url(UrlModel(request, url, key), budget_s, rate_rps, progress)
+        return
+    jobs = choose_jobs(request)
+    if not request.triton:
+        # Of the default models, those that were never tuned are simply left out.
+        tuned = [job for job in jobs if job.tuned_path(job.model).exists()]
+        jobs = tuned if tuned and not request.models else jobs
+        for job in jobs:
+            _rate_to_verify(job, rate_rps, _tuned_config(job))
+    make_ready(jobs, progress)
+    for job in jobs:
+        budget, said = Budget(job.model, budget_s), job.reporting(progress)
+        said(f"using the Triton at {request.triton}" if request.triton else "starting Triton")
+        try:
+            with opened(job, budget) as live_model:
+                result = _verify_model(live_model, rate_rps, budget, said)
+        except HeadwayError as error:
+            result = VerifyResult(setup_of(job, None, request.name), 0, rate_rps or 0, error=error)
+        yield replace(result, seconds=budget.spent_s)
+
+
+def _verify_model(
+    live_model: LiveModel[Settings], rate_rps: float | None, budget: Budget, progress: Progress
+) -> VerifyResult:
+    job, settings = live_model.job, live_model.previous
+    tuned = running = live_model.live.triton.config(job.model) if job.request.triton else None
+    if not (running and tuned_goodput_rps(running)):
+        tuned = _tuned_config(job)
+    rate_rps = _rate_to_verify(job, rate_rps, tuned)
+    # The files themselves, since someone may have edited more in them than a tune would.
+    earlier = {name: without_provenance(config) for name, config in live_model.earlier_configs().items()}
+    live_model.activate(settings, budget, live_model.parts.written | earlier)
+    live_model.notes += _differences(live_model, tuned) if tuned else []
+    simulator = _stored_simulator(live_model, budget)
+    forecaster = (
+        CalibratedForecaster(simulator) if simulator else FixedForecaster[Settings](vague_forecast(rate_rps))
+    )
+    result = VerifyResult(
+        setup_of(job, live_model, job.request.name),
+        0,
+        rate_rps,
+        settings=settings.describe(),
+        config=job.tuned_path(job.model) if earlier else None,
+        notes=notes_of(job, live_model),
+    )
+    traffic = Traffic(job.workload, live_model.maker.limits, live_model.mix)
+    result = _judged(result, live_model, settings, forecaster, traffic, job.request.seed, budget, progress)
+    if simulator and result.limited_by == "model" and not result.error:
+        return replace(result, limited_by=Alternatives(simulator, settings, rate_rps).limited_by())
+    return result
+
+
+def _verify_url(model: UrlModel, budget_s: float, rate_rps: float | None, progress: Progress) -> VerifyResult:
+    job, budget = model.job, Budget(model.job.model, budget_s)
+    rate_rps = _rate_to_verify(job, rate_rps, _tuned_config(job))
+    result = VerifyResult(model.setup(f"verify-url-{job.request.name}"), 0, rate_rps, notes=model.notes)
+    forecaster = FixedForecaster[AsItIs](vague_forecast(rate_rps))
+    traffic, said = Traffic(job.workload, model.maker.limits, model.mix), job.reporting(progress)
+    result = _judged(result, model, AsItIs(), forecaster, traffic, job.request.seed, budget, said)
+    return replace(result, seconds=budget.spent_s)
+
+
+def _judged(
+    result: VerifyResult,
+    target: Target,
+    settings: Settings,
+    forecaster: Forecaster[Settings],
+    traffic: Traffic,
+    seed: int | None,
+    budget: Budget,
+    progress: Progress,
+) -> VerifyResult:
+    ledger = Ledger(forecaster, target.mix)
+    seed = secrets.randbits(32) if seed is None else seed
+    verifier = Verifier(ledger, settings, result.rate_rps, budget.total_s, seed)
+    runner: TrialRunner[Settings] = TrialRunner(target, budget, progress)
+    trials: list[LiveTrial] = []
+    try:
+        while plan := verifier.next_trial(lambda: budget.left_s):
+            runner.announce(plan)
+            seen, run = runner.run(plan, traffic.fresh(plan.requests, plan.rate_rps, plan.seed))
+            trials.append(LiveTrial(result.settings, seen.trial, {}))
+            target.require_sound(run)
+            ledger.add([seen])
+        if not any(seen.at_s for seen in ledger.observations):
+            raise budget.exhausted("had answered enough requests to judge")
+    except HeadwayError as error:
+        return replace(result, trials=trials, error=error)
+    sample = ledger.sample(settings, result.rate_rps) or ledger.observations
+    return replace(
+        result,
+        holds=verifier.holds,
+        evidence="proven" if verifier.is_settled else "estimated",
+        goodput_interval_rps=ledger.estimate(settings).central_interval_rps,
+        proof_budget_s=verifier.proof_budget_s,
+        limited_by="driver" if ledger.is_driver_bound(settings) else "model",
+        sample=pooled(sample, target.mix, passed=verifier.holds, streaming=result.setup.traffic.generates),
+        trials=trials,
+    )
+
+
+def _tuned_config(job: Job) -> ModelConfig | None:
+    return read_config(path) if (path := job.tuned_path(job.model)).exists() else None
+
+
+def _rate_to_verify(job: Job, given_rps: float | None, tuned: ModelConfig | None) -> float:
+    if rate_rps := given_rps or (tuned and tuned_goodput_rps(tuned)):
+        return rate_rps
+    lacks = "records no goodput" if tuned else "does not exist"
+    raise BadInput(
+        f"{job.tuned_path(job.model)} {lacks}: "
+        f"tune '{job.model}' for '{job.request.name}' first, or give --rate"
+    )
+
+
+def _differences(live_model: LiveModel[Any], tuned: ModelConfig) -> list[str]:
+    """Between this run and the tune, any of which may explain the verdict."""
+    job, notes = live_model.job, []
+    if job.repository and not job.request.triton:
+        changes = changes_since_tuning(job.repository, job.model, tuned, live_model.triton_version)
+        notes += [f"since it was tuned, {change}" for change in changes]
+    if parameter(tuned, "tuned_workload") not in ("", job.workload.fingerprint):
+        notes.append("it was tuned for another workload than this one: give the same --workload")
+    if others := parameter(tuned, "tuned_together_with"):
+        notes.append(f"it was tuned beside {others}, and is verified with the machine to itself")
+    return notes
+
+
+def _stored_simulator(live_model: LiveModel[Settings], budget: Budget) -> Simulator[Settings] | None:
+    """The tune's own, while its profile is still of this model and machine."""
+    job = live_model.job
+    profile = stored_profile(job).read() if job.repository else None
+    if not (profile and profile.measurement_key == measurement_key(live_model)):
+        return None
+    performance: Any = profile.twin
+    effort = min(1.0, budget.total_s / DEFAULT_BUDGET_S)
+    knows = performance.knows(live_model.previous)
+    return Simulator(performance, job.workload, live_model.mix, effort) if knows else None

@@ -1,0 +1,145 @@
+"""Forecasts goodputs by the simulator, calibrated on every live trial so far."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Generic, Protocol
+
+from control_plane.load.statistics import Timings
+from control_plane.tuning.search.candidates import rank
+from control_plane.tuning.search.estimate import Forecast
+from control_plane.tuning.search.observation import Observation
+from control_plane.tuning.search.simulator import Simulator
+from control_plane.tuning.settings import Settings
+from control_plane.tuning.simulation.calibration import joined, replay, speed_error
+from control_plane.tuning.simulation.speed import Speed
+
+# The standard error of costs that only a profile has measured.
+_PROFILE_ERROR = 0.05
+# That of a goodput that the gateway or the driver limits, whose CPU time says only roughly what they carry.
+_OVERHEAD_ERROR = 0.25
+_SLOWER = 1.08
+_MAX_ELASTICITY = 5.0
+
+
+class Forecaster(Protocol[Settings]):
+    def learn(self, observations: Sequence[Observation[Settings]]) -> None:
+        """From all that there have been."""
+
+    def forecast(self, settings: Settings) -> Forecast: ...
+
+    def challenger(self, champion: Settings) -> Settings | None:
+        """The best of the others."""
+
+
+class FixedForecaster(Generic[Settings]):
+    """For a load that cannot be simulated: one vague forecast, which leaves it to the trials."""
+
+    def __init__(self, forecast: Forecast) -> None:
+        self._forecast = forecast
+
+    def learn(self, observations: Sequence[Observation[Settings]]) -> None:
+        if observations:
+            self._forecast = replace(self._forecast, answer_s=observations[-1].answer_s)
+
+    def forecast(self, settings: Settings) -> Forecast:
+        return self._forecast
+
+    def challenger(self, champion: Settings) -> Settings | None:
+        return None
+
+
+class CalibratedForecaster(Generic[Settings]):
+    def __init__(self, simulator: Simulator[Settings], finalists: Sequence[Settings] = ()) -> None:
+        self.finalists = list(finalists)
+        self._simulator, self._performance = simulator, simulator.performance
+        self._observations: Sequence[Observation[Settings]] = ()
+        self._speeds: dict[int, Speed | None] = {}
+        self._speeds_by_settings: dict[Settings, Speed] = {}
+        self._forecasts: dict[Settings, Forecast] = {}
+        self._earlier: dict[Settings, Forecast] = {}
+        self._elasticities: dict[Settings, float] = {}
+        simulator.speed_of = self.speed_of
+
+    def learn(self, observations: Sequence[Observation[Settings]]) -> None:
+        """The costs have been refitted too, so every trial is replayed anew when it is next needed."""
+        self._observations = list(observations)
+        self._simulator.forget_costs()
+        self._earlier |= self._forecasts
+        self._speeds, self._speeds_by_settings, self._forecasts = {}, {}, {}
+
+    def speed_of(self, settings: Settings) -> Speed:
+        if settings not in self._speeds_by_settings:
+            speeds = self._own_speeds(settings) or self._family_speeds(settings)
+            speed = joined(speeds) if speeds else self._simulator.stored_speed(settings)
+            self._speeds_by_settings[settings] = speed
+        return self._speeds_by_settings[settings]
+
+    def forecast(self, settings: Settings) -> Forecast:
+        if settings not in self._forecasts:
+            simulator, count = self._simulator, self._simulator.long_run_requests
+            near = self._earlier.get(settings) or simulator.forecast(settings, count // 10)
+            forecast = simulator.forecast(settings, count, near)
+            self._forecasts[settings] = self._with_errors(settings, forecast)
+        return self._forecasts[settings]
+
+    def challenger(self, champion: Settings) -> Settings | None:
+        others = [settings for settings in self.finalists if settings != champion]
+        if self._observations and len(others) > 1:
+            others = rank(self._simulator, others, self._simulator.long_run_requests // 4)
+        return next(iter(others), None)
+
+    def _with_errors(self, settings: Settings, forecast: Forecast) -> Forecast:
+        if not forecast.goodput_rps:
+            return forecast
+        speed = self.speed_of(settings)
+        if not self._own_speeds(settings):
+            calibration = 2 * _PROFILE_ERROR
+        else:
+            calibration = self._elasticity(settings, forecast, speed) * speed_error(speed, _PROFILE_ERROR)
+        overhead = _OVERHEAD_ERROR * (forecast.goodput_rps * self._performance.overheads.request_s) ** 2
+        return replace(
+            forecast,
+            error=math.hypot(forecast.error, calibration, overhead, self._performance.structural_error),
+        )
+
+    def _elasticity(self, settings: Settings, forecast: Forecast, speed: Speed) -> float:
+        """How many percent of goodput one percent of speed is worth. A tight target makes it more than 1."""
+        if settings not in self._elasticities:
+            count, rate_rps = self._simulator.long_run_requests, forecast.goodput_rps / _SLOWER
+            slower = self._simulator.run(settings, rate_rps, count, speed.slowed(_SLOWER))
+            beyond = math.log(max(slower.miss_ratio, 1)) / forecast.slope / math.log(_SLOWER)
+            self._elasticities[settings] = min(1 + beyond, _MAX_ELASTICITY)
+        return self._elasticities[settings]
+
+    def _own_speeds(self, settings: Settings) -> list[Speed]:
+        return self._replayed(
+            [i for i, seen in enumerate(self._observations) if seen.plan.settings == settings]
+        )
+
+    def _family_speeds(self, settings: Settings) -> list[Speed]:
+        family = self._performance.family
+        return self._replayed(
+            [i for i, seen in enumerate(self._observations) if family(seen.plan.settings) == family(settings)]
+        )
+
+    def _replayed(self, indices: list[int]) -> list[Speed]:
+        for index in indices:
+            if index not in self._speeds:
+                self._speeds[index] = self._replay(self._observations[index], len(indices))
+        return [speed for index in indices if (speed := self._speeds[index])]
+
+    def _replay(self, seen: Observation[Settings], trials: int) -> Speed | None:
+        """Of its first requests, so that all trials together cost no more than a few long runs."""
+        simulator, plan = self._simulator, seen.plan
+        allowed = max(
+            simulator.long_run_requests // trials, 2 * self._performance.min_requests(plan.settings)
+        )
+        if not (count := min(len(seen.at_s), allowed)):
+            return None
+        schedule = simulator.traffic.fresh(plan.requests, plan.rate_rps, plan.seed).first(count)
+        live = seen.timings
+        # A later step of a sequence is due when the one before is answered, not when a schedule says.
+        schedule = replace(schedule, at_s=live.at_s[:count])
+        first = Timings(live.at_s[:count], live.first_output_s[:count], live.tpot_s[:count])
+        return replay(schedule, first, lambda speed: simulator.simulate(plan.settings, schedule, speed))

@@ -1,0 +1,49 @@
+"""What a live trial was to be, and what came of it."""
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Generic
+
+import numpy as np
+
+from control_plane.load.statistics import Timings
+from control_plane.tuning.result import Trial
+from control_plane.tuning.settings import Settings
+
+
+@dataclass(frozen=True)
+class Plan(Generic[Settings]):
+    settings: Settings
+    rate_rps: float
+    requests: int
+    seed: int  # the two runs of a comparison share theirs
+    # A comparison picks its winner by these arrivals, so they prove nothing of it.
+    compares: bool = False
+    # By class: past so many misses the verdict is clear, and the trial may end.
+    max_misses: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Observation(Generic[Settings]):
+    """Of the first requests of a plan, as far as their fate is known. A refused one has infinite times."""
+
+    plan: Plan[Settings]
+    trial: Trial
+    at_s: list[float]
+    first_output_s: list[float]
+    tpot_s: list[float]
+    classes: list[int]
+    answer_s: float  # what nearly every answer took, start to end
+    # By the budget, the load driver or a stall, so that its misses may not be the model's.
+    disturbed: bool = False
+    predicted_ms: dict[str, float] = field(default_factory=dict)
+
+    @cached_property
+    def timings(self) -> Timings:
+        columns = (np.array(column, np.float64) for column in (self.at_s, self.first_output_s, self.tpot_s))
+        at_s, first_output_s, tpot_s = columns
+        return Timings(at_s, first_output_s, tpot_s, np.array(self.classes, np.int64))
+
+    def is_of(self, settings: Settings, rate_rps: float) -> bool:
+        return self.plan.settings == settings and math.isclose(self.plan.rate_rps, rate_rps)

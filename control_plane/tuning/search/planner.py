@@ -1,0 +1,254 @@
+"""Chooses each live trial of a tune, and at the end the rate to promise. It has no clock and no server.
+
+The settings in force are the champion until a challenger beats them on the same arrivals. The rest of the
+time goes to trials of the champion at the rate that is to be promised, which narrow its estimate and add up
+to a proof.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Generic
+
+from control_plane.load.statistics import Timings
+from control_plane.spec.mix import Mix
+from control_plane.tuning.search.estimate import Estimate, Forecast
+from control_plane.tuning.search.evidence import allowed_share, live_tallies, misses_to_refute, worst
+from control_plane.tuning.search.ledger import Ledger
+from control_plane.tuning.search.observation import Observation, Plan
+from control_plane.tuning.search.simulator import IDLE_SHARE
+from control_plane.tuning.settings import Settings
+
+# The half-width of the interval at which a tune is done. A challenger must also gain this much.
+PRECISION = 0.03
+MIN_REQUESTS, MAX_REQUESTS = 3, 100_000
+LIGHT_LOAD_SHARE = 0.1
+# Shares of the budget: of a trial, of one run of a comparison, and after which no comparison begins.
+_TRIAL_SHARE, _COMPARISON_SHARE, _EXPLORING_SHARE = 1 / 8, 1 / 16, 0.45
+# The last of the budget goes only to the rate that is to be promised.
+_PROVING_SHARE = 0.3
+# Rates are rungs of a ladder, so that trials meet at the same rate and add up.
+_RUNG = 1.01
+_MAKING_A_REQUEST_S = 1e-4
+
+
+@dataclass
+class Standing(Generic[Settings]):
+    """What the comparisons have decided. With the observations, it is all that a resumed tune needs."""
+
+    champion: Settings
+    # The goodput of each loser over the champion's, as they compared side by side.
+    shares: list[tuple[Settings, float]] = field(default_factory=list)
+    # The challenger's run of the comparison that is under way.
+    second_run: Plan[Settings] | None = None
+    is_second_due: bool = False
+
+
+@dataclass(frozen=True)
+class Promise(Generic[Settings]):
+    settings: Settings
+    rate_rps: float
+    is_proven: bool
+    estimate: Estimate
+
+    @property
+    def interval_rps(self) -> tuple[float, float]:
+        return self.estimate.interval_rps(self.rate_rps)
+
+
+class Planner(Generic[Settings]):
+    def __init__(
+        self, ledger: Ledger[Settings], standing: Standing[Settings], total_s: float, seed: int
+    ) -> None:
+        self.ledger, self.standing = ledger, standing
+        self._total_s, self._seed = total_s, seed
+        self._is_exploring = True
+
+    def next_trial(
+        self, left_s: Callable[[], float], activation_s: Callable[[Settings], float]
+    ) -> Plan[Settings] | None:
+        """`left_s` is asked after the simulations, which take time of their own."""
+        if self.standing.is_second_due:
+            return self.standing.second_run
+        if plan := self._comparison(left_s, activation_s):
+            return plan
+        settings = self.standing.champion
+        estimate = self.ledger.estimate(settings)
+        if self.is_hopeless:
+            # The profile may have met a slow spell, so the model itself has the last word.
+            rate_rps = LIGHT_LOAD_SHARE * estimate.forecast.capacity_rps
+            if any(tried_rps <= 2 * rate_rps for tried_rps in self.ledger.rates_rps(settings)):
+                return None
+            seconds = min(_COMPARISON_SHARE * self._total_s, left_s() - activation_s(settings))
+            plan = self._plan(settings, rate_rps, seconds, left_s() - activation_s(settings))
+            return plan and replace(plan, max_misses=())
+        promise = self.promise()
+        rate_rps = self._aim_rps(estimate, promise)
+        usable_s, trial_s = left_s() - activation_s(settings), _TRIAL_SHARE * self._total_s
+        if usable_s > _PROVING_SHARE * self._total_s and (probe := self._probe(estimate, usable_s)):
+            return probe
+        if promise and _is_narrow(promise):
+            to_settle_s = self.ledger.seconds_to_settle(settings, promise.rate_rps)
+            if promise.is_proven or to_settle_s > 2 * self._total_s:
+                return None
+        if promise and (promise.is_proven or promise.rate_rps >= rate_rps):
+            # More requests may fail an unproven rate after all, so time is kept to try a lower one.
+            usable_s -= 0 if promise.is_proven else trial_s / 3
+            if usable_s < trial_s / 3:
+                return None
+        else:
+            trial_s = min(trial_s, max(usable_s / 2, trial_s / 4))
+        return self._plan(settings, rate_rps, trial_s, usable_s)
+
+    def observe(self, seen: Observation[Settings]) -> None:
+        self.ledger.add([seen])
+        if self.standing.is_second_due:
+            self.standing.is_second_due = False
+            self._judge(*self.ledger.observations[-2:])
+        else:
+            self.standing.is_second_due = seen.plan.compares
+
+    def give_up_on_challenger(self) -> None:
+        """For one that does not load or run."""
+        self.standing.is_second_due = self._is_exploring = False
+
+    @property
+    def is_hopeless(self) -> bool:
+        """Whether the champion misses even when it is all but idle."""
+        estimate = self.ledger.estimate(self.standing.champion)
+        return estimate.goodput_rps < IDLE_SHARE * estimate.forecast.capacity_rps
+
+    def promise(self) -> Promise[Settings] | None:
+        """Of the rates that passed live: the highest that is proven, or that the estimate vouches for."""
+        ledger, settings = self.ledger, self.standing.champion
+        estimate = ledger.estimate(settings)
+        passed = [rate_rps for rate_rps in ledger.rates_rps(settings) if ledger.passes(settings, rate_rps)]
+        if not passed or self.is_hopeless:
+            return None
+        likely = [rate_rps for rate_rps in passed if rate_rps <= _RUNG**2 * estimate.promise_rps]
+        proven = [
+            rate_rps
+            for rate_rps in passed
+            if rate_rps <= estimate.goodput_rps and ledger.is_proven(settings, rate_rps)
+        ]
+        # A proof far below the goodput is not the answer.
+        if proven and max(proven) * (1 + PRECISION) >= max(likely, default=0):
+            return Promise(settings, max(proven), True, estimate)
+        return Promise(settings, max(likely, default=passed[0]), False, estimate)
+
+    def proof_budget_s(self, promise: Promise[Settings]) -> float | None:
+        """None if it is proven, or so near the edge that no sample would do."""
+        seconds = self.ledger.seconds_to_settle(promise.settings, promise.rate_rps)
+        if promise.is_proven or math.isinf(seconds):
+            return None
+        # A tune spends about this much of its budget before it settles on a rate.
+        return max(seconds / (1 - _EXPLORING_SHARE), 1.5 * self._total_s)
+
+    def _aim_rps(self, estimate: Estimate, promise: Promise[Settings] | None) -> float:
+        ledger, settings, aim_rps = self.ledger, self.standing.champion, estimate.promise_rps
+        if promise and promise.is_proven:
+            return _rung_rps(max(estimate.low_rps, _RUNG * promise.rate_rps) * math.sqrt(_RUNG))
+        # Evidence at a rate is worth more than a rung or two.
+        if promise and _RUNG**-2 <= promise.rate_rps / aim_rps <= _RUNG**2:
+            return promise.rate_rps
+        rate_rps = _rung_rps(aim_rps)
+        while ledger.sample(settings, rate_rps) and not ledger.passes(settings, rate_rps):
+            rate_rps = _rung_rps(rate_rps / math.sqrt(_RUNG))
+        return rate_rps
+
+    def _comparison(
+        self, left_s: Callable[[], float], activation_s: Callable[[Settings], float]
+    ) -> Plan[Settings] | None:
+        ledger, champion = self.ledger, self.standing.champion
+        is_first = not self.standing.shares
+        if not is_first and left_s() < (1 - _EXPLORING_SHARE) * self._total_s:
+            self._is_exploring = False
+        if not (self._is_exploring and (challenger := ledger.forecaster.challenger(champion))):
+            return None
+        theirs, ours = ledger.estimate(challenger), ledger.estimate(champion)
+        # Before any comparison the simulator is untested, so the challenger gets the benefit of the doubt.
+        hoped_rps = theirs.quantile_rps(0.9) if is_first else theirs.goodput_rps
+        if hoped_rps <= (1 + PRECISION) * ours.goodput_rps:
+            # A champion whose estimate has since fallen may be challenged again.
+            return None
+        usable_s = (left_s() - activation_s(champion) - activation_s(challenger)) / 3
+        rate_rps = _rung_rps(theirs.forecast.margin * max(theirs.goodput_rps, ours.goodput_rps))
+        plan = self._plan(champion, rate_rps, _COMPARISON_SHARE * self._total_s, usable_s, challenger)
+        self.standing.second_run = plan and replace(plan, settings=challenger, compares=True)
+        return plan and replace(plan, compares=True)
+
+    def _probe(self, estimate: Estimate, usable_s: float) -> Plan[Settings] | None:
+        """Halves the interval, where a short trial can tell its ends apart. It adds nothing to a proof."""
+        forecast, rate_rps = estimate.forecast, _rung_rps(estimate.goodput_rps)
+        seconds = _COMPARISON_SHARE * self._total_s
+        allowed = min(allowed_share(own.targets) * own.share for own in self.ledger.mix.classes)
+        # So far above the goodput, the trial would have two bursts of misses more than it is allowed.
+        resolution = math.log1p(2 * forecast.burst / (allowed * rate_rps * seconds)) / forecast.slope
+        low_rps, high_rps = estimate.central_interval_rps
+        if math.log(high_rps / low_rps) / 2 <= resolution + PRECISION:
+            return None
+        return self._plan(self.standing.champion, rate_rps, seconds, usable_s)
+
+    def _judge(self, first: Observation[Settings], second: Observation[Settings]) -> None:
+        """The challenger must miss no more on the same arrivals, and carry more by all that is known."""
+        ledger, champion, challenger = self.ledger, first.plan.settings, second.plan.settings
+        count = min(len(first.at_s), len(second.at_s))
+        ours, theirs = (_miss_ratio(seen, count, ledger) for seen in (first, second))
+        ours_rps, theirs_rps = (ledger.estimate(settings).goodput_rps for settings in (champion, challenger))
+        shares = [(settings, share) for settings, share in self.standing.shares if settings != challenger]
+        if count and theirs <= ours and theirs_rps > (1 + PRECISION) * ours_rps:
+            gain = ours_rps / theirs_rps
+            self.standing.champion = challenger
+            self.standing.shares = [
+                *((settings, share * gain) for settings, share in shares),
+                (champion, gain),
+            ]
+        else:
+            self.standing.shares = [*shares, (challenger, min(theirs_rps / (ours_rps or math.inf), 1.0))]
+
+    def _plan(
+        self,
+        settings: Settings,
+        rate_rps: float,
+        seconds: float,
+        usable_s: float,
+        like: Settings | None = None,
+    ) -> Plan[Settings] | None:
+        forecast = self.ledger.forecaster.forecast(like or settings)
+        seed = self._seed + len(self.ledger.observations)
+        return plan_trial(self.ledger.mix, forecast, settings, rate_rps, seconds, usable_s, seed)
+
+
+def plan_trial(
+    mix: Mix,
+    forecast: Forecast,
+    settings: Settings,
+    rate_rps: float,
+    seconds: float,
+    usable_s: float,
+    seed: int,
+) -> Plan[Settings] | None:
+    """Of about that many seconds, or as many as fit."""
+    # The last answers come after the last request is sent.
+    sending_s = (usable_s - forecast.answer_s) / (1 + rate_rps * _MAKING_A_REQUEST_S)
+    wanted = max(math.ceil(rate_rps * seconds), 2 * MIN_REQUESTS)
+    if (count := min(wanted, int(rate_rps * sending_s), MAX_REQUESTS)) < MIN_REQUESTS:
+        return None
+    return Plan(settings, rate_rps, count, seed, False, misses_to_refute(mix, count, forecast.burst))
+
+
+def _rung_rps(rate_rps: float) -> float:
+    """The rung at or below it, in the four digits that a tuned config records."""
+    return float(f"{_RUNG ** math.floor(math.log(rate_rps, _RUNG)):.4g}")
+
+
+def _is_narrow(promise: Promise[Settings]) -> bool:
+    low_rps, high_rps = promise.interval_rps
+    return high_rps - low_rps <= PRECISION * (high_rps + low_rps)
+
+
+def _miss_ratio(seen: Observation[Settings], count: int, ledger: Ledger[Settings]) -> float:
+    live = seen.timings
+    classes = None if live.classes is None else live.classes[:count]
+    first = Timings(live.at_s[:count], live.first_output_s[:count], live.tpot_s[:count], classes)
+    return worst(live_tallies(first, ledger.mix, seen.answer_s)).miss_ratio

@@ -1,0 +1,177 @@
+"""Simulates one model under one traffic. All settings meet the same requests, so luck does not part them."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic
+
+import numpy as np
+
+from control_plane.load.schedule import Schedule
+from control_plane.load.statistics import Timings, quantile
+from control_plane.spec.mix import Mix
+from control_plane.spec.workload import Workload
+from control_plane.tuning.live.trial import simulated_point
+from control_plane.tuning.result import SimulatedPoint
+from control_plane.tuning.search.estimate import Forecast
+from control_plane.tuning.search.evidence import Tally, allowed_share, tallies, worst
+from control_plane.tuning.search.traffic import Traffic
+from control_plane.tuning.settings import Settings
+from control_plane.tuning.simulation.performance_model import PerformanceModel
+from control_plane.tuning.simulation.speed import Speed
+
+# Below this share of a model's capacity, requests rarely meet: a lower rate would not help.
+IDLE_SHARE = 0.005
+# A short run hides a slow overload, so misses are also taken to grow as the load to this power.
+_OVERLOAD_SLOPE = 50.0
+_MIN_SLOPE = 1.0
+# A run that misses this many times too often need not be simulated to be ranked.
+_HOPELESS_RATIO = 100
+_CAPACITY_REQUESTS = 200
+_MAX_RUNS = 12
+
+
+@dataclass(frozen=True)
+class Simulated:
+    """One run. Its tally is that of the class that fares worst."""
+
+    rate_rps: float
+    miss_ratio: float
+    tally: Tally
+    slo_ratio: float = math.inf  # what the SLA's share of requests took, over the target
+    answer_s: float = 0.0
+
+
+class Simulator(Generic[Settings]):
+    def __init__(
+        self,
+        performance: PerformanceModel[Settings],
+        workload: Workload,
+        mix: Mix,
+        effort: float = 1.0,
+        seed: int = 0,
+    ) -> None:
+        """`effort` scales the length of its runs."""
+        self.performance, self.mix = performance, mix
+        self.traffic = Traffic(workload, performance.limits, mix)
+        self.long_run_requests = math.ceil(effort * performance.long_run_requests)
+        self.simulations = 0
+        self.speed_of: Callable[[Settings], Speed] = self.stored_speed
+        self._seed = seed
+        self._schedules: dict[int, Schedule] = {}
+        self._capacities_rps: dict[Settings, float] = {}
+
+    def stored_speed(self, settings: Settings) -> Speed:
+        return Speed(tuple(self.performance.stored_slowdowns(settings)) or (1.0,))
+
+    def forget_costs(self) -> None:
+        self._capacities_rps.clear()
+
+    def simulate(
+        self, settings: Settings, schedule: Schedule, speed: Speed | None = None, *, model_only: bool = False
+    ) -> Timings:
+        self.simulations += 1
+        speed = (speed or self.speed_of(settings)).within(schedule.duration_s)
+        request_s = 0.0 if model_only else self.performance.overheads.request_s * speed.mean_slowdown
+        return self.performance.simulate(settings, schedule, self.mix, speed, request_s)
+
+    def schedule(self, settings: Settings, count: int) -> Schedule:
+        fewest = max(self.performance.min_requests(settings), 6 * len(self.mix.classes))
+        count = count if count >= fewest else 1 << (fewest - 1).bit_length()
+        if count not in self._schedules:
+            self._schedules[count] = self.traffic.even(count, 1, self._seed)
+        return self._schedules[count]
+
+    def capacity_rps(
+        self, settings: Settings, speed: Speed | None = None, *, model_only: bool = False
+    ) -> float:
+        if settings not in self._capacities_rps:
+            schedule = self.schedule(settings, _CAPACITY_REQUESTS)
+            self._capacities_rps[settings] = self.performance.capacity_rps(settings, schedule, self.mix)
+        request_s = max(
+            1 / self._capacities_rps[settings], 0 if model_only else self.performance.overheads.request_s
+        )
+        return 1 / request_s / (speed or self.speed_of(settings)).mean_slowdown
+
+    def run(
+        self,
+        settings: Settings,
+        rate_rps: float,
+        count: int,
+        speed: Speed | None = None,
+        *,
+        model_only: bool = False,
+    ) -> Simulated:
+        load = rate_rps / self.capacity_rps(settings, speed, model_only=model_only)
+        overload_ratio = math.exp(min(_OVERLOAD_SLOPE * math.log(load), 500))
+        if overload_ratio > _HOPELESS_RATIO:
+            return Simulated(rate_rps, overload_ratio, Tally(allowed_share(self.mix.classes[0].targets)))
+        schedule = self.schedule(settings, count).at_rate(rate_rps)
+        timings = self.simulate(settings, schedule, speed, model_only=model_only)
+        seconds = answer_s(timings, schedule)
+        tally = worst(tallies(timings, self.mix, seconds))
+        miss_ratio = max(tally.miss_ratio, overload_ratio)
+        return Simulated(rate_rps, miss_ratio, tally, timings.worst_strain(self.mix), seconds)
+
+    def point(self, settings: Settings, rate_rps: float, count: int) -> SimulatedPoint:
+        timings = self.simulate(settings, self.schedule(settings, count).at_rate(rate_rps))
+        return simulated_point(rate_rps, timings, self.mix, streaming=self.performance.streams)
+
+    def forecast(
+        self, settings: Settings, count: int, near: Forecast | None = None, *, model_only: bool = False
+    ) -> Forecast:
+        """Between a rate that passes and one that fails. Its error is only that of a run of this length."""
+        capacity_rps = self.capacity_rps(settings, model_only=model_only)
+        idle_rps = IDLE_SHARE * capacity_rps
+        rate_rps, step = 0.8 * capacity_rps, 0.2
+        if near and near.goodput_rps:
+            # Rates this far apart differ about threefold in their misses.
+            step = min(max(1.1 / near.slope, 0.03), 0.3)
+            rate_rps = max(idle_rps, min(near.goodput_rps, capacity_rps) * math.exp(-step / 2))
+        passing = failing = None
+        for stride in (step * 2**number for number in range(_MAX_RUNS)):
+            run = self.run(settings, rate_rps, count, model_only=model_only)
+            passing, failing = (run, failing) if run.miss_ratio <= 1 else (passing, run)
+            if passing and failing:
+                if (
+                    failing.miss_ratio < 8 * _counted_ratio(passing)
+                    or failing.rate_rps < 1.04 * passing.rate_rps
+                ):
+                    break
+                rate_rps = math.sqrt(passing.rate_rps * failing.rate_rps)
+            elif passing:
+                rate_rps = min(rate_rps * math.exp(stride), 1.01 * capacity_rps)
+            elif rate_rps > idle_rps:
+                rate_rps = max(rate_rps * math.exp(-stride), idle_rps)
+            else:
+                break
+        if not (passing and failing):
+            return Forecast(0.0, 1.0, capacity_rps, run.answer_s)
+        return _between(passing, failing, capacity_rps)
+
+
+def answer_s(timings: Timings, schedule: Schedule) -> float:
+    """What nearly every answer took, start to end."""
+    whole_s = timings.whole_s(schedule.output_tokens[: len(timings.at_s)])
+    answered_s = whole_s[np.isfinite(whole_s)]
+    return quantile(answered_s, 0.95) if len(answered_s) else 0.0
+
+
+def _counted_ratio(run: Simulated) -> float:
+    """A run with no miss is taken to have had half of one."""
+    return max(run.miss_ratio, min(0.5 / (run.tally.allowed_share * max(run.tally.requests, 1)), 0.5))
+
+
+def _between(passing: Simulated, failing: Simulated, capacity_rps: float) -> Forecast:
+    low, high = math.log(_counted_ratio(passing)), math.log(failing.miss_ratio)
+    slope = (high - low) / math.log(failing.rate_rps / passing.rate_rps)
+    goodput_rps = min(passing.rate_rps * math.exp(-low / slope), capacity_rps)
+    slope = min(max(slope, _MIN_SLOPE), _OVERLOAD_SLOPE)
+    allowed = passing.tally.allowed_share
+    if failing.tally.miss_ratio <= 1:
+        # Only capacity limits it. A rate that is too high by the allowed share then misses in long bursts.
+        return Forecast(goodput_rps, 0.0, capacity_rps, passing.answer_s, _OVERLOAD_SLOPE, 1 / allowed)
+    weight = -low / (high - low) if passing.tally.misses else 1.0
+    burst = passing.tally.burst ** (1 - weight) * failing.tally.burst**weight
+    error = math.sqrt(burst / (allowed * failing.tally.requests)) / slope
+    return Forecast(goodput_rps, error, capacity_rps, passing.answer_s, slope, burst)

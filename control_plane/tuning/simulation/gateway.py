@@ -1,0 +1,137 @@
+"""Plays a schedule through the gateway's own queue, in front of a simulated server.
+
+The queue is part of the answer: by refusing the few requests that would miss, it saves those behind them.
+"""
+
+import heapq
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from control_plane.load.schedule import Schedule
+from control_plane.load.statistics import Timings
+from control_plane.scheduling.gate import Capacity, Gate, QueueLimits
+from control_plane.scheduling.tickets import Stage, Ticket
+from control_plane.spec.mix import Mix
+from control_plane.tuning.result import Bottleneck
+
+_UNBOUNDED = QueueLimits(1 << 60, 1 << 60, shared=False)
+
+
+class SimulatedServer(Protocol):
+    """Requests are known by their place in the schedule."""
+
+    def add(self, index: int, now: float) -> None: ...
+
+    def next_answers_at(self, until: float) -> float:
+        """When it next answers, given that no request comes before `until`. Infinite if not yet known."""
+
+    def take_answers(self) -> tuple[Sequence[int], Sequence[int]]:
+        """The requests that then get their first token, and those that end."""
+
+
+@dataclass(frozen=True)
+class Overheads:
+    """The CPU time of a request outside Triton. Each of the two processes has one core at most."""
+
+    gateway_s: float = 0.0
+    driver_s: float = 0.0
+    # Of the run that showed them. A busy process spends less on a request, so the busiest run counts.
+    rate_rps: float = 0.0
+
+    @property
+    def request_s(self) -> float:
+        return max(self.gateway_s, self.driver_s)
+
+    @property
+    def busier(self) -> Bottleneck:
+        return "gateway" if self.gateway_s >= self.driver_s else "driver"
+
+
+def simulate_gateway(
+    schedule: Schedule,
+    mix: Mix,
+    server: SimulatedServer,
+    capacity: Capacity,
+    request_s: float,
+    work: NDArray[np.int64],
+    max_tokens: NDArray[np.int64],
+) -> Timings:
+    """`work` and `max_tokens` are what the gateway can tell of each request's cost."""
+    count, gate = len(schedule), Gate(capacity, _UNBOUNDED)
+    # The gateway reads one request at a time.
+    reading_s = request_s * np.arange(count)
+    arrivals = [*(np.maximum.accumulate(schedule.at_s - reading_s) + reading_s).tolist(), math.inf]
+    tickets = _tickets(schedule, mix, arrivals, work, max_tokens, capacity.streams)
+    indices = {ticket: index for index, ticket in enumerate(tickets)}
+    outputs = schedule.output_tokens.tolist()
+    first_at, ended_at = [math.inf] * count, [math.inf] * count
+    hopeless: list[tuple[float, int]] = []
+    arrived = 0
+    while (now := min(server.next_answers_at(arrivals[arrived]), arrivals[arrived])) < math.inf:
+        while hopeless and hopeless[0][0] <= now:
+            if (ticket := tickets[heapq.heappop(hopeless)[1]]).stage is Stage.QUEUED:
+                gate.end(ticket, now)
+        newcomer = None
+        if now < arrivals[arrived]:
+            started, ended = server.take_answers()
+            for index in started:
+                first_at[index] = now
+                gate.first_output(tickets[index], now)
+            for index in ended:
+                ended_at[index], tickets[index].produced_tokens = now, outputs[index]
+                gate.end(tickets[index], now, succeeded=True)
+        else:
+            gate.offer(newcomer := tickets[arrived])
+            arrived += 1
+        if gate.queued:
+            for ticket in gate.dispatch(now):
+                server.add(indices[ticket], now)
+        if newcomer and newcomer.stage is Stage.QUEUED:
+            heapq.heappush(hopeless, (gate.lost_at(newcomer), arrived - 1))
+    ends = np.array(ended_at)
+    if not capacity.streams:
+        # A batch's answers leave the gateway one at a time.
+        order, writing_s = np.argsort(ends, kind="stable"), reading_s / 2
+        ends[order] = np.maximum.accumulate(ends[order] - writing_s) + writing_s
+    firsts = np.minimum(first_at, ends)
+    answered = np.isfinite(ends)
+    tpots_s = np.full(count, np.inf)
+    tpots_s[answered] = (ends[answered] - firsts[answered]) / (schedule.output_tokens[answered] - 1).clip(1)
+    return Timings(schedule.at_s, firsts - schedule.at_s, tpots_s, schedule.classes)
+
+
+def never_refusing(mix: Mix) -> Mix:
+    """The same classes, all of which would rather wait."""
+    return Mix(tuple(replace(own, targets=replace(own.targets, attainment=None)) for own in mix.classes))
+
+
+def _tickets(
+    schedule: Schedule,
+    mix: Mix,
+    arrivals: list[float],
+    work: NDArray[np.int64],
+    max_tokens: NDArray[np.int64],
+    streams: bool,
+) -> list[Ticket]:
+    """As the gateway makes them. Best-effort requests wait, and are never refused."""
+    terms = []
+    for own in mix.classes:
+        above = (other.targets.first_output_s for other in mix.classes if other.priority < own.priority)
+        limits_s = (own.targets.first_output_s, own.targets.tpot_s or math.inf)
+        binding_s = limits_s if own.targets.attainment else (math.inf, math.inf)
+        terms.append((own.priority, min(above, default=math.inf), *binding_s))
+    return [
+        Ticket("", 1, priority, at, prompt, cap, 1, 0, streams, urgent_s, first_output_s, tpot_s)
+        for at, prompt, cap, (priority, urgent_s, first_output_s, tpot_s) in zip(
+            arrivals,
+            work.tolist(),
+            max_tokens.tolist(),
+            map(terms.__getitem__, schedule.classes.tolist()),
+            strict=False,
+        )
+    ]
