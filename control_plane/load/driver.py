@@ -21,7 +21,7 @@ CONNECT_TIMEOUT_S = 10
 # Past this, the server is hopelessly behind, and more requests would only use up memory.
 MAX_IN_FLIGHT = 10_000
 _WATCH_S = 1.0
-_RAMP_TICK_S = 0.005
+_RAMP_TICK_S, _RAMP_GROWTH = 0.005, 3
 
 
 @dataclass(frozen=True)
@@ -54,12 +54,21 @@ async def open_loop(
     *,
     limit_s: float,
     should_stop: Callable[[Outcome], bool] = lambda _: False,
+    is_too_late: Callable[[Iterable[Outcome], float], bool] = lambda _open, _now: False,
 ) -> Run:
-    """`should_stop` sees each request as it ends. Whatever is unfinished at `limit_s` is cancelled."""
+    """`should_stop` sees each request as it ends, and `is_too_late` the open ones, once a second.
+
+    Whatever is unfinished at `limit_s` is cancelled.
+    """
 
     async def send_all(sender: _Sender) -> None:
+        looked_at = sender.started_at
         for offset_s, call in zip(at_s, calls, strict=True):
             await alarm.sleep_until(sender.started_at + offset_s)
+            if (now := time.perf_counter()) > looked_at + _WATCH_S:
+                if is_too_late(sender.open.values(), now):
+                    return
+                looked_at = now
             if call is no_request:
                 continue
             if len(sender.open) >= MAX_IN_FLIGHT:
@@ -128,6 +137,9 @@ async def ramp(
         async with asyncio.TaskGroup() as group:
             while not is_over.is_set() and callers < max(fewest, most):
                 grown = fewest * max(most / fewest, 1) ** ((time.perf_counter() - sender.started_at) / send_s)
+                # Only answers show that the server can take more, and all that is sent must be waited for.
+                answered = len(sender.outcomes) - len(sender.open)
+                grown = max(callers, min(grown, _RAMP_GROWTH * (fewest + answered)))
                 for _ in range(callers, callers := min(round(grown), max(fewest, most))):
                     group.create_task(caller(sender))
                 await asyncio.sleep(_RAMP_TICK_S)

@@ -88,7 +88,8 @@ class Timings:
     def misses(self, targets: Targets) -> int:
         return int((self.strain(targets) > 1).sum())
 
-    def backlog_grows(self, targets: Targets) -> bool:
+    def backlog_grows(self, targets: Targets, deviations: float = 0.0) -> bool:
+        """Beyond so many standard deviations of what the chance of the arrivals alone piles up."""
         third = len(self.at_s) // 3
         # Among a few requests, their lengths say more of their waits than any backlog does.
         if third < _FEWEST_IN_A_THIRD:
@@ -106,7 +107,10 @@ class Timings:
         # A policy that starves some requests keeps the median low, while more and more of them wait.
         usual_s = 2 * max(early_s, late_s)
         starved_growth_s = self._overdue_s(usual_s, -third, -1) - self._overdue_s(usual_s, 0, third)
-        return bool(max(late_s - early_s, starved_growth_s) > max(BACKLOG_SLOPE * elapsed_s, floor_s))
+        chance_s = deviations * np.diff(self.at_s).std() * math.sqrt(2 * third)
+        return bool(
+            max(late_s - early_s, starved_growth_s) > max(BACKLOG_SLOPE * elapsed_s, floor_s, chance_s)
+        )
 
     def _overdue_s(self, usual_s: float, first: int, last: int) -> float:
         """The mean count of requests past the usual wait between two arrivals, in seconds of arrivals."""

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import TypeGuard
 
-from control_plane.spec.units import format_duration
+from control_plane.spec.units import format_amount, format_duration
 
 MISSING = "–"
 CANNOT_MEET = "cannot meet the SLA"
@@ -18,7 +18,7 @@ def known(number: float | None) -> TypeGuard[float]:
 def amount(number: float | None) -> str:
     if not known(number):
         return MISSING
-    return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
+    return format_amount(number)
 
 
 def rate(rate_rps: float | None) -> str:

@@ -56,6 +56,10 @@ def parse_share(value: object) -> float:
     return round(number / 100, 12) if unit else number
 
 
+def format_amount(number: float) -> str:
+    return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
+
+
 def format_duration(seconds: float) -> str:
     if seconds >= 100:
         return f"{seconds:.0f}s"

@@ -1,10 +1,11 @@
 import asyncio
+import itertools
 
 import numpy as np
 import uvloop
 
 from control_plane.load.calls import Message, call_for
-from control_plane.load.driver import Server, open_loop
+from control_plane.load.driver import Server, open_loop, ramp
 from control_plane.load.makers import GenerationMaker, encode_request
 from control_plane.load.schedule import LengthLimits, draw_schedule
 from control_plane.load.texts import TextMaker
@@ -31,9 +32,6 @@ def test_requests_are_sent_while_none_is_answered_and_never_early(triton):
 
 
 def test_a_run_ends_when_the_server_falls_silent(triton):
-    async def never_answered(channel, outcome):
-        await asyncio.Event().wait()
-
     run = uvloop.run(
         open_loop(Server(triton.grpc_address, patience_s=0.1), [0], [never_answered], limit_s=400)
     )
@@ -60,3 +58,26 @@ def test_refusals_are_misses_and_a_lost_trial_stops_early(triton):
     )
     assert (trial.passed, trial.met) == (False, 0) and 4 <= trial.requests < 300
     assert "absent" in trial.verdict
+
+
+async def never_answered(channel, outcome):
+    await asyncio.Event().wait()
+
+
+def test_a_trial_that_gets_no_answer_stops_once_too_many_are_late(triton):
+    schedule = draw_schedule(
+        Workload(), LengthLimits(99, generates=False), 4000, 20, np.random.default_rng(0)
+    )
+    mix, calls = Mix.single(Targets(0.99, latency_s=0.001)), [never_answered] * 4000
+    trial, _ = run_trial(
+        Server(triton.grpc_address), schedule, calls, mix, 400, streaming=False, max_misses=[3]
+    )
+    assert trial.met == 0 and 3 < trial.requests < 4000
+
+
+def test_a_ramp_does_not_outrun_the_answers(triton):
+    calls = itertools.repeat(never_answered)
+    _, callers = uvloop.run(
+        ramp(Server(triton.grpc_address), calls, 2, 2048, send_s=0.05, longest_wait_s=1, limit_s=0.5)
+    )
+    assert callers <= 6

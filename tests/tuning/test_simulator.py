@@ -111,7 +111,7 @@ def test_a_replay_finds_how_fast_the_machine_ran_and_when(slowdowns):
             schedule, SimulatedBatchers(stages, schedule.prompt_tokens, speed), Capacity(16, 8)
         )
 
-    found = replay(schedule, simulate(Speed(slowdowns, 10)), simulate)
+    found = replay(schedule, simulate(Speed(slowdowns, 10)), simulate).speed
     assert found.mean_slowdown == pytest.approx(np.mean(slowdowns), rel=0.03)
     assert found.slowdown_at(30) == pytest.approx(max(slowdowns), rel=0.05)
     assert found.slowdown_at(5) == pytest.approx(min(slowdowns), rel=0.05)

@@ -8,6 +8,7 @@ from typing import Any, Generic
 import numpy as np
 
 from control_plane.errors import HeadwayError
+from control_plane.spec.units import format_amount
 from control_plane.triton.connection import LoadFailed
 from control_plane.triton.provenance import tuned_goodput_rps
 from control_plane.tuning.budget import Budget, OutOfTime
@@ -169,7 +170,9 @@ class ModelTuning(Generic[Settings]):
             (settings, own.margin * own.goodput_rps) for settings, own in forecasts.items()
         ]
         predicted_rps = max(rate_rps for _, rate_rps in journal.predicted_rps)
-        self._progress(f"{simulator.simulations:,} simulations predict {predicted_rps:.3g} requests/s")
+        self._progress(
+            f"{simulator.simulations:,} simulations predict {format_amount(predicted_rps)} requests/s"
+        )
         # When nothing can meet the SLA, the settings that come nearest are the ones to try.
         return Standing(in_force if predicted_rps else best)
 

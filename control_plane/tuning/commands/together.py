@@ -14,6 +14,7 @@ from control_plane.load.calls import Call
 from control_plane.load.driver import Run
 from control_plane.load.schedule import Schedule
 from control_plane.spec.mix import Mix
+from control_plane.spec.units import format_amount
 from control_plane.tuning.budget import Budget
 from control_plane.tuning.commands.model_tuning import ModelTuning
 from control_plane.tuning.commands.trials import Progress, TrialRunner, observed, pooled
@@ -118,8 +119,9 @@ def _scaled(result: TuneResult, proof: Trial, promise: Promise[AsItIs]) -> TuneR
         result,
         notes=[
             *result.notes,
-            f"alone it carries {result.proof.rate_rps:.3g} requests/s. Its settings were chosen, and its "
-            "curves simulated, with the machine to itself; other configs' goodputs are scaled as its own was",
+            f"alone it carries {format_amount(result.proof.rate_rps)} requests/s. Its settings were chosen, "
+            "and its curves simulated, with the machine to itself; other configs' goodputs are scaled as "
+            "its own was",
         ],
         proof=proof,
         evidence="proven" if promise.is_proven else "estimated",

@@ -12,9 +12,11 @@ from control_plane.load.driver import Run
 from control_plane.load.schedule import Schedule
 from control_plane.load.statistics import Timings, quantile
 from control_plane.spec.mix import Mix
+from control_plane.spec.units import format_amount
 from control_plane.tuning.budget import Budget
-from control_plane.tuning.live.trial import TOO_MANY_MISSES, class_results
+from control_plane.tuning.live.trial import BACKLOG_GREW, TOO_MANY_MISSES, class_results
 from control_plane.tuning.result import Trial
+from control_plane.tuning.search.evidence import growing_classes
 from control_plane.tuning.search.observation import Observation, Plan
 from control_plane.tuning.settings import Settings, in_words
 
@@ -38,9 +40,9 @@ class TrialRunner(Generic[Settings]):
         self._target, self._budget, self._progress = target, budget, progress
 
     def announce(self, plan: Plan[Settings]) -> None:
-        settings = in_words(plan.settings)
+        settings, verb = in_words(plan.settings), "comparing at" if plan.compares else "trying"
         self._progress(
-            f"{'comparing at' if plan.compares else 'trying'} {plan.rate_rps:.3g} requests/s live, "
+            f"{verb} {format_amount(plan.rate_rps)} requests/s live, "
             f"{plan.requests} requests, {plan.requests / plan.rate_rps:.0f}s"
             + (f" ({settings})" if settings else "")
         )
@@ -48,6 +50,8 @@ class TrialRunner(Generic[Settings]):
     def run(self, plan: Plan[Settings], schedule: Schedule) -> tuple[Observation[Settings], Run]:
         """Call the target's `require_sound` next."""
         trial, run = self._target.try_rate(schedule, lambda: self._budget.left_s, plan.max_misses)
+        if trial.verdict == BACKLOG_GREW and not growing_classes(Timings.of(run), self._target.mix):
+            trial = replace(trial, passed=True, verdict="passed")
         self._progress(f"{trial.verdict}; {trial.met} of {trial.requests} requests met the targets")
         if trial.driver_trouble:
             self._progress(trial.driver_trouble)

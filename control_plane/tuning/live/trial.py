@@ -13,7 +13,7 @@ from control_plane.load.statistics import Timings, driver_trouble
 from control_plane.spec.mix import Mix
 from control_plane.tuning.result import ClassResult, SimulatedPoint, Trial
 
-TOO_MANY_MISSES = "too many misses"
+TOO_MANY_MISSES, BACKLOG_GREW = "too many misses", "the backlog grew"
 _DRAIN_S = 1.0
 
 
@@ -37,9 +37,21 @@ def run_trial(
         misses_left[outcome.class_index] -= not (outcome.finished and in_time)
         return min(misses_left) < 0
 
+    def is_too_late(waiting: Iterable[Outcome], now: float) -> bool:
+        """A server that is swamped answers nothing, so its misses must be counted before they end."""
+        left = list(misses_left)
+        for outcome in waiting:
+            targets = mix.classes[outcome.class_index].targets
+            waited_s = (outcome.first_at or now) - outcome.scheduled_at
+            left[outcome.class_index] -= bool(targets.attainment) and waited_s > targets.first_output_s
+        return min(left) < 0
+
     # What is open at an early end may still be in time, and must not hold up the next trial.
     server = replace(server, drain_s=max(server.drain_s, _DRAIN_S))
-    run = uvloop.run(open_loop(server, schedule.at_s.tolist(), calls, limit_s=limit_s, should_stop=lost))
+    at_s = schedule.at_s.tolist()
+    run = uvloop.run(
+        open_loop(server, at_s, calls, limit_s=limit_s, should_stop=lost, is_too_late=is_too_late)
+    )
     return judge(run, schedule.rate_rps, mix, streaming=streaming), run
 
 
@@ -89,7 +101,7 @@ def judge(run: Run, rate_rps: float, mix: Mix, *, streaming: bool) -> Trial:
     elif too_many_misses:
         verdict = TOO_MANY_MISSES
     else:
-        verdict = "requests were left unfinished" if run.cut_short else "the backlog grew"
+        verdict = "requests were left unfinished" if run.cut_short else BACKLOG_GREW
     finished = [each for each in run.outcomes if each.finished]
     latencies_ms = timings.percentiles_ms(streaming=streaming)
     if finished:

@@ -30,6 +30,8 @@ class Forecast:
     answer_s: float  # what nearly every request takes, start to end, at that rate
     slope: float = 10.0  # the share of misses grows as the rate to this power
     burst: float = 5.0  # how many misses the mean miss has in its burst
+    # The share of the allowed misses that it has at that rate. Below 1 when its capacity is the limit.
+    miss_ratio: float = 1.0
 
     @property
     def margin(self) -> float:
@@ -48,7 +50,12 @@ class Estimate:
         logs = logs - (freedom + 1) / 2 * np.log1p((_OFFSETS / scale) ** 2 / freedom)
         for rate_rps, tally in trials if forecast.goodput_rps else ():
             excess = math.log(rate_rps / forecast.goodput_rps) - _OFFSETS
-            expected = tally.requests * _miss_share(excess, slopes, tally.allowed_share) + 1e-9
+            at_goodput = forecast.miss_ratio * tally.allowed_share
+            expected = tally.requests * _miss_share(excess, slopes, at_goodput) + 1e-9
+            if forecast.miss_ratio < 1:
+                # The queue takes up the start of an overload, so a short trial shows less of it.
+                steady = expected.clip(max=at_goodput * tally.requests + 1e-9)
+                expected = np.maximum(expected - rate_rps * forecast.answer_s, steady)
             dispersion = forecast.burst + tally.misses / _MAX_EVENTS
             logs = logs + (tally.misses * np.log(expected) - expected) / dispersion
         weights = np.exp(logs - logs.max()).sum(axis=0)
@@ -82,10 +89,11 @@ class Estimate:
 
     def miss_ratio(self, rate_rps: float) -> float:
         """The share of the allowed misses that this rate should have."""
-        return math.exp(min(self.forecast.slope * math.log(rate_rps / self.goodput_rps), 20))
+        excess = math.log(rate_rps / self.goodput_rps)
+        return self.forecast.miss_ratio * math.exp(min(self.forecast.slope * excess, 20))
 
 
-def _miss_share(excess: Floats, slopes: Floats, allowed: float) -> Floats:
+def _miss_share(excess: Floats, slopes: Floats, at_goodput: float) -> Floats:
     """By the log of rate over goodput: a power law at first, and in an overload what cannot be served."""
-    at_goodput = np.log(np.expm1(-math.log1p(-allowed) * slopes))
-    return np.asarray(-np.expm1(-np.logaddexp(0, at_goodput + slopes * excess) / slopes))
+    offset = np.log(np.expm1(-math.log1p(-at_goodput) * slopes))
+    return np.asarray(-np.expm1(-np.logaddexp(0, offset + slopes * excess) / slopes))

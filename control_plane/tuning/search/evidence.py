@@ -22,6 +22,7 @@ _THRESHOLD = -math.log(1 - CONFIDENCE)
 # Best effort allows any wait, and this share of requests with no answer at all.
 _BEST_EFFORT_MISSES = 0.01
 _MAX_SAMPLE = 1e9
+_DEVIATIONS = 2.0
 
 
 @dataclass(frozen=True)
@@ -86,10 +87,16 @@ def tallies(timings: Timings, mix: Mix, answer_s: float) -> list[Tally]:
     return counted
 
 
+def growing_classes(timings: Timings, mix: Mix) -> set[str]:
+    """A queue that starts empty fills for a while, even at a rate that it can carry."""
+    return {
+        own.name for own, theirs in timings.by_class(mix) if theirs.backlog_grows(own.targets, _DEVIATIONS)
+    }
+
+
 def live_tallies(timings: Timings, mix: Mix, answer_s: float) -> list[Tally]:
     """A backlog that grows would miss in the end, though a trial may be too short to show it."""
-    growing = {own.name for own, theirs in timings.by_class(mix) if theirs.backlog_grows(own.targets)}
-    counted = tallies(timings, mix, answer_s)
+    growing, counted = growing_classes(timings, mix), tallies(timings, mix, answer_s)
     for index, (own, tally) in enumerate(zip(mix.classes, counted, strict=True)):
         coming = min(_MORE[1] * tally.allowed_share, 1) * tally.requests - tally.misses
         if own.name in growing and coming > 0:

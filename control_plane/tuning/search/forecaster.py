@@ -11,7 +11,7 @@ from control_plane.tuning.search.estimate import Forecast
 from control_plane.tuning.search.observation import Observation
 from control_plane.tuning.search.simulator import Simulator
 from control_plane.tuning.settings import Settings
-from control_plane.tuning.simulation.calibration import joined, replay, speed_error
+from control_plane.tuning.simulation.calibration import Replay, joined, replay, speed_error
 from control_plane.tuning.simulation.speed import Speed
 
 # The standard error of costs that only a profile has measured.
@@ -54,7 +54,7 @@ class CalibratedForecaster(Generic[Settings]):
         self.finalists = list(finalists)
         self._simulator, self._performance = simulator, simulator.performance
         self._observations: Sequence[Observation[Settings]] = ()
-        self._speeds: dict[int, Speed | None] = {}
+        self._replays: dict[int, Replay | None] = {}
         self._speeds_by_settings: dict[Settings, Speed] = {}
         self._forecasts: dict[Settings, Forecast] = {}
         self._earlier: dict[Settings, Forecast] = {}
@@ -66,12 +66,12 @@ class CalibratedForecaster(Generic[Settings]):
         self._observations = list(observations)
         self._simulator.forget_costs()
         self._earlier |= self._forecasts
-        self._speeds, self._speeds_by_settings, self._forecasts = {}, {}, {}
+        self._replays, self._speeds_by_settings, self._forecasts = {}, {}, {}
 
     def speed_of(self, settings: Settings) -> Speed:
         if settings not in self._speeds_by_settings:
-            speeds = self._own_speeds(settings) or self._family_speeds(settings)
-            speed = joined(speeds) if speeds else self._simulator.stored_speed(settings)
+            replays = self._own_replays(settings) or self._family_replays(settings)
+            speed = joined(replays) if replays else self._simulator.stored_speed(settings)
             self._speeds_by_settings[settings] = speed
         return self._speeds_by_settings[settings]
 
@@ -93,10 +93,10 @@ class CalibratedForecaster(Generic[Settings]):
         if not forecast.goodput_rps:
             return forecast
         speed = self.speed_of(settings)
-        if not self._own_speeds(settings):
+        if not (replays := self._own_replays(settings)):
             calibration = 2 * _PROFILE_ERROR
         else:
-            calibration = self._elasticity(settings, forecast, speed) * speed_error(speed, _PROFILE_ERROR)
+            calibration = self._elasticity(settings, forecast, speed) * speed_error(replays, _PROFILE_ERROR)
         overhead = _OVERHEAD_ERROR * (forecast.goodput_rps * self._performance.overheads.request_s) ** 2
         return replace(
             forecast,
@@ -112,24 +112,24 @@ class CalibratedForecaster(Generic[Settings]):
             self._elasticities[settings] = min(1 + beyond, _MAX_ELASTICITY)
         return self._elasticities[settings]
 
-    def _own_speeds(self, settings: Settings) -> list[Speed]:
+    def _own_replays(self, settings: Settings) -> list[Replay]:
         return self._replayed(
             [i for i, seen in enumerate(self._observations) if seen.plan.settings == settings]
         )
 
-    def _family_speeds(self, settings: Settings) -> list[Speed]:
+    def _family_replays(self, settings: Settings) -> list[Replay]:
         family = self._performance.family
         return self._replayed(
             [i for i, seen in enumerate(self._observations) if family(seen.plan.settings) == family(settings)]
         )
 
-    def _replayed(self, indices: list[int]) -> list[Speed]:
+    def _replayed(self, indices: list[int]) -> list[Replay]:
         for index in indices:
-            if index not in self._speeds:
-                self._speeds[index] = self._replay(self._observations[index], len(indices))
-        return [speed for index in indices if (speed := self._speeds[index])]
+            if index not in self._replays:
+                self._replays[index] = self._replay(self._observations[index], len(indices))
+        return [own for index in indices if (own := self._replays[index])]
 
-    def _replay(self, seen: Observation[Settings], trials: int) -> Speed | None:
+    def _replay(self, seen: Observation[Settings], trials: int) -> Replay | None:
         """Of its first requests, so that all trials together cost no more than a few long runs."""
         simulator, plan = self._simulator, seen.plan
         allowed = max(

@@ -172,7 +172,8 @@ class Planner(Generic[Settings]):
             # A champion whose estimate has since fallen may be challenged again.
             return None
         usable_s = (left_s() - activation_s(champion) - activation_s(challenger)) / 3
-        rate_rps = _rung_rps(theirs.forecast.margin * max(theirs.goodput_rps, ours.goodput_rps))
+        # The better of them should pass, since an overload says little of either.
+        rate_rps = _rung_rps(max(theirs.quantile_rps(0.1), ours.quantile_rps(0.1)))
         plan = self._plan(champion, rate_rps, _COMPARISON_SHARE * self._total_s, usable_s, challenger)
         self.standing.second_run = plan and replace(plan, settings=challenger, compares=True)
         return plan and replace(plan, compares=True)

@@ -170,7 +170,8 @@ def _between(passing: Simulated, failing: Simulated, capacity_rps: float) -> For
     allowed = passing.tally.allowed_share
     if failing.tally.miss_ratio <= 1:
         # Only capacity limits it. A rate that is too high by the allowed share then misses in long bursts.
-        return Forecast(goodput_rps, 0.0, capacity_rps, passing.answer_s, _OVERLOAD_SLOPE, 1 / allowed)
+        ratio = max(failing.tally.miss_ratio, _counted_ratio(passing)) if failing.tally.requests else 1.0
+        return Forecast(goodput_rps, 0.0, capacity_rps, passing.answer_s, _OVERLOAD_SLOPE, 1 / allowed, ratio)
     weight = -low / (high - low) if passing.tally.misses else 1.0
     burst = passing.tally.burst ** (1 - weight) * failing.tally.burst**weight
     error = math.sqrt(burst / (allowed * failing.tally.requests)) / slope

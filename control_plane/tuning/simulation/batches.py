@@ -57,7 +57,7 @@ class SimulatedBatchers:
         # The ends of batches, and with no requests, of delays.
         self._events: list[tuple[float, int, int, list[int]]] = []
         self._answers: list[tuple[float, list[int]]] = []
-        self._numbers = itertools.count()
+        self._numbers, self._jitters = itertools.count(), itertools.cycle(speed.jitters())
 
     def add(self, index: int, now: float) -> None:
         self._enqueue(0, index, now)
@@ -103,5 +103,6 @@ class SimulatedBatchers:
                 return
             del queue[: len(batch)]
             stage.idle_instances -= 1
-            seconds = stage.batch_s[sum(map(stage.parts.__getitem__, batch))] * self._speed.slowdown_at(now)
+            slowdown = self._speed.slowdown_at(now) * next(self._jitters)
+            seconds = stage.batch_s[sum(map(stage.parts.__getitem__, batch))] * slowdown
             heapq.heappush(self._events, (now + seconds, next(self._numbers), position, batch))

@@ -4,6 +4,10 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Self
 
+import numpy as np
+
+_DEVIATIONS = np.random.default_rng(0).standard_normal(4099)
+
 
 @dataclass(frozen=True)
 class Speed:
@@ -11,6 +15,7 @@ class Speed:
 
     slowdowns: tuple[float, ...] = (1.0,)
     spell_s: float = 3.0
+    jitter: float = 0.0  # the standard deviation of the logarithm of one batch's time
 
     @property
     def mean_slowdown(self) -> float:
@@ -18,6 +23,11 @@ class Speed:
 
     def slowdown_at(self, now: float) -> float:
         return self.slowdowns[int(now / self.spell_s) % len(self.slowdowns)]
+
+    def jitters(self) -> list[float]:
+        """Factors on one batch after another, with a mean of 1."""
+        factors = np.exp(self.jitter * _DEVIATIONS)
+        return list((factors / factors.mean()).tolist())
 
     def slowed(self, factor: float) -> Self:
         return replace(self, slowdowns=tuple(factor * slowdown for slowdown in self.slowdowns))

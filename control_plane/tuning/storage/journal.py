@@ -50,7 +50,7 @@ def stored_journal(live_model: LiveModel[Settings]) -> Stored[Journal[Settings]]
         request.seed,
         request.lower_max_batch_size,
     )
-    kind: Any = Journal[type(live_model.base)]  # type: ignore[misc,valid-type]
+    kind: Any = Journal[type(live_model.base)]  # type: ignore[misc]
     return Stored(journal_path(job, "tune"), kind, key, FORMAT)
 
 
