@@ -2,13 +2,14 @@
 
 import json
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
 
-from control_plane.triton.configs import copy_of, read_config
+from control_plane.triton.configs import copy_of, parameter, read_config
 from control_plane.triton.server import TritonServer
-from tests.support.commands import assert_refused, patient_tune
+from tests.support.commands import assert_refused, patient_tune, read_until, start
 from tests.support.foreign import TENSORS, add_ensemble, add_fixed_cost, add_onnx
 from tests.support.models import BROKEN, add_python_model
 
@@ -124,3 +125,29 @@ def test_a_crash_in_a_trial_leaves_the_results_so_far_and_no_config(root):
 def test_a_model_that_does_not_load_is_named(root, code, words):
     add_python_model(root, "stuck", code)
     assert_refused(tune(root, "--load-timeout", "4s" if "sleep" in code else "2m"), 1, "'stuck'", words)
+
+
+def test_models_that_share_a_machine_are_measured_under_their_joint_load(root):
+    for name in ("one", "other"):
+        add_fixed_cost(root, name, rows=0, more="instance_group [{ count: 1 kind: KIND_CPU }]")
+    result = tune(root, "--model=one", "--model=other", "--together", budget_s=40)
+    assert result.returncode == 0, result.stderr
+    one, other = json.loads(result.stdout)["models"]
+    assert (one["together_with"], other["together_with"]) == (["other"], ["one"])
+    assert parameter(read_config(Path(one["config"])), "tuned_together_with") == "other"
+    assert "one and other: trying" in result.stderr and "a machine to itself" not in result.stderr
+    assert_refused(tune(root, "--model=one", "--together"), 2, "--together needs several models")
+
+
+def test_a_second_tune_of_a_model_is_refused_and_fresh_gets_past_a_damaged_config(root):
+    add_fixed_cost(root, "single", rows=0)
+    (root / "single/configs").mkdir()
+    (root / "single/configs/patient.pbtxt").write_text("max_batch_size: {")
+    assert_refused(tune(root), 2, "patient.pbtxt", "--fresh")
+    with start("tune", "--sla=patient.yaml", "--fresh", cwd=root.parent) as first:
+        read_until(first, "profiling")
+        first.send_signal(signal.SIGSTOP)
+        second = tune(root, "--fresh")
+        first.send_signal(signal.SIGCONT)
+        first.terminate()
+    assert_refused(second, 1, "another tune of 'single' is running")

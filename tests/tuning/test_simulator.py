@@ -12,13 +12,14 @@ from control_plane.spec.mix import Mix
 from control_plane.spec.sla import Targets
 from control_plane.spec.workload import Workload
 from control_plane.tuning.simulation.batches import Batcher, SimulatedBatchers
-from control_plane.tuning.simulation.calibration import replay
+from control_plane.tuning.simulation.calibration import joined, replay
 from control_plane.tuning.simulation.costs import BatchCost, Curve, StepCost
 from control_plane.tuning.simulation.gateway import simulate_gateway
 from control_plane.tuning.simulation.speed import Speed
 from control_plane.tuning.simulation.steps import SimulatedLlm, simulate_steps
 
 TEN_PLUS_ONE_EACH = Curve((0, 100), (10, 110))
+HALF_A_SECOND = Targets(0.99, latency_s=0.5)
 BEST_EFFORT = Mix.single(Targets(None, latency_s=1))
 
 
@@ -85,20 +86,26 @@ def test_an_urgent_request_takes_the_first_turn_after_it_arrives():
     assert ends.tolist() == [11, 22, 44, 33]
 
 
+def misses_of_a_model_that_sleeps(rate_rps, mix):
+    """30 ms a batch and 20 ms a row, as a share of those that 99% within 500 ms allows."""
+    limits, random = LengthLimits(9, False, (1,)), np.random.default_rng(0)
+    schedule = draw_schedule(Workload(), limits, 30_000, rate_rps, random)
+    stages = [(Batcher(8, (), 0, 1), BatchCost(Curve((0, 8), (0.03, 0.19)), 1))]
+    server = SimulatedBatchers(stages, schedule.prompt_tokens, Speed())
+    return through_gateway(schedule, server, Capacity(16, 8), mix).misses(HALF_A_SECOND) / 300
+
+
+def test_a_model_that_sleeps_carries_what_it_does_live():
+    """Live, it holds 33 requests a second with room, and its goodput is near 35."""
+    mix = Mix.single(HALF_A_SECOND)
+    assert misses_of_a_model_that_sleeps(34, mix) < 1 < misses_of_a_model_that_sleeps(37.5, mix)
+
+
 def test_the_gateway_saves_a_backlog_by_refusing_a_few():
-    """Live, this model holds 99% within 500 ms at 35 requests a second, and not without the gateway."""
-    schedule = draw_schedule(Workload(), LengthLimits(9, False, (1,)), 30_000, 35, np.random.default_rng(0))
-    targets, stages = (
-        Targets(0.99, latency_s=0.5),
-        [(Batcher(8, (), 0, 1), BatchCost(Curve((0, 8), (0.03, 0.19)), 1))],
+    refusing, waiting = (
+        misses_of_a_model_that_sleeps(41, mix) for mix in (Mix.single(HALF_A_SECOND), BEST_EFFORT)
     )
-    misses = [
-        through_gateway(
-            schedule, SimulatedBatchers(stages, schedule.prompt_tokens, Speed()), Capacity(16, 8), mix
-        ).misses(targets)
-        for mix in (Mix.single(targets), BEST_EFFORT)
-    ]
-    assert misses[0] < 300 < 2 * misses[0] < misses[1]
+    assert 2 * refusing < waiting
 
 
 @pytest.mark.parametrize("slowdowns", [(1.0,), (0.7,), (1.8,), (1.0, 1.0, 1.4, 1.4, 1.0, 1.0)])
@@ -115,6 +122,20 @@ def test_a_replay_finds_how_fast_the_machine_ran_and_when(slowdowns):
     assert found.mean_slowdown == pytest.approx(np.mean(slowdowns), rel=0.03)
     assert found.slowdown_at(30) == pytest.approx(max(slowdowns), rel=0.05)
     assert found.slowdown_at(5) == pytest.approx(min(slowdowns), rel=0.05)
+
+
+@pytest.mark.parametrize("jitter", [0.0, 0.15, 0.3])
+def test_a_replay_finds_how_much_batches_vary(jitter):
+    schedule = sample_schedule(Workload(), LengthLimits(9, False, (1,)), 4000, 10, 0)
+    stages = [(Batcher(8, (), 0, 1), BatchCost(Curve((0, 8), (0.05, 0.1)), 1))]
+
+    def simulate(speed):
+        return through_gateway(
+            schedule, SimulatedBatchers(stages, schedule.prompt_tokens, speed), Capacity(16, 8)
+        )
+
+    found = joined([replay(schedule, simulate(Speed(jitter=jitter)), simulate)])
+    assert found.jitter == pytest.approx(jitter, abs=0.06)
 
 
 def test_a_shared_prefix_is_computed_once():

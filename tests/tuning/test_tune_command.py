@@ -27,10 +27,11 @@ def test_both_models_are_tuned_proven_and_selected_by_triton(own_repository, tmp
         assert model["feasible"] and model["attainment"] >= 0.9
         assert model["goodput_rps"] in [trial["rate_rps"] for trial in model["trials"] if trial["passed"]]
         assert model["small_sample"] == (model["requests"] < 30)
+        assert model["goodput_interval_rps"][0] <= model["goodput_rps"] <= model["goodput_interval_rps"][1]
         assert model["config"] == str(own_repository.tuned_path(model["model"], "loose"))
-        assert "passed live" in Path(model["report"]).read_text()
+        assert model["evidence"] in Path(model["report"]).read_text()
         assert parameter(read_config(Path(model["config"])), "tuned_format") == "1"
-    for words in ("settings", "predicted", "confidence interval", "without batching", "simulated only"):
+    for words in ("settings", "evidence", "previous config", "without batching", "a machine to itself", "deploy"):
         assert words in result.stderr
     assert embed["settings"]["max_queue_delay_microseconds"] <= 2000
     assert own_configs == {path: path.read_bytes() for path in own_configs}
