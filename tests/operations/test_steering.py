@@ -1,6 +1,8 @@
 """The loop on a live engine, and the page that shows it, in a real browser."""
 
+import itertools
 import json
+import random
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -78,8 +80,9 @@ def test_the_loop_turns_the_engines_budget_says_why_and_lets_go_when_switched_of
     def budget():
         return gateway.metric("headway_llm_step_token_budget")
 
-    seeds = iter(range(10**6))
-    eventually(lambda: complete(gateway, "hasty", prompt=[5 + next(seeds) % 90] * 100) and budget() > 8)
+    # A prompt that came before is in the prefix cache, and fills no step.
+    prompts = (random.Random(seed).choices(range(5, 95), k=100) for seed in itertools.count())
+    eventually(lambda: complete(gateway, "hasty", prompt=next(prompts)) and budget() > 8)
     change = [each for each in figures(gateway)["changes"] if each["kind"] == "feedback"][-1]
     assert change["summary"] == "step_token_budget from 8 to 16"
     assert "first tokens were late" in change["reason"]

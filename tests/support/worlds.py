@@ -45,6 +45,16 @@ WIDTHS = [Width(rows) for rows in (1, 2, 4, 8, 16)]
 
 def waits_s(at_s, service_s, longest_s):
     """As the gateway does, it refuses a request that would wait too long."""
+    idle_s = at_s - (service_s.cumsum() - service_s)
+    waits = np.maximum.accumulate(idle_s) - idle_s
+    # Only the busy periods with a refusal need the slow loop.
+    periods = (waits == 0).cumsum()
+    refuses = np.bincount(periods, waits > longest_s)[periods] > 0
+    waits[refuses] = _waits_with_refusals_s(at_s[refuses], service_s[refuses], longest_s)
+    return waits
+
+
+def _waits_with_refusals_s(at_s, service_s, longest_s):
     free_at, waits = 0.0, []
     for at, seconds in zip(at_s.tolist(), service_s.tolist(), strict=True):
         if free_at <= at:
