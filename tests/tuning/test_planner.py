@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from control_plane.tuning.search.estimate import COVERAGE
+from control_plane.tuning.search.estimate import COVERAGE, Estimate, Forecast
+from control_plane.tuning.search.evidence import Tally
 from control_plane.tuning.search.forecaster import CalibratedForecaster
 from control_plane.tuning.search.ledger import Ledger
 from control_plane.tuning.search.observation import Plan
@@ -18,11 +19,11 @@ MODELS = 200
 
 @pytest.fixture(scope="module")
 def tunes():
-    """A row for each model. Every fourth has the budget for a proof."""
+    """A row for each model. Every third has the budget for a proof."""
     rows = []
     for seed in range(MODELS):
         world = World(seed)
-        budget_s = 240 if seed % 4 else 1800
+        budget_s = 240 if seed % 3 else 1800
         promise = world.tune(budget_s).promise()
         true_rps, (low_rps, high_rps) = world.true_rps(promise.settings), promise.interval_rps
         rows.append(
@@ -129,3 +130,10 @@ def test_a_promise_is_verified_until_the_model_slows_by_a_fifth():
         world.slowdowns *= 1.25
         after.append(verified(world, promise.settings, promise.rate_rps))
     assert np.mean(before) >= 0.9 and np.mean(after) <= 0.1
+
+
+def test_trials_that_pass_just_past_the_capacity_do_not_raise_it():
+    forecast = Forecast(100.0, 0.03, 100.0, 0.4, slope=50, burst=10, miss_ratio=0.5)
+    # A lax SLA allows the refusals of a slight overload.
+    assert Estimate(forecast, [(102.0, Tally(0.1, 3000, 60, 600))] * 4).goodput_rps < 101
+    assert Estimate(forecast, [(130.0, Tally(0.1, 3000))] * 4).goodput_rps > 125

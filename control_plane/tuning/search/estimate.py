@@ -53,9 +53,9 @@ class Estimate:
             at_goodput = forecast.miss_ratio * tally.allowed_share
             expected = tally.requests * _miss_share(excess, slopes, at_goodput) + 1e-9
             if forecast.miss_ratio < 1:
-                # The queue takes up the start of an overload, so a short trial shows less of it.
-                steady = expected.clip(max=at_goodput * tally.requests + 1e-9)
-                expected = np.maximum(expected - rate_rps * forecast.answer_s, steady)
+                # Few misses say little of a capacity: only that the queue took up whatever lay beyond it.
+                fewest = -tally.requests * np.expm1(-excess) - rate_rps * forecast.answer_s
+                expected = np.minimum(expected, fewest.clip(min=tally.misses + 1e-9))
             dispersion = forecast.burst + tally.misses / _MAX_EVENTS
             logs = logs + (tally.misses * np.log(expected) - expected) / dispersion
         weights = np.exp(logs - logs.max()).sum(axis=0)

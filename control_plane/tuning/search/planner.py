@@ -21,6 +21,8 @@ from control_plane.tuning.settings import Settings
 
 # The half-width of the interval at which a tune is done. A challenger must also gain this much.
 PRECISION = 0.03
+# How likely it must be that a challenger gains at all.
+_WINNING_ODDS = 0.8
 MIN_REQUESTS, MAX_REQUESTS = 3, 100_000
 LIGHT_LOAD_SHARE = 0.1
 # Shares of the budget: of a trial, of one run of a comparison, and after which no comparison begins.
@@ -195,9 +197,10 @@ class Planner(Generic[Settings]):
         ledger, champion, challenger = self.ledger, first.plan.settings, second.plan.settings
         count = min(len(first.at_s), len(second.at_s))
         ours, theirs = (_miss_ratio(seen, count, ledger) for seen in (first, second))
-        ours_rps, theirs_rps = (ledger.estimate(settings).goodput_rps for settings in (champion, challenger))
+        ours_rps, estimate = ledger.estimate(champion).goodput_rps, ledger.estimate(challenger)
+        theirs_rps, likely_rps = estimate.goodput_rps, estimate.quantile_rps(1 - _WINNING_ODDS)
         shares = [(settings, share) for settings, share in self.standing.shares if settings != challenger]
-        if count and theirs <= ours and theirs_rps > (1 + PRECISION) * ours_rps:
+        if count and theirs <= ours and theirs_rps > (1 + PRECISION) * ours_rps and likely_rps > ours_rps:
             gain = ours_rps / theirs_rps
             self.standing.champion = challenger
             self.standing.shares = [
