@@ -103,7 +103,8 @@ def _changes(result: TuneResult) -> str:
 def _previous(result: TuneResult) -> str:
     if PREVIOUS not in result.comparisons or kept_previous(result):
         return ""
-    return f"{carried(result.previous_rps)} ({'run live' if result.previous_is_live else 'simulated only'})"
+    source = "estimated, after a live run" if result.previous_is_live else "simulated only"
+    return f"{carried(result.previous_rps)} ({source})"
 
 
 def _last_tune(result: TuneResult, goodput_rps: float) -> str:

@@ -150,8 +150,9 @@ class Planner(Generic[Settings]):
         ledger, settings, aim_rps = self.ledger, self.standing.champion, estimate.promise_rps
         if promise and promise.is_proven:
             return _rung_rps(max(estimate.low_rps, _RUNG * promise.rate_rps) * math.sqrt(_RUNG))
-        # Evidence at a rate is worth more than a rung or two.
-        if promise and _RUNG**-2 <= promise.rate_rps / aim_rps <= _RUNG**2:
+        # Evidence at a rate is worth more than a rung or two, or than a gain that is small beside the doubt.
+        least_share = min(_RUNG**-2, math.sqrt(estimate.low_rps / estimate.goodput_rps))
+        if promise and least_share <= promise.rate_rps / aim_rps <= _RUNG**2:
             return promise.rate_rps
         rate_rps = _rung_rps(aim_rps)
         while ledger.sample(settings, rate_rps) and not ledger.passes(settings, rate_rps):
