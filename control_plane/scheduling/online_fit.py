@@ -1,6 +1,7 @@
 """A linear model that keeps up with recent measurements."""
 
 from collections.abc import Sequence
+from operator import mul
 
 
 class OnlineFit:
@@ -17,7 +18,7 @@ class OnlineFit:
         self._moments = [0.0] * features
 
     def predict(self, features: Sequence[float]) -> float:
-        return sum(weight * value for weight, value in zip(self.weights, features, strict=True))
+        return float(sum(map(mul, self.weights, features)))
 
     def observe(self, features: Sequence[float], measured: float) -> None:
         if not self.samples:

@@ -12,11 +12,11 @@ from control_plane.spec.units import format_amount
 from control_plane.triton.connection import LoadFailed
 from control_plane.triton.provenance import tuned_goodput_rps
 from control_plane.tuning.budget import Budget, OutOfTime
+from control_plane.tuning.commands.effort import affordable_simulator
 from control_plane.tuning.commands.trials import Progress, TrialRunner, pooled
 from control_plane.tuning.kinds.opening import notes_of, setup_of
 from control_plane.tuning.live.deployment import Rejected
 from control_plane.tuning.live.live_model import LiveModel
-from control_plane.tuning.request import DEFAULT_BUDGET_S
 from control_plane.tuning.result import LiveTrial, TuneResult
 from control_plane.tuning.search.alternatives import COST_IN_LONG_RUNS, Alternatives
 from control_plane.tuning.search.candidates import finalists
@@ -31,7 +31,7 @@ from control_plane.tuning.storage.stored import AnyPerformance, Profile, measure
 from control_plane.tuning.storage.tuned_configs import config_texts, write_configs
 
 # The long runs that one trial's calibration and forecast take.
-_LEARNING_IN_LONG_RUNS = 6
+_LEARNING_IN_LONG_RUNS = 5
 _MAX_STORED_SPELLS = 200
 
 
@@ -50,8 +50,8 @@ class ModelTuning(Generic[Settings]):
         journal = self._journal = self._resumed() or self._begun()
         performance: Any = journal.profile.twin
         self.live_model.maker.limits, self.live_model.overheads = performance.limits, performance.overheads
-        effort = min(1.0, self._budget.total_s / DEFAULT_BUDGET_S)
-        simulator = self._simulator = Simulator(performance, self._job.workload, self._mix, effort)
+        simulator, long_run_s = affordable_simulator(performance, self._job.workload, self._mix, self._budget)
+        self._simulator = simulator
         self._keep(journal)
         forecaster = CalibratedForecaster(simulator)
         if not journal.standing:
@@ -61,16 +61,9 @@ class ModelTuning(Generic[Settings]):
         ledger = Ledger(forecaster, self._mix)
         ledger.add(journal.observations)
         planner = Planner(ledger, journal.standing, self._budget.total_s, journal.seed)
-        # Time is kept for the simulations that follow the last trial.
-        started_s = self._budget.spent_s
-        simulator.point(
-            journal.standing.champion,
-            simulator.capacity_rps(journal.standing.champion) / 2,
-            simulator.long_run_requests // 4,
-        )
-        long_run_s = 4 * (self._budget.spent_s - started_s)
 
         def left_s() -> float:
+            """Time is kept for the simulations that follow the last trial."""
             return self._budget.left_s - (COST_IN_LONG_RUNS + _LEARNING_IN_LONG_RUNS) * long_run_s
 
         with contextlib.suppress(OutOfTime):

@@ -9,12 +9,13 @@ from control_plane.errors import BadInput, HeadwayError
 from control_plane.triton.configs import ModelConfig, parameter, read_config
 from control_plane.triton.provenance import changes_since_tuning, tuned_goodput_rps, without_provenance
 from control_plane.tuning.budget import Budget
+from control_plane.tuning.commands.effort import affordable_simulator
 from control_plane.tuning.commands.trials import Progress, Target, TrialRunner, pooled
 from control_plane.tuning.job import Job, choose_jobs, make_ready
 from control_plane.tuning.kinds.opening import notes_of, opened, setup_of
 from control_plane.tuning.live.live_model import LiveModel
 from control_plane.tuning.live.url_model import UrlModel
-from control_plane.tuning.request import DEFAULT_BUDGET_S, TuneRequest, check_budget, check_rate
+from control_plane.tuning.request import TuneRequest, check_budget, check_rate
 from control_plane.tuning.result import LiveTrial, VerifyResult
 from control_plane.tuning.search.alternatives import Alternatives
 from control_plane.tuning.search.forecaster import CalibratedForecaster, FixedForecaster, Forecaster
@@ -175,6 +176,5 @@ def _stored_simulator(live_model: LiveModel[Settings], budget: Budget) -> Simula
     if not (profile and profile.measurement_key == measurement_key(live_model)):
         return None
     performance: Any = profile.twin
-    effort = min(1.0, budget.total_s / DEFAULT_BUDGET_S)
     knows = performance.knows(live_model.previous)
-    return Simulator(performance, job.workload, live_model.mix, effort) if knows else None
+    return affordable_simulator(performance, job.workload, live_model.mix, budget)[0] if knows else None

@@ -54,7 +54,8 @@ class CalibratedForecaster(Generic[Settings]):
         self.finalists = list(finalists)
         self._simulator, self._performance = simulator, simulator.performance
         self._observations: Sequence[Observation[Settings]] = ()
-        self._replays: dict[int, Replay | None] = {}
+        # Each with the capacity that the costs then gave its settings.
+        self._replays: dict[int, tuple[Replay | None, float]] = {}
         self._speeds_by_settings: dict[Settings, Speed] = {}
         self._forecasts: dict[Settings, Forecast] = {}
         self._earlier: dict[Settings, Forecast] = {}
@@ -62,11 +63,11 @@ class CalibratedForecaster(Generic[Settings]):
         simulator.speed_of = self.speed_of
 
     def learn(self, observations: Sequence[Observation[Settings]]) -> None:
-        """The costs have been refitted too, so every trial is replayed anew when it is next needed."""
+        """The costs have been refitted too."""
         self._observations = list(observations)
         self._simulator.forget_costs()
         self._earlier |= self._forecasts
-        self._replays, self._speeds_by_settings, self._forecasts = {}, {}, {}
+        self._speeds_by_settings, self._forecasts = {}, {}
 
     def speed_of(self, settings: Settings) -> Speed:
         if settings not in self._speeds_by_settings:
@@ -124,17 +125,22 @@ class CalibratedForecaster(Generic[Settings]):
         )
 
     def _replayed(self, indices: list[int]) -> list[Replay]:
+        """A trial is replayed once. Where the costs have moved since, its speed moves the other way."""
+        found = []
         for index in indices:
+            seen = self._observations[index]
+            capacity_rps = self._simulator.capacity_rps(seen.plan.settings, Speed(), model_only=True)
             if index not in self._replays:
-                self._replays[index] = self._replay(self._observations[index], len(indices))
-        return [own for index in indices if (own := self._replays[index])]
+                self._replays[index] = self._replay(seen), capacity_rps
+            own, then_rps = self._replays[index]
+            if own:
+                found.append(replace(own, speed=own.speed.slowed(capacity_rps / then_rps)))
+        return found
 
-    def _replay(self, seen: Observation[Settings], trials: int) -> Replay | None:
-        """Of its first requests, so that all trials together cost no more than a few long runs."""
+    def _replay(self, seen: Observation[Settings]) -> Replay | None:
+        """Of its first requests, so that it costs no more than a long run or two."""
         simulator, plan = self._simulator, seen.plan
-        allowed = max(
-            simulator.long_run_requests // trials, 2 * self._performance.min_requests(plan.settings)
-        )
+        allowed = max(simulator.long_run_requests // 4, 2 * self._performance.min_requests(plan.settings))
         if not (count := min(len(seen.at_s), allowed)):
             return None
         schedule = simulator.traffic.fresh(plan.requests, plan.rate_rps, plan.seed).first(count)

@@ -48,6 +48,8 @@ class SequenceSettings:
 @dataclass
 class ExternalLlmPerformance(PerformanceModel[SequenceSettings]):
     long_run_requests = 4000
+    # Its trials have few requests, so simulation is worth more of the time.
+    long_run_share = 1 / 160
     structural_error = 0.06
 
     limits: LengthLimits

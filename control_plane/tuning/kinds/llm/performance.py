@@ -63,6 +63,8 @@ class StepSettings:
 @dataclass
 class LlmPerformance(PerformanceModel[StepSettings]):
     long_run_requests = 4000
+    # Its trials have few requests, so simulation is worth more of the time.
+    long_run_share = 1 / 160
     structural_error = 0.03
 
     limits: LengthLimits
