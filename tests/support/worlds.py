@@ -44,28 +44,27 @@ WIDTHS = [Width(rows) for rows in (1, 2, 4, 8, 16)]
 
 
 def waits_s(at_s, service_s, longest_s):
-    """As the gateway does, it refuses a request that would wait too long."""
-    idle_s = at_s - (service_s.cumsum() - service_s)
-    waits = np.maximum.accumulate(idle_s) - idle_s
-    # Only the busy periods with a refusal need the slow loop.
-    periods = (waits == 0).cumsum()
-    refuses = np.bincount(periods, waits > longest_s)[periods] > 0
-    waits[refuses] = _waits_with_refusals_s(at_s[refuses], service_s[refuses], longest_s)
-    return waits
+    """As the gateway does, it sheds the work that would wait too long, by refusing as many requests."""
+    steps_s = np.append(0, service_s[:-1] - np.diff(at_s))
+    waits = bounded_walk(steps_s, np.zeros(len(at_s)), np.full(len(at_s), max(longest_s, 0)))
+    shed = (np.append(0, waits[:-1]) + steps_s - waits).clip(min=0) / service_s
+    return np.where(np.diff(shed.cumsum().round(), prepend=0), math.inf, waits)
 
 
-def _waits_with_refusals_s(at_s, service_s, longest_s):
-    free_at, waits = 0.0, []
-    for at, seconds in zip(at_s.tolist(), service_s.tolist(), strict=True):
-        if free_at <= at:
-            waits.append(0.0)
-            free_at = at + seconds
-        elif free_at - at <= longest_s:
-            waits.append(free_at - at)
-            free_at += seconds
-        else:
-            waits.append(math.inf)
-    return np.array(waits)
+def bounded_walk(steps, lows, highs):
+    """Where it is after each step. Two bounded steps make one, so it is solved by halves, with no loop."""
+    if len(steps) == 1:
+        return np.minimum(np.maximum(steps, lows), highs)
+
+    def stepped(places, which):
+        return np.minimum(np.maximum(places + steps[which], lows[which]), highs[which])
+
+    firsts, seconds = slice(0, len(steps) - 1, 2), slice(1, None, 2)
+    bounds = stepped(lows[firsts], seconds), stepped(highs[firsts], seconds)
+    places = np.zeros(len(steps) + 1)
+    places[2::2] = bounded_walk(steps[firsts] + steps[seconds], *bounds)
+    places[1::2] = stepped(places[:-1:2], slice(0, None, 2))
+    return places[1:]
 
 
 @dataclass

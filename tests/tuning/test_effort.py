@@ -8,7 +8,7 @@ from tests.support.worlds import World
 
 
 @pytest.mark.parametrize(
-    ("request_s", "budget_s", "requests"), [(1e-5, 240, 20_000), (1e-4, 240, 4800), (1e-5, 60, 5000)]
+    ("request_s", "budget_s", "requests"), [(1e-5, 240, 20_000), (1e-4, 240, 8000), (1e-5, 60, 5000)]
 )
 def test_a_slow_machine_or_a_short_budget_gets_shorter_runs(request_s, budget_s, requests):
     world, simulated = World(0), []

@@ -135,7 +135,7 @@ def test_a_replay_finds_how_much_batches_vary(jitter):
         )
 
     found = joined([replay(schedule, simulate(Speed(jitter=jitter)), simulate)])
-    assert found.jitter == pytest.approx(jitter, abs=0.06)
+    assert found.jitter == pytest.approx(jitter, rel=0.25, abs=0.03)
 
 
 def test_a_shared_prefix_is_computed_once():

@@ -31,14 +31,7 @@ def test_both_models_are_tuned_proven_and_selected_by_triton(own_repository, tmp
         assert model["config"] == str(own_repository.tuned_path(model["model"], "loose"))
         assert model["evidence"] in Path(model["report"]).read_text()
         assert parameter(read_config(Path(model["config"])), "tuned_format") == "1"
-    for words in (
-        "settings",
-        "evidence",
-        "previous config",
-        "without batching",
-        "a machine to itself",
-        "deploy",
-    ):
+    for words in ("settings", "evidence", "changed", "without batching", "a machine to itself", "deploy"):
         assert words in result.stderr
     assert embed["settings"]["max_queue_delay_microseconds"] <= 2000
     assert own_configs == {path: path.read_bytes() for path in own_configs}

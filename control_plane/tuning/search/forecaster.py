@@ -141,7 +141,8 @@ class CalibratedForecaster(Generic[Settings]):
         """Of its first requests, so that it costs no more than a long run or two."""
         simulator, plan = self._simulator, seen.plan
         allowed = max(simulator.long_run_requests // 4, 2 * self._performance.min_requests(plan.settings))
-        if not (count := min(len(seen.at_s), allowed)):
+        # A stall, or a driver that fell behind, says nothing of the model's speed.
+        if seen.disturbed or not (count := min(len(seen.at_s), allowed)):
             return None
         schedule = simulator.traffic.fresh(plan.requests, plan.rate_rps, plan.seed).first(count)
         live = seen.timings

@@ -12,7 +12,7 @@ from typing import Generic
 
 from control_plane.load.statistics import Timings
 from control_plane.spec.mix import Mix
-from control_plane.tuning.search.estimate import Estimate, Forecast
+from control_plane.tuning.search.estimate import MAX_MARGIN, Estimate, Forecast
 from control_plane.tuning.search.evidence import allowed_share, live_tallies, misses_to_refute, worst
 from control_plane.tuning.search.ledger import Ledger
 from control_plane.tuning.search.observation import Observation, Plan
@@ -134,7 +134,7 @@ class Planner(Generic[Settings]):
             if rate_rps <= estimate.goodput_rps and ledger.is_proven(settings, rate_rps)
         ]
         # A proof far below the goodput is not the answer.
-        if proven and max(proven) * (1 + PRECISION) >= max(likely, default=0):
+        if proven and max(proven) >= (1 - MAX_MARGIN) * max(likely, default=0):
             return Promise(settings, max(proven), True, estimate)
         return Promise(settings, max(likely, default=passed[0]), False, estimate)
 

@@ -147,7 +147,7 @@ class Simulator(Generic[Settings]):
                 break
         if not (passing and failing):
             return Forecast(0.0, 1.0, capacity_rps, run.answer_s)
-        return _between(passing, failing, capacity_rps)
+        return _between(passing, failing, capacity_rps, near.slope if near and near.goodput_rps else None)
 
 
 def answer_s(timings: Timings, schedule: Schedule) -> float:
@@ -162,11 +162,13 @@ def _counted_ratio(run: Simulated) -> float:
     return max(run.miss_ratio, min(0.5 / (run.tally.allowed_share * max(run.tally.requests, 1)), 0.5))
 
 
-def _between(passing: Simulated, failing: Simulated, capacity_rps: float) -> Forecast:
+def _between(passing: Simulated, failing: Simulated, capacity_rps: float, near_slope: float | None) -> Forecast:
     low, high = math.log(_counted_ratio(passing)), math.log(failing.miss_ratio)
     slope = (high - low) / math.log(failing.rate_rps / passing.rate_rps)
     goodput_rps = min(passing.rate_rps * math.exp(-low / slope), capacity_rps)
     slope = min(max(slope, _MIN_SLOPE), _OVERLOAD_SLOPE)
+    # Two runs have few bursts between them, and a slope changes little with the calibration.
+    slope = math.sqrt(slope * (near_slope or slope))
     allowed = passing.tally.allowed_share
     if failing.tally.miss_ratio <= 1:
         # Only capacity limits it. A rate that is too high by the allowed share then misses in long bursts.

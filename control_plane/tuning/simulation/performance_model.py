@@ -22,7 +22,7 @@ class PerformanceModel(ABC, Generic[Settings]):
     # A run of so many requests takes about half a second to simulate.
     long_run_requests: ClassVar[int]
     # The most of a tune's budget that such a run may take. A tune makes about fifty.
-    long_run_share: ClassVar[float] = 1 / 500
+    long_run_share: ClassVar[float] = 1 / 300
     # The standard error of a goodput that is left after calibration, from all that is not simulated.
     structural_error: ClassVar[float]
 
