@@ -26,7 +26,7 @@ from control_plane.triton.provenance import tuned_lengths
 
 # A new plan must be predicted to carry this much more.
 LEAST_GAIN = 1.1
-_DRIFT_WINDOW_S, _MOST_LOOKED_AT, _THOROUGHNESS = 60.0, 2000, 15
+_DRIFT_WINDOW_S, _MOST_LOOKED_AT, _THOROUGHNESS = 60.0, 2000, 7
 
 
 @dataclass

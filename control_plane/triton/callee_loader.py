@@ -32,7 +32,13 @@ class CalleeLoader:
         self._warnings: list[str] = []
         self._failures: dict[str, LoadFailed] = {}
         self._parts = repository.with_dependencies([model], bls=False) if repository else [model]
-        self._add(model)
+        if repository:
+            # By their own configs, since the tuned ones are about to be replaced, and may be damaged.
+            for part in self._parts:
+                self._warnings += repository.callee_warnings(part)
+                for callee in repository.callees(part):
+                    if callee not in self._parts:
+                        self._add(callee)
 
     @property
     def notes(self) -> list[str]:

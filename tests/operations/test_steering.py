@@ -69,7 +69,8 @@ def edit(gateway, **changes):
 
 
 def test_lasting_drift_brings_a_recommendation_which_is_applied_only_if_allowed(gateway):
-    eventually(lambda: complete(gateway, "chat") and "recommended" in gateway.log)
+    # The simulator yields to all other work, so a busy machine keeps it waiting.
+    eventually(lambda: complete(gateway, "chat") and "recommended" in gateway.log, timeout_s=300)
     (change,) = (each for each in figures(gateway)["changes"] if each["kind"] == "replan")
     assert "prompts average 100 tokens, not 4" in change["reason"]
     assert "step_token_budget 8," not in change["summary"]

@@ -48,7 +48,10 @@ def waits_s(at_s, service_s, longest_s):
     steps_s = np.append(0, service_s[:-1] - np.diff(at_s))
     waits = bounded_walk(steps_s, np.zeros(len(at_s)), np.full(len(at_s), max(longest_s, 0)))
     shed = (np.append(0, waits[:-1]) + steps_s - waits).clip(min=0) / service_s
-    return np.where(np.diff(shed.cumsum().round(), prepend=0), math.inf, waits)
+    # Each arrival can be one refusal at most, so a stall's are spread over those that follow.
+    arrived = np.arange(len(at_s))
+    refused = arrived + np.minimum.accumulate(shed.cumsum().round() - arrived)
+    return np.where(np.diff(refused, prepend=0), math.inf, waits)
 
 
 def bounded_walk(steps, lows, highs):

@@ -162,7 +162,9 @@ def _counted_ratio(run: Simulated) -> float:
     return max(run.miss_ratio, min(0.5 / (run.tally.allowed_share * max(run.tally.requests, 1)), 0.5))
 
 
-def _between(passing: Simulated, failing: Simulated, capacity_rps: float, near_slope: float | None) -> Forecast:
+def _between(
+    passing: Simulated, failing: Simulated, capacity_rps: float, near_slope: float | None
+) -> Forecast:
     low, high = math.log(_counted_ratio(passing)), math.log(failing.miss_ratio)
     slope = (high - low) / math.log(failing.rate_rps / passing.rate_rps)
     goodput_rps = min(passing.rate_rps * math.exp(-low / slope), capacity_rps)
