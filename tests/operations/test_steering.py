@@ -43,6 +43,8 @@ def gateway(in_front, start_replica, root, tmp_path_factory):
         "redis": f"unix://{hasty.parent}/no-redis",
     }
     config = Repository(root).config("chat")
+    # This policy fills each step to its budget. Headway's own also limits a step's time, as it learns it.
+    set_parameters(config, policy="sarathi")
     set_parameters(
         config, step_token_budget=8, max_running_requests=4, tuned_prompt_tokens=4, tuned_output_tokens=2
     )
