@@ -12,6 +12,7 @@ from benchmarks.rig import RESULTS, Row
 from benchmarks.tuner import loadgen, table, truth, tunes
 from benchmarks.tuner.models import CASES, Case
 from benchmarks.tuner.running import side_by_side
+from control_plane.spec.units import parse_duration_s
 
 STAGES = ("truth", "tunes", "loadgen", "table")
 
@@ -69,7 +70,8 @@ def _tune(cases: list[Case], options: argparse.Namespace) -> Iterator[Row]:
         for case in cases
         if not tunes.has_finished(case, output, seed, options.budget)
     ]
-    yield from side_by_side(jobs, options.parallel)
+    # A tune computes most in its first minute, so their starts are spread over a whole budget.
+    yield from side_by_side(jobs, options.parallel, parse_duration_s(options.budget) / options.parallel)
 
 
 def _check_promises(cases: list[Case], options: argparse.Namespace) -> Iterator[Row]:

@@ -11,9 +11,10 @@ from control_plane.scheduling.steps import StepLimits, Urgency
 from control_plane.spec.mix import Mix
 from control_plane.spec.sla import Targets
 from control_plane.spec.workload import Workload
-from control_plane.tuning.simulation.batches import Batcher, SimulatedBatchers
+from control_plane.tuning.simulation.batches import SimulatedBatchers
 from control_plane.tuning.simulation.calibration import joined, replay
 from control_plane.tuning.simulation.costs import BatchCost, Curve, StepCost
+from control_plane.tuning.simulation.dynamic_batcher import Batcher
 from control_plane.tuning.simulation.gateway import simulate_gateway
 from control_plane.tuning.simulation.speed import Speed
 from control_plane.tuning.simulation.steps import SimulatedLlm, simulate_steps
@@ -74,6 +75,28 @@ def test_skipping_ahead_over_like_steps_changes_nothing(policy, monkeypatch):
 def test_batches_worked_by_hand(batcher, done_at):
     schedule = schedule_of([0, 1, 2, 3])
     assert batch_ends(schedule, batcher).tolist() == done_at
+
+
+def long_batch_ends(at_s, batcher):
+    """In milliseconds, with batches of 100 ms. The tests that use it expect what a real Triton does."""
+    schedule = schedule_of(np.array(at_s) / 1000)
+    stages = [(batcher, BatchCost(Curve((0, 8), (0.1, 0.1)), 1))]
+    server = SimulatedBatchers(stages, schedule.prompt_tokens, Speed())
+    ends = schedule.at_s + through_gateway(schedule, server, Capacity(99, 99)).first_output_s
+    return np.rint(1000 * ends).tolist()
+
+
+def test_with_a_delay_a_request_misses_a_batch_that_has_room_for_it():
+    assert long_batch_ends([0, 20, 50, 60], Batcher(8, (), 0.01, 1)) == [110, 210, 310, 310]
+    assert long_batch_ends([0, 20, 50, 60], Batcher(8, (), 0, 1)) == [100, 200, 200, 200]
+
+
+def test_with_a_delay_waiting_batches_merge_past_the_preferred_size():
+    assert long_batch_ends([0, 20, 21, 22, 23, 24, 25], Batcher(8, (2,), 0.01, 1)) == [110, *[210] * 5, 310]
+
+
+def test_a_batch_that_waits_for_an_instance_closes_at_the_first_preferred_size():
+    assert long_batch_ends([0, 1, 2, 3, 4], Batcher(8, (2, 4), 0, 1)) == [100, 200, 200, 300, 300]
 
 
 def test_a_request_of_another_shape_closes_a_batch():

@@ -12,8 +12,9 @@ from control_plane.load.statistics import Timings
 from control_plane.scheduling.gate import Capacity
 from control_plane.spec.mix import Mix
 from control_plane.tuning.kinds.batcher.settings import BatchSettings, Layout, StageSettings
-from control_plane.tuning.simulation.batches import Batcher, SimulatedBatchers
+from control_plane.tuning.simulation.batches import SimulatedBatchers
 from control_plane.tuning.simulation.costs import BatchCost
+from control_plane.tuning.simulation.dynamic_batcher import Batcher
 from control_plane.tuning.simulation.gateway import Overheads, never_refusing, simulate_gateway
 from control_plane.tuning.simulation.performance_model import PerformanceModel, rule_of_thumb_rows
 from control_plane.tuning.simulation.speed import Speed

@@ -1,0 +1,119 @@
+"""How Triton's dynamic batcher groups requests of one row.
+
+It does not wait for a free instance. It forms up to two batches ahead for each, and the last of them may
+still grow. With a queue delay, it sleeps through arrivals until they could fill a preferred size, so a
+request can miss a batch that had room for it.
+"""
+
+import math
+from bisect import bisect_right, insort
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+_BATCHES_AHEAD = 2
+_LONGEST_SLEEP_S = 0.5
+
+Waiting = tuple[int, float, int]  # level, arrival, request
+
+
+@dataclass(frozen=True)
+class Batcher:
+    """The settings that decide a batch."""
+
+    max_rows: int
+    preferred_rows: tuple[int, ...]  # ascending
+    delay_s: float
+    instances: int
+    sizes_mix: bool = True  # otherwise the first request of another size closes a batch
+
+
+class DynamicBatcher:
+    def __init__(self, settings: Batcher, sizes: Sequence[int], *, has_levels: bool) -> None:
+        self.idle_instances = settings.instances
+        self.wakes_at = math.inf
+        self._settings, self._sizes, self._has_levels = settings, sizes, has_levels
+        self._preferred = settings.preferred_rows or (settings.max_rows,)
+        self._queue: list[Waiting] = []
+        self._formed: deque[list[Waiting]] = deque()
+        self._growing: list[Waiting] = []  # the last that was formed, unless it is closed
+        self._awaited_rows = 0
+        self._looked_at = 0.0
+
+    def add(self, request: Waiting) -> None:
+        now = request[1]
+        insort(self._queue, request)
+        if len(self._queue) >= self._awaited_rows or not self._settings.sizes_mix:
+            self.form(now)
+        elif self.wakes_at == math.inf:
+            self.wakes_at = now + _LONGEST_SLEEP_S - (now - self._looked_at) % _LONGEST_SLEEP_S
+
+    def form(self, now: float) -> None:
+        """Moves what it can from the queue into batches."""
+        self.wakes_at, self._looked_at = math.inf, now
+        # With priority levels it forms none ahead, so that an urgent arrival can still go first.
+        room = self.idle_instances if self._has_levels else _BATCHES_AHEAD * self._settings.instances
+        while self._queue and len(self._formed) < room and self.wakes_at == math.inf:
+            rows, closes = self._next_rows(now)
+            if rows and not self._growing:
+                self._formed.append(self._growing)
+            self._growing += self._queue[:rows]
+            del self._queue[:rows]
+            if closes:
+                self._close()
+
+    def start(self, now: float) -> list[int]:
+        """The requests that an idle instance begins, if there are any."""
+        if self._has_levels:
+            self.form(now)
+        if not (self.idle_instances and self._formed):
+            return []
+        batch = self._formed.popleft()
+        while self._formed and self._merges(batch, self._formed[0], now):
+            batch = batch + self._formed.popleft()
+        self.idle_instances -= 1
+        if self._growing and not self._formed:
+            self._close()
+        self.form(now)
+        return [index for _, _, index in batch]
+
+    def _close(self) -> None:
+        self._growing, self._awaited_rows = [], 0
+
+    def _next_rows(self, now: float) -> tuple[int, bool]:
+        """How many join the growing batch, and whether that closes it."""
+        queue, preferred, delay_s = self._queue, self._preferred, self._settings.delay_s
+        held, fitting = len(self._growing), self._fitting_rows()
+        expires_at = queue[0][1] + delay_s
+        is_overdue = bool(delay_s) and now >= expires_at
+        reached = bisect_right(preferred, held + fitting)
+        if reached and preferred[reached - 1] > held and not is_overdue:
+            return preferred[reached - 1] - held, not delay_s
+        if held >= preferred[-1] and not is_overdue:
+            # With a delay, a batch of the preferred size stays open, and the request that closes it joins it.
+            return min(fitting, 1), True
+        if fitting < len(queue) or held + fitting >= preferred[-1]:
+            return fitting, True
+        if is_overdue or not delay_s:
+            return fitting, False
+        self._awaited_rows = preferred[reached] - held
+        if held and held not in preferred:
+            return fitting, False
+        self.wakes_at = expires_at
+        return 0, False
+
+    def _fitting_rows(self) -> int:
+        rows = min(len(self._queue), self._settings.max_rows - len(self._growing))
+        if self._settings.sizes_mix:
+            return rows
+        size = self._sizes[(self._growing or self._queue)[0][2]]
+        return next((place for place in range(rows) if self._sizes[self._queue[place][2]] != size), rows)
+
+    def _merges(self, batch: list[Waiting], behind: list[Waiting], now: float) -> bool:
+        """An instance also takes the batches behind whose delay has run out, whatever size is preferred."""
+        settings = self._settings
+        return (
+            0 < settings.delay_s < now - behind[0][1]
+            and len(batch) + len(behind) <= settings.max_rows
+            and (settings.sizes_mix or self._sizes[batch[0][2]] == self._sizes[behind[0][2]])
+        )
