@@ -11,6 +11,7 @@ from control_plane.tuning.search.forecaster import CalibratedForecaster
 from control_plane.tuning.search.ledger import Ledger
 from control_plane.tuning.search.observation import Plan
 from control_plane.tuning.search.planner import PRECISION, Planner, Standing
+from control_plane.tuning.search.simulator import Simulator
 from control_plane.tuning.search.verifier import Verifier
 from tests.support.worlds import WIDTHS, World
 
@@ -94,6 +95,20 @@ def test_evidence_adds_up_across_trials_but_not_from_a_comparison():
     assert not ledger_of(world, trials).is_proven(width, 1.01 * rate_rps)
     compared = [replace(seen, plan=replace(seen.plan, compares=True)) for seen in trials]
     assert not ledger_of(world, compared).is_proven(width, rate_rps)
+
+
+def test_runs_on_other_requests_take_the_luck_out_of_a_forecast():
+    world, width = World(4, is_noisy=False), WIDTHS[3]
+    trial = world.run(Plan(width, 0.8 * world.true_rps(width), 1000, 0))
+    single_rps, pooled_rps = [], []
+    for seed in range(0, 2000, 100):
+        simulator = Simulator(world.profile, world.workload, world.mix, 0.1, seed)
+        forecaster = CalibratedForecaster(simulator)
+        forecaster.learn([trial])
+        pooled_rps.append(forecaster.forecast(width).goodput_rps)
+        single_rps.append(simulator.forecast(width, simulator.long_run_requests).goodput_rps)
+    assert np.std(pooled_rps) < 0.75 * np.std(single_rps)
+    assert np.mean(pooled_rps) == pytest.approx(world.true_rps(width), rel=0.02)
 
 
 def test_a_disturbed_trial_refutes_nothing():

@@ -20,7 +20,7 @@ from control_plane.tuning.live.live_model import LiveModel
 from control_plane.tuning.result import LiveTrial, TuneResult
 from control_plane.tuning.search.alternatives import COST_IN_LONG_RUNS, Alternatives
 from control_plane.tuning.search.candidates import finalists
-from control_plane.tuning.search.forecaster import CalibratedForecaster
+from control_plane.tuning.search.forecaster import REDRAWS, CalibratedForecaster
 from control_plane.tuning.search.ledger import Ledger
 from control_plane.tuning.search.observation import Plan
 from control_plane.tuning.search.planner import PRECISION, Planner, Promise, Standing
@@ -31,7 +31,7 @@ from control_plane.tuning.storage.stored import AnyPerformance, Profile, measure
 from control_plane.tuning.storage.tuned_configs import config_texts, write_configs
 
 # The long runs that one trial's calibration and forecast take.
-_LEARNING_IN_LONG_RUNS = 5
+_LEARNING_IN_LONG_RUNS = 5 + REDRAWS
 _MAX_STORED_SPELLS = 200
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from statistics import fmean
 from typing import Generic, Protocol
 
 from control_plane.load.statistics import Timings
@@ -20,6 +21,8 @@ _PROFILE_ERROR = 0.05
 _OVERHEAD_ERROR = 0.25
 _SLOWER = 1.08
 _MAX_ELASTICITY = 5.0
+# After a trial, so many more runs may be simulated on other requests.
+REDRAWS = 2
 
 
 class Forecaster(Protocol[Settings]):
@@ -60,13 +63,14 @@ class CalibratedForecaster(Generic[Settings]):
         self._forecasts: dict[Settings, Forecast] = {}
         self._earlier: dict[Settings, Forecast] = {}
         self._elasticities: dict[Settings, float] = {}
+        # The miss ratios of runs on other requests, each at the goodput that the usual requests then had.
+        self._redrawn: dict[Settings, list[float]] = {}
         simulator.speed_of = self.speed_of
 
     def learn(self, observations: Sequence[Observation[Settings]]) -> None:
         """The costs have been refitted too."""
         self._observations = list(observations)
         self._simulator.forget_costs()
-        self._earlier |= self._forecasts
         self._speeds_by_settings, self._forecasts = {}, {}
 
     def speed_of(self, settings: Settings) -> Speed:
@@ -80,7 +84,7 @@ class CalibratedForecaster(Generic[Settings]):
         if settings not in self._forecasts:
             simulator, count = self._simulator, self._simulator.long_run_requests
             near = self._earlier.get(settings) or simulator.forecast(settings, count // 10)
-            forecast = simulator.forecast(settings, count, near)
+            forecast = self._earlier[settings] = simulator.forecast(settings, count, near)
             self._forecasts[settings] = self._with_errors(settings, forecast)
         return self._forecasts[settings]
 
@@ -99,10 +103,22 @@ class CalibratedForecaster(Generic[Settings]):
         else:
             calibration = self._elasticity(settings, forecast, speed) * speed_error(replays, _PROFILE_ERROR)
         overhead = _OVERHEAD_ERROR * (forecast.goodput_rps * self._performance.overheads.request_s) ** 2
-        return replace(
-            forecast,
-            error=math.hypot(forecast.error, calibration, overhead, self._performance.structural_error),
+        others = math.hypot(calibration, overhead, self._performance.structural_error)
+        if replays:
+            forecast = self._without_luck(settings, forecast, others / 2)
+        return replace(forecast, error=math.hypot(forecast.error, others))
+
+    def _without_luck(self, settings: Settings, forecast: Forecast, wanted_error: float) -> Forecast:
+        """One run has few bursts. Runs on other requests show its luck, which outlasts a calibration."""
+        ratios, count = self._redrawn.setdefault(settings, [1.0]), self._simulator.long_run_requests
+        for _ in range(REDRAWS):
+            if forecast.error / math.sqrt(len(ratios)) > wanted_error:
+                run = self._simulator.run(settings, forecast.goodput_rps, count, draw=len(ratios))
+                ratios.append(run.miss_ratio)
+        goodput_rps = min(
+            forecast.goodput_rps * fmean(ratios) ** (-1 / forecast.slope), forecast.capacity_rps
         )
+        return replace(forecast, goodput_rps=goodput_rps, error=forecast.error / math.sqrt(len(ratios)))
 
     def _elasticity(self, settings: Settings, forecast: Forecast, speed: Speed) -> float:
         """How many percent of goodput one percent of speed is worth. A tight target makes it more than 1."""

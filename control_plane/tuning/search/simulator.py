@@ -75,9 +75,12 @@ class Simulator(Generic[Settings]):
         request_s = 0.0 if model_only else self.performance.overheads.request_s * speed.mean_slowdown
         return self.performance.simulate(settings, schedule, self.mix, speed, request_s)
 
-    def schedule(self, settings: Settings, count: int) -> Schedule:
+    def schedule(self, settings: Settings, count: int, draw: int = 0) -> Schedule:
+        """Any draw but the first has other requests."""
         fewest = max(self.performance.min_requests(settings), 6 * len(self.mix.classes))
         count = count if count >= fewest else 1 << (fewest - 1).bit_length()
+        if draw:
+            return self.traffic.even(count, 1, self._seed + draw)
         if count not in self._schedules:
             self._schedules[count] = self.traffic.even(count, 1, self._seed)
         return self._schedules[count]
@@ -101,12 +104,13 @@ class Simulator(Generic[Settings]):
         speed: Speed | None = None,
         *,
         model_only: bool = False,
+        draw: int = 0,
     ) -> Simulated:
         load = rate_rps / self.capacity_rps(settings, speed, model_only=model_only)
         overload_ratio = math.exp(min(_OVERLOAD_SLOPE * math.log(load), 500))
         if overload_ratio > _HOPELESS_RATIO:
             return Simulated(rate_rps, overload_ratio, Tally(allowed_share(self.mix.classes[0].targets)))
-        schedule = self.schedule(settings, count).at_rate(rate_rps)
+        schedule = self.schedule(settings, count, draw).at_rate(rate_rps)
         timings = self.simulate(settings, schedule, speed, model_only=model_only)
         seconds = answer_s(timings, schedule)
         tally = worst(tallies(timings, self.mix, seconds))
