@@ -10,7 +10,9 @@ from control_plane.spec.workload import Workload
 from control_plane.triton.configs import parameter, parse_config
 from control_plane.triton.queue_policy import follows_classes, may_stall
 from control_plane.tuning.kinds.batcher.configs import configs_with, read_settings
+from control_plane.tuning.kinds.batcher.costing import comparable_capacity_rps
 from control_plane.tuning.kinds.batcher.performance import BatcherPerformance, Measured
+from control_plane.tuning.kinds.batcher.settings import Layout
 from control_plane.tuning.live.parts import Parts
 from control_plane.tuning.search.alternatives import Alternatives
 from control_plane.tuning.search.candidates import finalists
@@ -65,6 +67,22 @@ def test_a_slow_gateway_lowers_the_goodput_and_not_the_batch_size():
     assert Alternatives(simulator, settings, goodput_rps).limited_by() == "gateway"
     performance.overheads = Overheads(gateway_s=0.0001)
     assert Alternatives(simulator, settings, goodput_rps).limited_by() == "model"
+
+
+@pytest.mark.parametrize(("devices", "gain"), [(1, 1.0), (2, 2.0)])
+def test_a_second_instance_gains_only_if_it_has_a_device(devices, gain):
+    def measured(instances, samples):
+        return Measured(
+            (Layout(instances, 0),), [BatchCost(fit_batches(samples, 64), 1)], 0, samples=[samples]
+        )
+
+    alone = [(rows, 0.04 + 0.01 * rows, 10) for rows in (1, 4, 16)]
+    # The last and largest batch ran when the other instance had finished.
+    shared = [*((rows, seconds * 2 / devices, count) for rows, seconds, count in alone), (24, 0.28, 1)]
+    one, two = (
+        comparable_capacity_rps(measured(*each), measured(1, alone)) for each in ((1, alone), (2, shared))
+    )
+    assert two / one == pytest.approx(gain, abs=0.07)
 
 
 def test_a_batch_stops_at_a_cliff():

@@ -73,6 +73,21 @@ def measure_costs(
     return measured
 
 
+def comparable_capacity_rps(measured: Measured, first: Measured) -> float:
+    """The first layout's capacity, scaled by how long it would have taken over this one's batches.
+
+    All of them count, since on a shared device the quickest are those that happened to run alone.
+    """
+    rates_rps = []
+    stages = zip(measured.layouts, measured.samples, first.stages, first.samples, strict=True)
+    for layout, samples, cost, first_samples in stages:
+        peak_rps = max(size / float(cost.rows.at(size)) for size, _, _ in first_samples)
+        first_s = sum(float(cost.rows.at(size)) * count for size, _, count in samples)
+        own_s = sum(seconds * count for _, seconds, count in samples)
+        rates_rps.append(layout.instances * peak_rps * first_s / own_s)
+    return min(rates_rps)
+
+
 def watch_activity(
     live_model: LiveModel[BatchSettings], settings: BatchSettings
 ) -> Callable[[], list[Activity]]:

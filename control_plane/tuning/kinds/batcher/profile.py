@@ -13,7 +13,7 @@ from control_plane.triton.configs import Engine, engine_of
 from control_plane.triton.queue_policy import allows_priority_levels, may_stall
 from control_plane.tuning.budget import Budget, OutOfTime
 from control_plane.tuning.gpu_watch import HEADROOM, gpu_use, watching
-from control_plane.tuning.kinds.batcher.costing import measure_costs
+from control_plane.tuning.kinds.batcher.costing import comparable_capacity_rps, measure_costs
 from control_plane.tuning.kinds.batcher.performance import BatcherPerformance
 from control_plane.tuning.kinds.batcher.probes import RowsProof, prove_rows
 from control_plane.tuning.kinds.batcher.settings import BatchSettings, Layout, StageSettings
@@ -189,11 +189,7 @@ class _Profiler:
                 f"the GPU's memory was {use.memory_share:.0%} full, and {HEADROOM:.0%} must stay free"
             )
         performance.measured.append(measured)
-        # Of the sizes that were seen, since a guess past them could differ by more than the layouts do.
-        self._capacities_rps[layouts] = min(
-            max(layout.instances * size / float(cost.rows.at(size)) for size, _, _ in samples)
-            for layout, cost, samples in zip(layouts, measured.stages, measured.samples, strict=True)
-        )
+        self._capacities_rps[layouts] = comparable_capacity_rps(measured, performance.measured[0])
 
     def _other_layouts(self, performance: BatcherPerformance) -> Iterator[tuple[Layout, ...]]:
         """Each is chosen when the one before it has been measured."""
