@@ -2,7 +2,7 @@
 
 import math
 
-from control_plane.report.formats import CANNOT_MEET, amount, counted, keys_of, known, rate, ratio
+from control_plane.report.formats import CANNOT_MEET, amount, counted, keys_of, known, percent, rate, ratio
 from control_plane.tuning.result import Bottleneck, Described, TuneResult
 
 CHOSEN, PREVIOUS, NO_BATCHING = "chosen", "previous", "no batching"
@@ -103,8 +103,14 @@ def _changes(result: TuneResult) -> str:
 def _previous(result: TuneResult) -> str:
     if PREVIOUS not in result.comparisons or kept_previous(result):
         return ""
-    source = "estimated, after a live run" if result.previous_is_live else "simulated only"
-    return f"{carried(result.previous_rps)} ({source})"
+    settings = result.comparisons[PREVIOUS].settings
+    trials = [each.trial for each in result.trials if each.settings == settings]
+    if not (result.previous_is_live and trials):
+        return f"{carried(result.previous_rps)} (simulated only)"
+    # It usually ran far above its goodput, which is then a rough figure, so what was seen stands beside it.
+    lightest = min(trials, key=lambda trial: trial.rate_rps)
+    seen = f"{percent(lightest.attainment)} of {counted(lightest.requests, 'request')} met the targets"
+    return f"{carried(result.previous_rps)} (estimated; live at {rate(lightest.rate_rps)}, {seen})"
 
 
 def _last_tune(result: TuneResult, goodput_rps: float) -> str:

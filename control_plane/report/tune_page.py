@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from control_plane.report import answer, findings, sections, tune_rivals, tune_trials
-from control_plane.report.blocks import Figure, Page, Source
+from control_plane.report.blocks import Figure, Page
 from control_plane.report.cost import Estimate
 from control_plane.report.cost_text import cost_section
 from control_plane.report.deploy import deploy_commands
@@ -89,6 +89,5 @@ def _gain(result: TuneResult, goodput_rps: float) -> list[Figure]:
     else:
         label, value = "Gain", ratio(goodput_rps, result.previous_rps)
         detail = f"the goodput of the previous config, {rate(result.previous_rps)}"
-    # A comparison is no surer than the goodput that it rests on.
-    live: Source = "measured" if result.evidence == "proven" else "estimated"
-    return [Figure(label, value, detail, live if result.previous_is_live else "simulated")]
+    # The previous config's goodput is never proven, even when the new one is.
+    return [Figure(label, value, detail, "estimated" if result.previous_is_live else "simulated")]

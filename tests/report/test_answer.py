@@ -54,12 +54,12 @@ def test_the_document_says_how_sure_it_is(tmp_path):
         ({}, "90% interval 200 to 214", "imited by"),
         ({}, "proven: fresh arrivals", "--budget"),
         ({}, "preferred_batch_size [4] → [16]", "64 →"),
-        ({}, "133 requests/s (estimated, after a live run)", "ast tune"),
+        ({}, "133 requests/s (estimated; live at 150 requests/s, 50.0% of 2,000 requests met", "ast tune"),
         ({}, "a machine to itself", "joint load"),
         ({"goodput_interval_rps": (200, math.inf)}, "90% interval 200 or more", "–"),
         ({"evidence": "estimated", "proof_budget_s": 610}, "a proof would take about --budget 11m", "proven"),
         ({"evidence": "estimated"}, "run live on 4,000 requests; no budget would prove it", "--budget"),
-        ({"previous_is_live": False}, "133 requests/s (simulated only)", "after a live run"),
+        ({"previous_is_live": False}, "133 requests/s (simulated only)", "live at"),
         (
             {"last_tuned_rps": 250},
             "250 requests/s, outside this interval; the goodput is now 0.80×",
@@ -86,9 +86,9 @@ def test_an_sla_that_the_last_tune_met_is_said_to_be_lost(tmp_path):
         assert "190 requests/s, which no longer holds" in text
 
 
-@pytest.mark.parametrize(("evidence", "tag"), [("proven", "measured"), ("estimated", "estimated")])
-def test_a_gain_is_no_surer_than_the_goodput(tmp_path, evidence, tag):
-    header, _ = leads(replace(tune_result(tmp_path), evidence=evidence))
+@pytest.mark.parametrize(("is_live", "tag"), [(True, "estimated"), (False, "simulated")])
+def test_a_gain_is_no_surer_than_the_previous_goodput(tmp_path, is_live, tag):
+    header, _ = leads(replace(tune_result(tmp_path), evidence="proven", previous_is_live=is_live))
     assert re.search(r'Gain\s*<span class="tag (\w+)', header)[1] == tag
 
 

@@ -6,7 +6,7 @@ from control_plane.errors import BadInput
 from control_plane.load.schedule import LengthLimits
 from control_plane.spec.mix import Mix, load_agreements
 from control_plane.spec.sla import Targets
-from control_plane.spec.workload import Workload
+from control_plane.spec.workload import Workload, parse_workload
 from control_plane.triton.configs import parameter, parse_config
 from control_plane.triton.queue_policy import follows_classes, may_stall
 from control_plane.tuning.kinds.batcher.configs import configs_with, read_settings
@@ -67,6 +67,17 @@ def test_a_slow_gateway_lowers_the_goodput_and_not_the_batch_size():
     assert Alternatives(simulator, settings, goodput_rps).limited_by() == "gateway"
     performance.overheads = Overheads(gateway_s=0.0001)
     assert Alternatives(simulator, settings, goodput_rps).limited_by() == "model"
+
+
+@pytest.mark.parametrize(("gateway_s", "limit"), [(0.002, "model"), (0.025, "gateway")])
+def test_the_luck_of_bursty_arrivals_is_not_blamed_on_the_gateway(gateway_s, limit):
+    performance, mix = performance_of(0.04, 0.01), Mix.single(Targets(0.99, latency_s=0.4))
+    performance.overheads = Overheads(gateway_s=gateway_s)
+    settings = performance.base.changed({"max_batch_size": "16"})
+    workload = parse_workload(b"arrivals: bursty", "workload.yaml")
+    for seed in range(50, 60):
+        simulator = Simulator(performance, workload, mix, effort=0.25, seed=seed)
+        assert Alternatives(simulator, settings, 35).limited_by() == limit
 
 
 @pytest.mark.parametrize(("devices", "gain"), [(1, 1.0), (2, 2.0)])

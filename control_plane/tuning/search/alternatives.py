@@ -87,7 +87,9 @@ class Alternatives(Generic[Settings]):
         simulator, chosen = self._simulator, self._chosen
         forecast = self._forecast(chosen)
         alone = simulator.forecast(chosen, self._count, forecast, model_only=True)
-        is_limited = alone.goodput_rps > _LIMITED_GAIN * forecast.goodput_rps
+        # Short runs of bursty traffic differ by more than the gain through chance alone.
+        luck = math.exp(math.hypot(alone.error, forecast.error))
+        is_limited = alone.goodput_rps > _LIMITED_GAIN * luck * forecast.goodput_rps
         return simulator.performance.overheads.busier if is_limited else "model"
 
     def nearest_targets_s(self, live: Sequence[Timings]) -> dict[str, float]:
