@@ -10,7 +10,7 @@ from control_plane.spec.workload import Workload, parse_workload
 from control_plane.triton.configs import parameter, parse_config
 from control_plane.triton.queue_policy import follows_classes, may_stall
 from control_plane.tuning.kinds.batcher.configs import configs_with, read_settings
-from control_plane.tuning.kinds.batcher.costing import comparable_capacity_rps
+from control_plane.tuning.kinds.batcher.costing import comparable_capacity_rps, samples_with_all_busy
 from control_plane.tuning.kinds.batcher.performance import BatcherPerformance, Measured
 from control_plane.tuning.kinds.batcher.settings import Layout
 from control_plane.tuning.live.parts import Parts
@@ -94,6 +94,24 @@ def test_a_second_instance_gains_only_if_it_has_a_device(devices, gain):
         comparable_capacity_rps(measured(*each), measured(1, alone)) for each in ((1, alone), (2, shared))
     )
     assert two / one == pytest.approx(gain, abs=0.07)
+
+
+@pytest.mark.parametrize(("instances", "devices"), [(2, 1), (2, 2), (4, 1), (4, 2), (4, 4)])
+def test_batches_beside_idle_instances_do_not_make_a_shared_device_look_larger(instances, devices):
+    def alone_s(rows):
+        return 0.04 + 0.035 * rows
+
+    one = Measured((Layout(1, 0),), [BatchCost(Curve((0, 32), (alone_s(0), alone_s(32))), 1)], 0)
+    # The small batches ran by themselves, and the large ones with every instance busy.
+    crowded_s = alone_s(32) * instances / devices
+    samples = [(1, alone_s(1), 10), (5, alone_s(5), 4), (32, crowded_s, 3 * instances)]
+    loaded_s = 10 * alone_s(1) + 4 * alone_s(5) + 3 * crowded_s
+    many = Measured((Layout(instances, 0),), [], 0, samples=[samples])
+    (found,) = samples_with_all_busy(many, [one], loaded_s)
+    for rows, seconds, _ in found:
+        assert seconds == pytest.approx(alone_s(rows) * instances / devices, rel=0.1)
+    other_threads = Measured((Layout(1, 2),), one.stages, 0)
+    assert samples_with_all_busy(many, [other_threads], loaded_s) == [samples]
 
 
 def test_a_batch_stops_at_a_cliff():

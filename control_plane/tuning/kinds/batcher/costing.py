@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from statistics import fmean
 
 from control_plane.load.driver import Run
@@ -17,14 +17,20 @@ _MAX_CALLERS = 2048
 _STREAM_CALLERS = (4, 16, 64, 256)
 _FLAT_GAIN = 1.05
 _MAX_CLIFF_PROBES = 6
+# A load that leaves most instances idle shows little of their contention, so it is at most doubled.
+_LEAST_BUSY_SHARE = 0.5
 # A size in requests, its mean seconds, and how often it was seen.
 Sample = tuple[float, float, float]
 
 
 def measure_costs(
-    live_model: LiveModel[BatchSettings], settings: BatchSettings, seconds: float, budget: Budget
+    live_model: LiveModel[BatchSettings],
+    settings: BatchSettings,
+    seconds: float,
+    budget: Budget,
+    earlier: Sequence[Measured],
 ) -> Measured:
-    """In about that many seconds."""
+    """In about that many seconds. `earlier` are the costs with other layouts."""
     schedule = live_model.draw(256)
     calls = itertools.cycle(live_model.probe_calls(schedule))
     measured = Measured(settings.layouts, [], 0.0, samples=[[] for _ in settings.stages])
@@ -62,6 +68,7 @@ def measure_costs(
     read = watch_activity(live_model, settings)
     through, _ = live_model.ramp(calls, fewest, reached, 0.5 * seconds, longest_wait_s, budget)
     add(_from_statistics(len(through.outcomes), read()))
+    loaded_s = alone.seconds + bare.seconds + through.seconds
 
     for _ in range(_MAX_CLIFF_PROBES):
         if not (size := _size_inside_a_cliff(measured)):
@@ -70,7 +77,35 @@ def measure_costs(
         # The first requests take the idle instances, and the rest make one batch.
         burst = live_model.probe(calls, instances + size, budget, send_s=0)
         add(_from_statistics(len(burst.outcomes), read()))
+        loaded_s += burst.seconds
+    measured.samples = samples_with_all_busy(measured, earlier, loaded_s)
+    add([[] for _ in settings.stages])
     return measured
+
+
+def samples_with_all_busy(
+    measured: Measured, earlier: Sequence[Measured], loaded_s: float
+) -> list[list[Sample]]:
+    """Instances that share a device slow one another, and a batch that ran beside idle ones hides that.
+
+    So the costs are those of fewer instances, times the slowdown carried on to where all are busy.
+    """
+    found = []
+    for index, (layout, samples) in enumerate(zip(measured.layouts, measured.samples, strict=True)):
+        fewer = [
+            (own.instances, other.stages[index].rows)
+            for other in earlier
+            if (own := other.layouts[index]).threads == layout.threads and own.instances < layout.instances
+        ]
+        if fewer:
+            instances, curve = min(fewer, key=lambda each: each[0])
+            busy_s = sum(seconds * count for _, seconds, count in samples)
+            slowdown = busy_s / sum(float(curve.at(size)) * count for size, _, count in samples)
+            busy_share = (busy_s / loaded_s - instances) / (layout.instances - instances)
+            slowdown = max(slowdown, 1 + (slowdown - 1) / max(busy_share, _LEAST_BUSY_SHARE))
+            samples = [(size, slowdown * float(curve.at(size)), count) for size, _, count in samples]
+        found.append(samples)
+    return found
 
 
 def comparable_capacity_rps(measured: Measured, first: Measured) -> float:

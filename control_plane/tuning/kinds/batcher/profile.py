@@ -183,7 +183,7 @@ class _Profiler:
         live_model, settings = self._live_model, self._widest(performance.most_rows).with_layouts(layouts)
         live_model.activate(settings, self._budget)
         with watching(live_model.gpu_metrics_url) as pages:
-            measured = measure_costs(live_model, settings, self._layout_s, self._budget)
+            measured = measure_costs(live_model, settings, self._layout_s, self._budget, performance.measured)
         if (use := gpu_use(pages)) and use.lacks_headroom and layouts != self._base.layouts:
             raise HeadwayError(
                 f"the GPU's memory was {use.memory_share:.0%} full, and {HEADROOM:.0%} must stay free"
