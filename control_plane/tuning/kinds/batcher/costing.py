@@ -11,7 +11,7 @@ from control_plane.tuning.budget import Budget
 from control_plane.tuning.kinds.batcher.performance import Measured
 from control_plane.tuning.kinds.batcher.settings import BatchSettings
 from control_plane.tuning.live.live_model import LiveModel
-from control_plane.tuning.simulation.costs import BatchCost, fit_batches
+from control_plane.tuning.simulation.costs import BatchCost, Curve, fit_batches
 
 _MAX_CALLERS = 2048
 _STREAM_CALLERS = (4, 16, 64, 256)
@@ -99,9 +99,8 @@ def samples_with_all_busy(
         ]
         if fewer:
             instances, curve = min(fewer, key=lambda each: each[0])
-            busy_s = sum(seconds * count for _, seconds, count in samples)
-            slowdown = busy_s / sum(float(curve.at(size)) * count for size, _, count in samples)
-            busy_share = (busy_s / loaded_s - instances) / (layout.instances - instances)
+            slowdown = _slowdown(samples, curve)
+            busy_share = (_busy_s(samples) / loaded_s - instances) / (layout.instances - instances)
             slowdown = max(slowdown, 1 + (slowdown - 1) / max(busy_share, _LEAST_BUSY_SHARE))
             samples = [(size, slowdown * float(curve.at(size)), count) for size, _, count in samples]
         found.append(samples)
@@ -117,9 +116,7 @@ def comparable_capacity_rps(measured: Measured, first: Measured) -> float:
     stages = zip(measured.layouts, measured.samples, first.stages, first.samples, strict=True)
     for layout, samples, cost, first_samples in stages:
         peak_rps = max(size / float(cost.rows.at(size)) for size, _, _ in first_samples)
-        first_s = sum(float(cost.rows.at(size)) * count for size, _, count in samples)
-        own_s = sum(seconds * count for _, seconds, count in samples)
-        rates_rps.append(layout.instances * peak_rps * first_s / own_s)
+        rates_rps.append(layout.instances * peak_rps / _slowdown(samples, cost.rows))
     return min(rates_rps)
 
 
@@ -138,10 +135,18 @@ def learn_costs(measured: Measured, settings: BatchSettings, done: list[Activity
         return
     samples = _from_statistics(done[-1].requests, done)
     for own, cost in zip(samples, measured.stages, strict=True):
-        seen_s = sum(seconds * count for _, seconds, count in own)
-        slowdown = seen_s / sum(float(cost.rows.at(size)) * count for size, _, count in own)
+        slowdown = _slowdown(own, cost.rows)
         own[:] = [(size, seconds / slowdown, count) for size, seconds, count in own]
     _refit(measured, samples, settings, measured.stages[0].mean_size)
+
+
+def _busy_s(samples: list[Sample]) -> float:
+    return sum(seconds * count for _, seconds, count in samples)
+
+
+def _slowdown(samples: list[Sample], curve: Curve) -> float:
+    """How long these batches took, over what the curve expects of them."""
+    return _busy_s(samples) / sum(float(curve.at(size)) * count for size, _, count in samples)
 
 
 def _refit(
