@@ -51,9 +51,9 @@ class _Load:
         allowed = [mix.classes[0].targets.allowed_misses(len(schedule))] * stop_early
         return run_trial(Server(url), schedule, calls, mix, limit_s, streaming=True, max_misses=allowed)
 
-    def strain(self, url: str, schedule: Schedule) -> float:
+    def slo_ratio(self, url: str, schedule: Schedule) -> float:
         run = self.trial(url, schedule, stop_early=False)[1]
-        return float(np.percentile(Timings.of(run).strain(self._traffic.targets), 90, method="lower"))
+        return float(np.percentile(Timings.of(run).slo_ratio(self._traffic.targets), 90, method="lower"))
 
 
 @contextmanager
@@ -74,7 +74,7 @@ def goodput(precision: str) -> Iterator[Row]:
             if not pilot:
                 rate_rps = _PILOT_LOAD * load.capacity_rps(url)
                 pilot = load.draw(round(rate_rps * _PILOT_S)).at_rate(rate_rps)
-            strains[options] = round(load.strain(url, pilot), 2)
+            strains[options] = round(load.slo_ratio(url, pilot), 2)
     yield {"pilot_rps": rate_rps, "p90_share_of_target": strains}
     with ExitStack() as stack:
         urls = {

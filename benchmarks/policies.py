@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.rig import Row, chat_in, headway_json, machine_gflops
-from control_plane.scheduling.policies import POLICIES
+from control_plane.scheduling.steps.policies import POLICIES
 from control_plane.spec.mix import load_agreements
 from control_plane.spec.trace_options import TraceOptions
 from control_plane.spec.workload import Workload, load_workload

@@ -16,7 +16,7 @@ from control_plane.load.driver import Server, closed_loop
 from control_plane.spec.mix import Mix
 from control_plane.tuning.live.trial import run_trial
 
-LEAST_RUN_S = 30
+MIN_RUN_S = 30
 
 
 def tune() -> Iterator[Row]:
@@ -50,7 +50,7 @@ def promise(model: str) -> Iterator[Row]:
         uvloop.run(closed_loop(Server(served.address), traffic.draw(4)[1], 1, send_s=10, limit_s=60))
         for share in (0.9, 1.3):
             rate_rps = share * tuned(model)["goodput_rps"]
-            schedule, calls = traffic.draw(max(300, int(rate_rps * LEAST_RUN_S)), rate_rps)
+            schedule, calls = traffic.draw(max(300, int(rate_rps * MIN_RUN_S)), rate_rps)
             speed = machine_gflops()
             trial, _ = run_trial(
                 Server(served.address),

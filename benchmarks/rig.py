@@ -17,7 +17,6 @@ import numpy as np
 import psutil
 from tritonclient.grpc import service_pb2
 
-from control_plane.engine.manifest import TOKENIZER_FILE
 from control_plane.export.install import change_precision, export_missing
 from control_plane.load.calls import Call, Message, Metadata, Outcome, call_for
 from control_plane.load.driver import Run
@@ -25,6 +24,7 @@ from control_plane.load.makers import EmbeddingMaker, GenerationMaker
 from control_plane.load.schedule import LengthLimits, Schedule, draw_schedule
 from control_plane.load.texts import TextMaker
 from control_plane.machine import dying_with_parent
+from control_plane.model_contract.manifest import TOKENIZER_FILE
 from control_plane.spec.sla import PRESETS, Targets
 from control_plane.spec.workload import Workload
 from control_plane.triton.configs import set_parameters

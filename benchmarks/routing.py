@@ -11,16 +11,16 @@ from benchmarks.policies import clipped_trace
 from benchmarks.rig import Row
 from control_plane.load.schedule import Schedule, draw_schedule
 from control_plane.load.statistics import Timings
-from control_plane.scheduling.policies import POLICIES
-from control_plane.scheduling.routing import ReplicaLoad, choose
-from control_plane.scheduling.steps import Request
-from control_plane.scheduling.tickets import Ticket
+from control_plane.scheduling.admission.request import QueuedRequest
+from control_plane.scheduling.admission.routing import ReplicaLoad, choose
+from control_plane.scheduling.steps.policies import POLICIES
+from control_plane.scheduling.steps.step import Request
 from control_plane.spec.mix import load_agreements
 from control_plane.tuning.kinds.llm.performance import urgencies
 from control_plane.tuning.simulation.steps import SimulatedEngine
 from control_plane.tuning.storage.profiles import find_profile
 
-Rule = Callable[[list[ReplicaLoad], Ticket, int], int]
+Rule = Callable[[list[ReplicaLoad], QueuedRequest, int], int]
 RULES: dict[str, Rule] = {
     "round robin": lambda loads, _, number: number % len(loads),
     "least requests": lambda loads, *_: min(
@@ -57,7 +57,7 @@ def _simulate(rule: Rule, replicas: int, schedule: Schedule) -> Timings:
     for number, (now, prompt_tokens, output_tokens) in enumerate(zip(*columns, strict=True)):
         run_until(now)
         # The gateway does not know how long an answer will be.
-        ticket = Ticket("", 1, 1, now, prompt_tokens, 256, streams=True)
+        ticket = QueuedRequest("", 1, 1, now, prompt_tokens, 256, streams=True)
         ticket.first_output_target_s, ticket.tpot_target_s = urgency.ttft_s, urgency.tpot_s
         chosen, request = rule(loads, ticket, number), Request(prompt_tokens, output_tokens, urgency, now)
         loads[chosen].add(ticket, now)

@@ -15,10 +15,10 @@ from tokenizers import Tokenizer
 from benchmarks import llm_peers
 from benchmarks.llm_peers import Measure
 from benchmarks.rig import Row, Traffic, chat_in, triton
-from control_plane.engine.manifest import ONNX_FILE, TOKENIZER_FILE
 from control_plane.engine.runner import DecoderRunner, Feed
 from control_plane.engine.session import open_session
 from control_plane.load.driver import Server, closed_loop
+from control_plane.model_contract.manifest import ONNX_FILE, TOKENIZER_FILE
 from control_plane.spec.workload import Workload
 
 SHAPE = (32, 128, 32)

@@ -17,13 +17,13 @@ from benchmarks.tuner.traffic import draw, encoded_request
 
 _INFER = "/inference.GRPCInferenceService/ModelInfer"
 _SAMPLES, _WARM_CALLS = 4096, 5
-_LEAST_RUN_S, _CALL_TIMEOUT_S = 60, 30
+_MIN_RUN_S, _CALL_TIMEOUT_S = 60, 30
 
 
 def check(case: Case, folder: Path, promised_rps: float, queries: int) -> Row:
     lengths = draw(case, _SAMPLES, 1, np.random.default_rng()).lengths.tolist()
     requests = [encoded_request(case, length) for length in lengths]
-    queries = max(queries, round(_LEAST_RUN_S * promised_rps))
+    queries = max(queries, round(_MIN_RUN_S * promised_rps))
     with served(case, folder) as server, grpc.insecure_channel(server.address) as channel:
         infer = channel.unary_unary(_INFER)
         for request in requests[:_WARM_CALLS]:

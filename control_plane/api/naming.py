@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from control_plane.api.schema import Message
 from control_plane.errors import BadInput, brief, suggest
-from control_plane.gateway.catalog import Catalog
+from control_plane.gateway.models.catalog import Catalog
 from control_plane.spec.documents import parse_mapping
 from control_plane.spec.mix import MAX_CLASSES, Agreements
 from control_plane.spec.names import checked_name

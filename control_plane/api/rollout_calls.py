@@ -8,15 +8,15 @@ from typing import Any
 from control_plane.api.naming import safe_name
 from control_plane.api.schema import Message, write_response
 from control_plane.errors import BadInput
-from control_plane.gateway.grpc_front import Context
+from control_plane.gateway.frontends.grpc import Context
 from control_plane.operations.operations import Operations
 from control_plane.operations.releases import new_release
 from control_plane.spec.units import parse_duration_s
-from control_plane.triton.configs import MOST_CONFIG_BYTES, parse_config
+from control_plane.triton.configs import MAX_CONFIG_BYTES, parse_config
 from control_plane.triton.history import Entry, Release
 from control_plane.triton.repository import Repository
 
-MOST_PROBATION_S = 3600
+MAX_PROBATION_S = 3600
 Say = Callable[[str], None]
 _running: set[asyncio.Task[Entry]] = set()
 
@@ -27,7 +27,7 @@ async def apply(operations: Operations, request: Message, context: Context) -> N
         probation_s = parse_duration_s(request.probation) if request.probation else None
     except ValueError as error:
         raise BadInput(f"probation: {error}") from None
-    if probation_s is not None and not 0 < probation_s <= MOST_PROBATION_S:
+    if probation_s is not None and not 0 < probation_s <= MAX_PROBATION_S:
         raise BadInput("probation: must be more than zero, and at most 1h")
     await _relay(
         "Apply", context, lambda say: operations.rollouts.apply(request.model, release, probation_s, say)
@@ -52,7 +52,7 @@ async def _release(operations: Operations, request: Message) -> Release:
     if request.configs:
         if model not in request.configs:
             raise BadInput(f"configs: has none for '{model}'")
-        if sum(map(len, request.configs.values())) > MOST_CONFIG_BYTES:
+        if sum(map(len, request.configs.values())) > MAX_CONFIG_BYTES:
             raise BadInput("configs: they are larger than the limit of 1 MB")
         configs = {
             key: parse_config(text, f"the config of '{key[:100]}'") for key, text in request.configs.items()

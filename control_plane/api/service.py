@@ -17,9 +17,9 @@ from control_plane.api.task import Failure, Progress, Task
 from control_plane.errors import BadInput, HeadwayError
 from control_plane.gateway import control
 from control_plane.gateway.errors import Invalid, RequestError, Shed, Unavailable, as_request_error
-from control_plane.gateway.grpc_front import Context
-from control_plane.gateway.http_front import Table
-from control_plane.gateway.pipeline import Pipeline
+from control_plane.gateway.frontends.grpc import Context
+from control_plane.gateway.frontends.http import Table
+from control_plane.gateway.pipeline.pipeline import Pipeline
 from control_plane.operations.dashboard import Dashboard
 from control_plane.operations.operations import Operations, Started
 from control_plane.operations.rollouts import Busy
@@ -27,7 +27,7 @@ from control_plane.operations.status import status_of
 from control_plane.triton.activity import is_taking_traffic
 
 QUIET_S = 30
-MOST_SIMULATIONS = 2
+MAX_SIMULATIONS = 2
 _CHANGES_SHOWN = 20
 _WATCH_S = 0.1
 _OVERRIDE = "try again when it is idle, or set allow_live_traffic"
@@ -71,8 +71,8 @@ class ControlPlane:
     def routes(self) -> Table:
         return Dashboard(self._operations).routes()
 
-    def chores(self) -> list[Coroutine[Any, Any, None]]:
-        return self._operations.chores()
+    def background_tasks(self) -> list[Coroutine[Any, Any, None]]:
+        return self._operations.background_tasks()
 
     async def drain(self) -> None:
         jobs = [job for job in (self._load_test, *self._simulations) if job]
@@ -118,8 +118,8 @@ class ControlPlane:
     async def _simulate(self, method: str, raw: bytes, context: Context) -> bytes:
         task = await self._task(method, raw)
         self._refuse_if_draining()
-        if len(self._simulations) >= MOST_SIMULATIONS:
-            raise Shed(f"{MOST_SIMULATIONS} simulations are under way: try again when one has ended")
+        if len(self._simulations) >= MAX_SIMULATIONS:
+            raise Shed(f"{MAX_SIMULATIONS} simulations are under way: try again when one has ended")
         self._simulations.add(job := Job(task, self._after_simulation))
         response = b""
         try:

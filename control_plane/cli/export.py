@@ -15,7 +15,7 @@ from control_plane.errors import BadInput
 from control_plane.spec.names import checked_name
 
 if TYPE_CHECKING:
-    from control_plane.engine.manifest import Precision
+    from control_plane.model_contract.manifest import Precision
     from control_plane.triton.repository import Repository
 
 
@@ -44,9 +44,9 @@ def export(
     as_json: JsonOption = False,
 ) -> None:
     """Export a checkpoint into the model repository, checked against transformers."""
-    from control_plane.engine.manifest import PLAN_KINDS
     from control_plane.export.plans import build_plan, require_tensorrt
     from control_plane.export.vllm_folder import write_vllm_model
+    from control_plane.model_contract.manifest import PLAN_KINDS
     from control_plane.spec.workload import Workload, load_workload
     from control_plane.triton.repository import Repository
 

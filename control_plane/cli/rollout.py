@@ -83,11 +83,11 @@ def rollback(model: ModelOption, server: ServerOption = DEFAULT_SERVER, as_json:
 
 def _read_configs(model: str, name: str, file: Path | None, root: Path | None) -> dict[str, str]:
     from control_plane.spec.text import decode_text, read_bytes
-    from control_plane.triton.configs import MOST_CONFIG_BYTES, config_text, parse_config
+    from control_plane.triton.configs import MAX_CONFIG_BYTES, config_text, parse_config
     from control_plane.triton.repository import Repository
 
     if file:
-        configs = {model: parse_config(decode_text(read_bytes(file, MOST_CONFIG_BYTES), str(file)), file)}
+        configs = {model: parse_config(decode_text(read_bytes(file, MAX_CONFIG_BYTES), str(file)), file)}
     else:
         configs = Repository.open(root).tuned_configs(model, name)
     return {each: config_text(config) for each, config in configs.items()}

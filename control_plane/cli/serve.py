@@ -25,7 +25,7 @@ from control_plane.spec.mix import Agreements, load_agreements
 from control_plane.triton.host import check_port, require
 
 if TYPE_CHECKING:
-    from control_plane.gateway.serving import Backend
+    from control_plane.gateway.server import Backend
     from control_plane.triton.repository import Repository
 
 
@@ -83,9 +83,9 @@ def serve(
     import uvloop
 
     from control_plane.api.service import ControlPlane
-    from control_plane.gateway import serving
-    from control_plane.gateway.recorder import Recorder
+    from control_plane.gateway import server
     from control_plane.gateway.restarting import seed_of
+    from control_plane.gateway.telemetry.recorder import Recorder
     from control_plane.operations.operations import Started
     from control_plane.triton.history import History
     from control_plane.triton.repository import DEFAULT_OUTPUT, Repository
@@ -121,24 +121,22 @@ def serve(
         if opened and not triton:
             supervisor = own_triton(opened, models or [], name, triton_binary, history, load_timeout)
             stack.callback(supervisor.stop)
-            backend = serving.Backend((seed_of(supervisor.start()),), opened.root, frozenset(), supervisor)
+            backend = server.Backend((seed_of(supervisor.start()),), opened.root, frozenset(), supervisor)
         else:
             backend = _running_tritons(triton or [], triton_metrics or [], opened, models or [])
         started = Started(agreements, name, backend.repository, history, feedback)
         ports = Ports(host, http_port, grpc_port, metrics_port)
-        front = serving.Front(ports, tls, config, functools.partial(load_gateway, config, written.slas))
+        front = server.Front(ports, tls, config, functools.partial(load_gateway, config, written.slas))
         uvloop.run(
-            serving.serve(
-                settings, backend, front, recorder, functools.partial(ControlPlane, started=started)
-            )
+            server.serve(settings, backend, front, recorder, functools.partial(ControlPlane, started=started))
         )
 
 
 def _running_tritons(
     written: list[str], metrics: list[str], repository: "Repository | None", models: list[str]
 ) -> "Backend":
-    from control_plane.gateway.replica import Seed
-    from control_plane.gateway.serving import Backend
+    from control_plane.gateway.server import Backend
+    from control_plane.gateway.upstreams.replica import ReplicaAddress
     from control_plane.triton.address import Address
 
     addresses = [
@@ -147,7 +145,7 @@ def _running_tritons(
     urls = [metrics_url(each.strip()) for option in metrics for each in option.split(",")]
     if len(urls) not in (0, len(addresses)):
         raise BadInput("--triton-metrics: give one for each --triton, in the same order, or none")
-    seeds = tuple(dict.fromkeys(Seed(*each) for each in itertools.zip_longest(addresses, urls)))
+    seeds = tuple(dict.fromkeys(ReplicaAddress(*each) for each in itertools.zip_longest(addresses, urls)))
     return Backend(seeds, repository.root if repository else None, frozenset(models), None)
 
 

@@ -19,7 +19,7 @@ from control_plane.cli.groups import with_groups
 from control_plane.cli.workload import chosen_workload, trace_options
 from control_plane.errors import BadInput, brief, suggest
 from control_plane.machine import die_with_parent, usable_cores
-from control_plane.scheduling.policies import POLICIES
+from control_plane.scheduling.steps.policies import POLICIES
 from control_plane.spec.mix import load_agreements
 from control_plane.spec.trace_options import TraceOptions
 

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from control_plane.engine.settings import MAX_AUDIO_BYTES
 from control_plane.errors import BadInput
+from control_plane.model_contract.parameters import MAX_AUDIO_BYTES
 
 Samples = NDArray[np.float32]
 SAMPLE_RATE = 16_000
@@ -19,7 +19,7 @@ HOP_SAMPLES = 160
 # Other formats include playlists, which would have FFmpeg open the files and URLs that they name.
 _CONTAINERS = {"format_whitelist": "wav,flac,mp3,ogg,mp4,webm", "protocol_whitelist": "none"}
 _LOWEST_RATE, _HIGHEST_RATE = 4_000, 192_000
-_MOST_CHANNELS = 8
+_MAX_CHANNELS = 8
 # A cut is made in this last share of a window, in the middle of its quietest stretch of this length.
 _CUT_SHARE = 0.2
 _PAUSE_SAMPLES = SAMPLE_RATE // 5
@@ -55,10 +55,10 @@ def _within_limits(frames: Iterator[av.AudioFrame], name: str, max_s: int) -> It
     """Counts what is really decoded: a header can say anything, and hours of silence pack into kilobytes."""
     duration_s = 0.0
     for frame in frames:
-        if not _LOWEST_RATE <= frame.rate <= _HIGHEST_RATE or frame.layout.nb_channels > _MOST_CHANNELS:
+        if not _LOWEST_RATE <= frame.rate <= _HIGHEST_RATE or frame.layout.nb_channels > _MAX_CHANNELS:
             raise BadInput(
                 f"{name} has {frame.layout.nb_channels} channels at {frame.rate} Hz: "
-                f"use up to {_MOST_CHANNELS}, at {_LOWEST_RATE} to {_HIGHEST_RATE} Hz"
+                f"use up to {_MAX_CHANNELS}, at {_LOWEST_RATE} to {_HIGHEST_RATE} Hz"
             )
         duration_s += frame.samples / frame.rate
         if round(duration_s, 3) > max_s:

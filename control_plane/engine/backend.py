@@ -7,8 +7,8 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from control_plane.engine.settings import parameters_of
 from control_plane.errors import BadInput, HeadwayError
+from control_plane.model_contract.parameters import parameters_of
 
 
 @dataclass(frozen=True)

@@ -6,16 +6,16 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from control_plane.engine.adjustment import Adjustment
 from control_plane.engine.backend import LoadedModel, input_array, utf8_text
 from control_plane.engine.chat_metrics import ChatMetrics
 from control_plane.engine.chat_reply import ChatReply, flag
 from control_plane.engine.decoder import Decoder
-from control_plane.engine.manifest import Manifest
-from control_plane.engine.origin import Origin
-from control_plane.engine.sampling import parse_sampling, written_sampling
 from control_plane.engine.session import has_cuda
 from control_plane.errors import BadInput
+from control_plane.model_contract.adjustment import Adjustment
+from control_plane.model_contract.hints import SchedulingHints
+from control_plane.model_contract.manifest import Manifest
+from control_plane.model_contract.sampling import parse_sampling, written_sampling
 
 
 class ChatModel:
@@ -69,7 +69,7 @@ class ChatModel:
         prompt = self._decoder.tokenize(prompt_text) if ids is None else ids.ravel().tolist()
         self._decoder.check_prompt(prompt)
         reply.begin(len(prompt), (prompt_text or self._decoder.detokenize(prompt)) if echo else "")
-        self._decoder.submit(prompt, sampling, Origin.read(parameters), reply)
+        self._decoder.submit(prompt, sampling, SchedulingHints.read(parameters), reply)
 
     def _step_until_closed(self) -> None:
         while not (self._closing and self._decoder.idle):

@@ -7,29 +7,29 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from control_plane.engine.adjustment import LEASE_S, Adjustment
 from control_plane.engine.generation import Generation, Listener, StepRecord
-from control_plane.engine.manifest import ONNX_FILE, TOKENIZER_FILE, Manifest
-from control_plane.engine.origin import Origin
 from control_plane.engine.prefix_cache import BLOCK_TOKENS, Block, PrefixCache, restore
 from control_plane.engine.runner import DecoderRunner, Feed
-from control_plane.engine.sampling import Sampling
 from control_plane.engine.session import open_session
-from control_plane.engine.settings import MEMORY_HEADROOM, DecoderSettings, thread_count
 from control_plane.errors import BadInput, HeadwayError, Overloaded
 from control_plane.gpus import affordable_gpu_bytes
 from control_plane.machine import available_memory_bytes
-from control_plane.scheduling.ledger import held_tokens
-from control_plane.scheduling.policies import POLICIES
-from control_plane.scheduling.scheduler import StepScheduler
-from control_plane.scheduling.steps import Request, Step, StepLimits
+from control_plane.model_contract.adjustment import LEASE_S, Adjustment
+from control_plane.model_contract.hints import SchedulingHints
+from control_plane.model_contract.manifest import ONNX_FILE, TOKENIZER_FILE, Manifest
+from control_plane.model_contract.parameters import MEMORY_HEADROOM, DecoderSettings, thread_count
+from control_plane.model_contract.sampling import Sampling
+from control_plane.scheduling.steps.ledger import held_tokens
+from control_plane.scheduling.steps.policies import POLICIES
+from control_plane.scheduling.steps.scheduler import StepScheduler
+from control_plane.scheduling.steps.step import Request, Step, StepLimits
 
 # Asking Triton about a cancellation is a call to another process, so a long queue is asked in turns.
-_WAITING_CHECKS_A_STEP = 32
-_LONGEST_PAUSE_S = 0.05
+_WAITING_CHECKS_PER_STEP = 32
+_MAX_PAUSE_S = 0.05
 # Faulting pages in again costs a short request a tenth of its time. So where no size was set and memory is
 # to spare, a slot that held no more than this keeps its pages.
-_MOST_WARM_TOKENS = 256
+_MAX_WARM_TOKENS = 256
 
 
 class Decoder:
@@ -89,7 +89,7 @@ class Decoder:
         self._rests_until = 0.0
         self._runner = DecoderRunner(session, shape, limits.slots, self.context_tokens, gpu)
         spare_tokens = affordable - kv_tokens if settings.kv_cache_size == "auto" else 0
-        self._warm_tokens = min(_MOST_WARM_TOKENS, spare_tokens // limits.slots)
+        self._warm_tokens = min(_MAX_WARM_TOKENS, spare_tokens // limits.slots)
         self._arrivals: deque[Generation] = deque()
         self._generations: dict[Request, Generation] = {}
         self._waiting_checked = 0
@@ -115,7 +115,9 @@ class Decoder:
         if min(prompt) < 0 or max(prompt) >= self._shape.vocabulary:
             raise BadInput(f"input_ids must be from 0 to {self._shape.vocabulary - 1}")
 
-    def submit(self, prompt: list[int], sampling: Sampling, origin: Origin, listener: Listener) -> None:
+    def submit(
+        self, prompt: list[int], sampling: Sampling, origin: SchedulingHints, listener: Listener
+    ) -> None:
         """Takes a prompt that passed `check_prompt`."""
         room = self.context_tokens - len(prompt)
         max_tokens = sampling.max_tokens or room
@@ -149,13 +151,13 @@ class Decoder:
         if self._adjusted_until:
             self.scheduler.adjust(adjustment.step_token_budget, adjustment.max_running_requests)
         if started_at < self._rests_until and adjustment.rest_s(self._generations, 1):
-            return min(self._rests_until - started_at, _LONGEST_PAUSE_S)
+            return min(self._rests_until - started_at, _MAX_PAUSE_S)
         step = self.scheduler.plan(started_at)
         for request in step.evicted:
             self._runner.release(request)
         self.evictions += len(step.evicted)
         if not step:
-            return 0.0 if self.scheduler.idle else min(step.retry_at - started_at, _LONGEST_PAUSE_S)
+            return 0.0 if self.scheduler.idle else min(step.retry_at - started_at, _MAX_PAUSE_S)
         shape = step.shape
         members = [self._generations[r] for r in (*step.decodes, *(r for r, _ in step.chunks))]
         record: StepRecord = [self.steps_run, 0.0, *shape]
@@ -195,7 +197,7 @@ class Decoder:
     def _drop_cancelled(self) -> None:
         waiting = self.scheduler.waiting
         first = self._waiting_checked if self._waiting_checked < self.scheduler.waiting_count else 0
-        self._waiting_checked = first + _WAITING_CHECKS_A_STEP
+        self._waiting_checked = first + _WAITING_CHECKS_PER_STEP
         for request in [*self.scheduler.running, *itertools.islice(waiting, first, self._waiting_checked)]:
             listener = self._generations[request].listener
             if listener.is_cancelled():

@@ -7,7 +7,7 @@ import triton_python_backend_utils as pb_utils
 from numpy.typing import NDArray
 
 from control_plane.engine.backend import LoadedModel
-from control_plane.engine.settings import whole_number
+from control_plane.model_contract.parameters import whole_number
 
 
 class EncoderClient:

@@ -8,11 +8,11 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from control_plane.engine.origin import Origin
 from control_plane.engine.prefix_cache import block_keys
-from control_plane.engine.sampling import Sampler, Sampling
 from control_plane.engine.text_stream import TextStream
-from control_plane.scheduling.steps import Request
+from control_plane.model_contract.hints import SchedulingHints
+from control_plane.model_contract.sampling import Sampler, Sampling
+from control_plane.scheduling.steps.step import Request
 
 FinishReason = Literal["stop", "length"]
 # A step's number and seconds, then its StepShape.
@@ -47,7 +47,7 @@ class Generation:
         prompt: list[int],
         max_tokens: int,
         sampling: Sampling,
-        origin: Origin,
+        origin: SchedulingHints,
         listener: Listener,
         decode: Callable[[list[int]], str],
         eos_token_ids: Collection[int],

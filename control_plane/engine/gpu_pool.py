@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from control_plane.engine.kv_pool import Cache, KvPool
-from control_plane.engine.manifest import DecoderShape
 from control_plane.gpus import GpuMemory, cuda, driver, use_gpu
+from control_plane.model_contract.manifest import DecoderShape
 
 
 class GpuKvPool(KvPool):

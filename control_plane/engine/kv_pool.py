@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from control_plane.engine.manifest import DecoderShape
+from control_plane.model_contract.manifest import DecoderShape
 
 # Linux's value, which Python's mmap module does not name before 3.13.
 _MAP_NORESERVE = 0x4000
@@ -29,23 +29,11 @@ class KvPool:
     def __init__(self, shape: DecoderShape, slots: int, context_tokens: int) -> None:
         self.dtype = np.dtype(f"f{shape.kv_item_bytes}")
         self.tensors = 2 * shape.layers
-        self.slot_shape = (shape.kv_heads, self.slot_tokens(shape, context_tokens), shape.head_size)
+        self.slot_shape = (shape.kv_heads, shape.slot_tokens(context_tokens), shape.head_size)
         self._slot_bytes = math.prod(self.slot_shape) * shape.kv_item_bytes
         self._offsets = [tensor * slots * self._slot_bytes for tensor in range(self.tensors)]
         self._start = self._allocate(self.tensors * slots * self._slot_bytes)
         self._free = list(range(slots))
-
-    @staticmethod
-    def slot_tokens(shape: DecoderShape, context_tokens: int) -> int:
-        # Whole pages to a head, so that a slot can be handed back without touching its neighbours.
-        # One token is spare, because an idle lane must have room for its padding.
-        alignment = mmap.PAGESIZE // math.gcd(mmap.PAGESIZE, shape.head_size * shape.kv_item_bytes)
-        return -(-(context_tokens + 1) // alignment) * alignment
-
-    @staticmethod
-    def rounding_bytes_per_slot(shape: DecoderShape) -> int:
-        """What a slot can hold beyond its tokens: the rest of each head's last page."""
-        return 2 * shape.layers * shape.kv_heads * mmap.PAGESIZE
 
     def addresses(self, slot: int) -> list[int]:
         start = self._start + slot * self._slot_bytes

@@ -8,10 +8,10 @@ import triton_python_backend_utils as pb_utils
 from numpy.typing import NDArray
 
 from control_plane.engine.backend import LoadedModel, error_response
-from control_plane.engine.manifest import ONNX_FILE
 from control_plane.engine.session import has_cuda, open_session
-from control_plane.engine.settings import thread_count
 from control_plane.errors import BadInput
+from control_plane.model_contract.manifest import ONNX_FILE
+from control_plane.model_contract.parameters import thread_count
 
 Tensors = dict[str, NDArray[Any]]
 # What Triton's own backend gives a model that can batch, and whose config does not say.

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from control_plane.engine.gpu_pool import GpuKvPool
 from control_plane.engine.kv_pool import Cache, KvPool
-from control_plane.engine.manifest import DecoderShape
+from control_plane.model_contract.manifest import DecoderShape
 
 
 class Feed(NamedTuple):

@@ -10,9 +10,9 @@ from tokenizers import Encoding, Tokenizer
 
 from control_plane.engine.backend import LoadedModel, error_response, utf8_text
 from control_plane.engine.encoder_client import EncoderClient
-from control_plane.engine.manifest import TOKENIZER_FILE, Manifest
-from control_plane.engine.settings import truncates
 from control_plane.errors import BadInput
+from control_plane.model_contract.manifest import TOKENIZER_FILE, Manifest
+from control_plane.model_contract.parameters import truncates
 from control_plane.scheduling.grouping import group_by_length
 
 MAX_TEXT_BYTES = 100_000

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 _INCOMPLETE = "\ufffd"
-_LONGEST_CHARACTER_TOKENS = 4
+_MAX_CHARACTER_TOKENS = 4
 
 
 class TextStream:
@@ -40,7 +40,7 @@ class TextStream:
         return released + self._held
 
     def _whole_tail(self, prompt: Sequence[int]) -> list[int]:
-        for count in range(1, _LONGEST_CHARACTER_TOKENS + 1):
+        for count in range(1, _MAX_CHARACTER_TOKENS + 1):
             tail = list(prompt[-count:])
             if _INCOMPLETE not in self._decode(tail):
                 return tail

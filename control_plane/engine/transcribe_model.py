@@ -14,10 +14,10 @@ from tokenizers import Tokenizer
 from control_plane.engine.audio import Samples, cut_at_pauses, decode_audio, log_mel
 from control_plane.engine.backend import LoadedModel, error_response, input_array, row_name
 from control_plane.engine.encoder_client import EncoderClient
-from control_plane.engine.manifest import TOKENIZER_FILE, Manifest
-from control_plane.engine.settings import thread_count, whole_number
 from control_plane.engine.whisper import MEL_FILTERS_FILE, Options, WhisperDecoder
 from control_plane.errors import BadInput, HeadwayError
+from control_plane.model_contract.manifest import TOKENIZER_FILE, Manifest
+from control_plane.model_contract.parameters import thread_count, whole_number
 
 # Whisper now and then writes one although it is told not to, and its tokenizer takes them for text.
 _TIMESTAMP = re.compile(r"<\|\d+\.\d+\|>")

@@ -8,9 +8,9 @@ from typing import Any
 import huggingface_hub
 import transformers
 
-from control_plane.engine.manifest import TOKENIZER_FILE
 from control_plane.errors import BadInput, HeadwayError
 from control_plane.files import user_path
+from control_plane.model_contract.manifest import TOKENIZER_FILE
 
 # Settings, tokenizer and weights; not the copies in other formats that many repositories carry.
 _SETTINGS = ["*.json", "*.txt", "*.jinja", "*.model"]

@@ -9,7 +9,6 @@ import transformers
 from numpy.typing import NDArray
 from scipy.special import log_softmax
 
-from control_plane.engine.manifest import CHUNK_LANES, ONNX_FILE, DecoderShape, Manifest, Precision
 from control_plane.engine.runner import DecoderRunner, Feed
 from control_plane.engine.session import open_session
 from control_plane.errors import BadInput, HeadwayError
@@ -17,6 +16,7 @@ from control_plane.export.checkpoint import fingerprint, load_weights, save_toke
 from control_plane.export.int8 import sample_text
 from control_plane.export.llama_graph import LlamaGraph
 from control_plane.export.rotation import rotate
+from control_plane.model_contract.manifest import CHUNK_LANES, ONNX_FILE, DecoderShape, Manifest, Precision
 
 ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
 MAX_CONTEXT_TOKENS = 32_768
@@ -24,7 +24,7 @@ MAX_CONTEXT_TOKENS = 32_768
 LOGIT_TOLERANCE = 1e-3
 _CHECK_TOKENS = 48
 # In nats a token. Rounding costs about 0.01, and a wrong graph several.
-MOST_DIVERGENCE = 0.3
+MAX_DIVERGENCE = 0.3
 _SAMPLE_PIECE_TOKENS = 256
 
 
@@ -109,7 +109,7 @@ def _loss(
         f"perplexity {np.exp(np.mean(rises)) - 1:+.1%} against fp32 on {np.size(rises)} tokens of English, "
         f"and the same likeliest token for {np.mean(agreements):.0%} of them"
     )
-    if not np.mean(divergences) <= MOST_DIVERGENCE:
+    if not np.mean(divergences) <= MAX_DIVERGENCE:
         raise HeadwayError(f"this precision loses too much ({loss}): export it in fp32")
     return loss
 

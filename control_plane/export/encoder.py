@@ -7,11 +7,11 @@ import numpy as np
 import torch
 import transformers
 
-from control_plane.engine.manifest import ONNX_FILE, Manifest, Precision
 from control_plane.engine.session import open_session
 from control_plane.errors import BadInput, HeadwayError
 from control_plane.export.checkpoint import fingerprint, load_weights, read_json, save_tokenizer, token_limit
 from control_plane.export.int8 import quantize_and_compare, sample_sentences
+from control_plane.model_contract.manifest import ONNX_FILE, Manifest, Precision
 
 MIN_COSINE = 0.99999
 MIN_INT8_COSINE = 0.95

@@ -9,10 +9,10 @@ import onnx
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from control_plane.engine.manifest import ONNX_FILE, TOKENIZER_FILE
 from control_plane.engine.session import open_session
 from control_plane.errors import HeadwayError
 from control_plane.export.int8 import sample_sentences
+from control_plane.model_contract.manifest import ONNX_FILE, TOKENIZER_FILE
 
 # Of the largest output. Rounding in fp16 stays near a tenth of it; a wrong graph is near 1.
 TOLERANCE = 0.03

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 import transformers
 
-from control_plane.engine.manifest import LABELS_FILE, ONNX_FILE, ImageShape, Manifest
 from control_plane.engine.session import open_session
 from control_plane.errors import BadInput, HeadwayError, brief
 from control_plane.export.checkpoint import fingerprint, load_weights, read_json
 from control_plane.export.decoder import LOGIT_TOLERANCE
+from control_plane.model_contract.manifest import LABELS_FILE, ONNX_FILE, ImageShape, Manifest
 
 # ImageNet's, for a convolutional network that states no size and takes any.
 _USUAL_PIXELS = 224

@@ -10,9 +10,16 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from control_plane.engine.manifest import FP16_KINDS, INT8_KINDS, ImageShape, Kind, Manifest, Precision
 from control_plane.errors import BadInput, HeadwayError
 from control_plane.files import replace_directory, user_path
+from control_plane.model_contract.manifest import (
+    FP16_KINDS,
+    INT8_KINDS,
+    ImageShape,
+    Kind,
+    Manifest,
+    Precision,
+)
 from control_plane.triton.configs import Engine, ModelConfig, engine_of, parameter
 from control_plane.triton.repository import Repository
 

@@ -17,7 +17,7 @@ _WEIGHT_LEVELS = 63
 _INPUT_LEVELS = 127
 # Of a row whose root mean square is 1, and whose values are near normal.
 _UNIT_ROW_RANGE = 4.25
-_MOST_MIXED = 32
+_MAX_MIXED = 32
 _SAMPLE_TEXT = Path(__file__).with_name("sample_text.txt")
 
 
@@ -47,7 +47,7 @@ class Int8Products:
 
         The product is a matrix, with the source's leading dimensions made one.
         """
-        graph, size = self._graph, int(np.gcd(len(weight), _MOST_MIXED))
+        graph, size = self._graph, int(np.gcd(len(weight), _MAX_MIXED))
         mixer = (hadamard(size) / np.sqrt(size)).astype(np.float32)
         if source not in self._inputs:
             blocks = graph.node("Reshape", [source, graph.integers([-1, size])])

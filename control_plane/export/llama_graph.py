@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from onnx import TensorProto
 
-from control_plane.engine.manifest import DecoderShape
 from control_plane.engine.runner import cache_names
 from control_plane.export.graph import MICROSOFT, GraphWriter
 from control_plane.export.int8 import Int8Products
+from control_plane.model_contract.manifest import DecoderShape
 
 
 class LlamaGraph:

@@ -6,12 +6,12 @@ The draft holds the `plan.json` to build by. The last line of output is the outc
 import sys
 from pathlib import Path
 
-from control_plane.engine.manifest import ONNX_FILE, PLAN_FILE, Manifest
 from control_plane.engine.plan_session import PlanSession
 from control_plane.engine.session import open_session
 from control_plane.errors import HeadwayError
 from control_plane.export.half import expected_answers, require_close, write_half
 from control_plane.export.worker import report
+from control_plane.model_contract.manifest import ONNX_FILE, PLAN_FILE, Manifest
 from control_plane.triton.plans import PlanRecord, PlanShapes
 
 _CHECKED_ROWS = 4

@@ -3,16 +3,16 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from control_plane.engine.manifest import PLAN_FILE, PLAN_KINDS, Manifest
 from control_plane.errors import BadInput, HeadwayError
 from control_plane.export.install import Progress, draft_folder, run_module
 from control_plane.gpus import gpus
+from control_plane.model_contract.manifest import PLAN_FILE, PLAN_KINDS, Manifest
 from control_plane.spec.workload import Workload
 from control_plane.triton.configs import read_config
 from control_plane.triton.plans import PlanRecord, PlanShapes, circumstances, tensorrt_version
 from control_plane.triton.repository import Repository
 
-MOST_PROFILES = 3
+MAX_PROFILES = 3
 _UNTUNED_ROWS = 8
 
 
@@ -38,7 +38,7 @@ def plan_shapes(repository: Repository, model: str, workload: Workload) -> PlanS
     preferred = [max(e.dynamic_batching.preferred_batch_size, default=e.max_batch_size) for e in tuned[model]]
     usual_rows = sorted({min(max(rows, 1), most_rows) for rows in preferred or [_UNTUNED_ROWS]})
     usual_tokens = min(workload.for_model(model).prompt_tokens.median, manifest.max_tokens)
-    return PlanShapes(usual_rows[-MOST_PROFILES:], most_rows, usual_tokens, manifest.max_tokens)
+    return PlanShapes(usual_rows[-MAX_PROFILES:], most_rows, usual_tokens, manifest.max_tokens)
 
 
 def build_plan(

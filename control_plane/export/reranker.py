@@ -9,17 +9,17 @@ import numpy as np
 import torch
 import transformers
 
-from control_plane.engine.manifest import ONNX_FILE, Manifest, Precision
 from control_plane.engine.session import open_session
 from control_plane.errors import HeadwayError
 from control_plane.export.checkpoint import fingerprint, load_weights, save_tokenizer, token_limit
 from control_plane.export.int8 import quantize_and_compare, sample_sentences
+from control_plane.model_contract.manifest import ONNX_FILE, Manifest, Precision
 
 # Scores span about -10 to 10, and rounding in fp32 stays near 1e-5.
 SCORE_TOLERANCE = 1e-3
 INT8_SCORE_TOLERANCE = 1.0
 _INPUTS = ["input_ids", "attention_mask", "token_type_ids"]
-_LONGEST_CHECK_TOKENS = 1024
+_MAX_CHECK_TOKENS = 1024
 
 
 class _Scored(torch.nn.Module):  # type: ignore[misc]
@@ -67,7 +67,7 @@ def export_reranker(checkpoint: str, source: Path, folder: Path, precision: Prec
 
     session = open_session(folder / ONNX_FILE)
     errors = []
-    for lengths in ([3], [min(max_tokens, _LONGEST_CHECK_TOKENS)], [7, 3, min(40, max_tokens), 12]):
+    for lengths in ([3], [min(max_tokens, _MAX_CHECK_TOKENS)], [7, 3, min(40, max_tokens), 12]):
         inputs = batch(lengths)
         (actual,) = session.run(
             None, {name: each.numpy() for name, each in zip(_INPUTS, inputs, strict=True)}

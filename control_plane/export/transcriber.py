@@ -10,13 +10,13 @@ import transformers
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from control_plane.engine.audio import FFT_SAMPLES, HOP_SAMPLES, SAMPLE_RATE, log_mel
-from control_plane.engine.manifest import ONNX_FILE, Manifest, WhisperShape
 from control_plane.engine.session import open_session
 from control_plane.engine.whisper import MEL_FILTERS_FILE, Options, WhisperDecoder
 from control_plane.errors import BadInput, HeadwayError
 from control_plane.export.checkpoint import fingerprint, load_weights, save_tokenizer
 from control_plane.export.decoder import LOGIT_TOLERANCE
 from control_plane.export.whisper_graphs import write_whisper
+from control_plane.model_contract.manifest import ONNX_FILE, Manifest, WhisperShape
 
 # Features span about -1 to 1.
 FEATURE_TOLERANCE = 1e-3

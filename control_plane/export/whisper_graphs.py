@@ -5,9 +5,9 @@ from typing import Any
 
 from onnx import TensorProto
 
-from control_plane.engine.manifest import ONNX_FILE, WhisperShape
 from control_plane.engine.whisper import CROSS_FILE, STEP_FILE, layer_names
 from control_plane.export.graph import MICROSOFT, GraphWriter
+from control_plane.model_contract.manifest import ONNX_FILE, WhisperShape
 
 
 def write_whisper(model: Any, shape: WhisperShape, folder: Path) -> None:

@@ -12,9 +12,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
-from control_plane.engine.manifest import FP16_KINDS, INT8_KINDS, Manifest, Precision
 from control_plane.errors import BadInput, HeadwayError
 from control_plane.machine import die_with_parent
+from control_plane.model_contract.manifest import FP16_KINDS, INT8_KINDS, Manifest, Precision
 
 _DESCRIPTIONS = {
     "decoder": "a text decoder",

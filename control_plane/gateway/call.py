@@ -15,28 +15,28 @@ from control_plane.gateway.errors import (
     Unavailable,
     as_request_error,
 )
-from control_plane.gateway.fleet import Fleet
-from control_plane.gateway.flight import Flight
-from control_plane.gateway.model_info import ModelInfo
-from control_plane.gateway.replica import Replica
+from control_plane.gateway.models.queue import ModelQueue
+from control_plane.gateway.requests.execution import Execution
+from control_plane.gateway.requests.request import Event, Part
 from control_plane.gateway.tensors import InferResponse
-from control_plane.gateway.turnstile import Turnstile
-from control_plane.gateway.upstream import Metadata
-from control_plane.gateway.work import Event, Part
-from control_plane.scheduling.tickets import Ticket
+from control_plane.gateway.upstreams.fleet import Fleet
+from control_plane.gateway.upstreams.model_info import ModelInfo
+from control_plane.gateway.upstreams.replica import Replica
+from control_plane.gateway.upstreams.triton import Metadata
+from control_plane.scheduling.admission.request import QueuedRequest
 
-MOST_RETRIES = 2
+MAX_RETRIES = 2
 _FINAL = "triton_final_response"
 
 
 @dataclass(slots=True)
 class Call:
-    flight: Flight
+    flight: Execution
     info: ModelInfo
     part: Part
     index: int
-    ticket: Ticket
-    turnstile: Turnstile
+    ticket: QueuedRequest
+    turnstile: ModelQueue
     _has_answered: bool = False
     _is_complete: bool = False
 
@@ -61,7 +61,7 @@ class Call:
             may_move = not (self._has_answered or self.part.sequence or fleet.retries.is_spent)
             if not (may_move and isinstance(error, Unavailable | NotFound | QueueFull)):
                 raise error
-            if len(tried) > MOST_RETRIES or not placement.has_other(tried):
+            if len(tried) > MAX_RETRIES or not placement.has_other(tried):
                 raise error
             fleet.retries.spend()
             replica.moved_off[self.info.name] += 1

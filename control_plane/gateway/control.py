@@ -7,9 +7,9 @@ import grpc
 from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
-from control_plane.gateway.callers import Headers
+from control_plane.gateway.auth import Headers
 from control_plane.gateway.errors import Invalid, Unavailable, as_request_error
-from control_plane.gateway.pipeline import Pipeline
+from control_plane.gateway.pipeline.pipeline import Pipeline
 
 # Probes carry no key.
 _OPEN = {"ServerLive", "ServerReady", "ModelReady"}

@@ -12,10 +12,10 @@ from tritonclient.grpc import service_pb2
 from control_plane.errors import brief
 from control_plane.gateway import control
 from control_plane.gateway.errors import Invalid
-from control_plane.gateway.http_exchange import Exchange, parse_json_object, to_json
+from control_plane.gateway.frontends.exchange import Exchange, parse_json_object, to_json
 from control_plane.gateway.message_json import Json, message_json
 from control_plane.gateway.tensors import parameter_values
-from control_plane.gateway.upstream import SERVICE
+from control_plane.gateway.upstreams.triton import SERVICE
 
 
 @dataclass(frozen=True)

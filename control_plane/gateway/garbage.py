@@ -9,7 +9,7 @@ _YOUNG_OBJECTS = 5000
 _NEVER = 2**30
 _CHECK_S = 2.0
 # A request takes about 30 µs to walk, so full collections get a third of a percent of the time.
-_PAUSE_S_A_REQUEST = 0.01
+_PAUSE_S_PER_REQUEST = 0.01
 
 
 async def collect_garbage(open_requests: Callable[[], int]) -> None:
@@ -19,6 +19,9 @@ async def collect_garbage(open_requests: Callable[[], int]) -> None:
     collected_at = time.monotonic()
     while True:
         await asyncio.sleep(_CHECK_S)
-        if any(gc.get_count()[1:]) and time.monotonic() - collected_at > _PAUSE_S_A_REQUEST * open_requests():
+        if (
+            any(gc.get_count()[1:])
+            and time.monotonic() - collected_at > _PAUSE_S_PER_REQUEST * open_requests()
+        ):
             gc.collect()
             collected_at = time.monotonic()

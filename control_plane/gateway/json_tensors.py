@@ -10,7 +10,7 @@ from tritonclient.utils import triton_to_np_dtype
 from control_plane.errors import brief
 from control_plane.gateway import tensors
 from control_plane.gateway.errors import Invalid
-from control_plane.gateway.http_exchange import parse_json_object, to_json
+from control_plane.gateway.frontends.exchange import parse_json_object, to_json
 from control_plane.gateway.tensors import InferRequest, InferResponse
 
 _MAX_DIMENSIONS = 32

@@ -1,13 +1,13 @@
 """What KServe's gRPC and HTTP front ends share: from a `ModelInferRequest` to its reply."""
 
 from control_plane.gateway import tensors
-from control_plane.gateway.callers import Headers, Tenant
+from control_plane.gateway.auth import Headers, Tenant
 from control_plane.gateway.errors import Invalid
-from control_plane.gateway.flight import Reply
-from control_plane.gateway.model import Model
-from control_plane.gateway.pipeline import Pipeline
+from control_plane.gateway.models.model import Model
+from control_plane.gateway.pipeline.pipeline import Pipeline
+from control_plane.gateway.requests.execution import Reply
+from control_plane.gateway.requests.request import Event, Work, kserve_builder, uses_shared_memory
 from control_plane.gateway.tensors import InferRequest, InferResponse
-from control_plane.gateway.work import Event, Work, kserve_builder, uses_shared_memory
 
 
 async def submit(

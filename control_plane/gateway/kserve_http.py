@@ -8,10 +8,10 @@ from typing import Any
 
 from control_plane.gateway import json_tensors, kserve, tensors
 from control_plane.gateway.errors import Failed, Invalid, RequestError
-from control_plane.gateway.flight import Reply
-from control_plane.gateway.http_exchange import Exchange, parse_json_object, to_json
-from control_plane.gateway.model_info import ModelInfo
+from control_plane.gateway.frontends.exchange import Exchange, parse_json_object, to_json
+from control_plane.gateway.requests.execution import Reply
 from control_plane.gateway.tensors import InferRequest, InferResponse
+from control_plane.gateway.upstreams.model_info import ModelInfo
 
 _HEADER_LENGTH = "inference-header-content-length"
 # Larger bodies are converted on another thread, so that other requests get their turns meanwhile.

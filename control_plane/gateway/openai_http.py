@@ -11,8 +11,7 @@ from typing import Any
 from control_plane.errors import brief
 from control_plane.gateway import json_tensors, openai_work, tensors
 from control_plane.gateway.errors import Invalid, NotFound, RequestError
-from control_plane.gateway.flight import Reply
-from control_plane.gateway.http_exchange import Exchange, parse_json_object, to_json
+from control_plane.gateway.frontends.exchange import Exchange, parse_json_object, to_json
 from control_plane.gateway.openai_requests import (
     BaseBody,
     Body,
@@ -22,12 +21,13 @@ from control_plane.gateway.openai_requests import (
     Generation,
     read_body,
 )
-from control_plane.gateway.work import Builder, Event
+from control_plane.gateway.requests.execution import Reply
+from control_plane.gateway.requests.request import Builder, Event
 
 Json = dict[str, Any]
 _STARTED_AT = int(time.time())
 # Writing thousands of vectors as JSON in one go would stall every stream.
-_ROWS_A_TURN = 8
+_ROWS_PER_TURN = 8
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
@@ -90,7 +90,7 @@ async def embeddings(exchange: Exchange) -> None:
             as_base64 = body.encoding_format == "base64"
             vector = base64.b64encode(row).decode() if as_base64 else json_tensors.decode_values(row, "FP32")
             data.append(to_json({"object": "embedding", "index": len(data), "embedding": vector}))
-            if len(data) % _ROWS_A_TURN == 0:
+            if len(data) % _ROWS_PER_TURN == 0:
                 await asyncio.sleep(0)
     source = reply.flight.source
     usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(source.prompt_tokens))

@@ -6,8 +6,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from control_plane.errors import brief
 from control_plane.gateway.errors import Invalid
+from control_plane.gateway.models.tokenizer import BYTES_PER_TOKEN, Message
 from control_plane.gateway.tensors import utf8
-from control_plane.gateway.tokenizing import BYTES_A_TOKEN, Message
 
 MAX_CHOICES = 128
 MAX_INPUTS = 2048
@@ -125,7 +125,7 @@ def _message(written: Any) -> Message:
 
 def _check_texts(texts: list[Any], name: str, copies: int = 1, counted: str = "in all its choices") -> None:
     """Each is a string, or a list of token ids."""
-    size = sum(len(text) if isinstance(text, str) else BYTES_A_TOKEN * len(text) for text in texts)
+    size = sum(len(text) if isinstance(text, str) else BYTES_PER_TOKEN * len(text) for text in texts)
     if size * copies > MAX_TEXT_CHARACTERS:
         raise Invalid(
             f"{name}, {counted}, is longer than the limit of {MAX_TEXT_CHARACTERS:,} characters",

@@ -4,10 +4,10 @@ import json
 import struct
 from collections.abc import Iterator, Sequence
 
-from control_plane.engine.sampling import DEFAULT_MAX_TOKENS
 from control_plane.gateway import tensors
 from control_plane.gateway.errors import Invalid, TooLong
-from control_plane.gateway.model import Model
+from control_plane.gateway.models.model import Model
+from control_plane.gateway.models.tokenizer import BYTES_PER_TOKEN, Message, Text, TextCodec, characters
 from control_plane.gateway.openai_requests import (
     Chat,
     Completion,
@@ -16,8 +16,8 @@ from control_plane.gateway.openai_requests import (
     Rerank,
     Transcription,
 )
-from control_plane.gateway.tokenizing import BYTES_A_TOKEN, Message, Text, TextCodec, characters
-from control_plane.gateway.work import Part, Work, make_part, takes_ids
+from control_plane.gateway.requests.request import Part, Work, make_part, takes_ids
+from control_plane.model_contract.sampling import DEFAULT_MAX_TOKENS
 from control_plane.triton.configs import is_vllm
 
 # When turns are dropped for an answer of no stated length, this share of the context is kept free for it.
@@ -108,7 +108,7 @@ async def transcription_work(body: Transcription, model: Model, _: Model) -> Wor
 async def _count(model: Model, texts: Sequence[Text]) -> list[int]:
     if model.codec:
         return await model.codec.count(texts)
-    return [1 + characters(text) // BYTES_A_TOKEN for text in texts]
+    return [1 + characters(text) // BYTES_PER_TOKEN for text in texts]
 
 
 async def _text_parts(model: Model, token_counts: list[int], **inputs: list[str]) -> list[Part]:

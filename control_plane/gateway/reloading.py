@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from control_plane.errors import BadInput
-from control_plane.gateway.pipeline import Pipeline
+from control_plane.gateway.pipeline.pipeline import Pipeline
 from control_plane.spec.gateway import GatewayConfig, GatewayFile
 
 _POLL_S = 0.5

@@ -5,11 +5,11 @@ import uuid
 from functools import partial
 
 from control_plane.gateway import json_tensors, openai_http, openai_work, tensors
-from control_plane.gateway.http_exchange import Exchange, to_json
+from control_plane.gateway.frontends.exchange import Exchange, to_json
 from control_plane.gateway.openai_requests import Rerank
 
 # Past this, the exponential overflows.
-_LARGEST_LOGIT = 700
+_MAX_LOGIT = 700
 
 
 async def rerank(exchange: Exchange) -> None:
@@ -25,7 +25,7 @@ async def rerank(exchange: Exchange) -> None:
     # By logit, since the relevance of good documents rounds to 1.
     ranked = sorted(range(len(body.documents)), key=lambda index: -logits[index])
     results = [
-        {"index": index, "relevance_score": 1 / (1 + math.exp(min(-logits[index], _LARGEST_LOGIT)))}
+        {"index": index, "relevance_score": 1 / (1 + math.exp(min(-logits[index], _MAX_LOGIT)))}
         | ({"document": {"text": body.documents[index]}} if body.return_documents else {})
         for index in ranked[: body.top_n or None]
     ]

@@ -4,19 +4,19 @@ import asyncio
 import logging
 
 from control_plane.errors import HeadwayError
-from control_plane.gateway.pipeline import Pipeline
-from control_plane.gateway.replica import Seed
+from control_plane.gateway.pipeline.pipeline import Pipeline
+from control_plane.gateway.upstreams.replica import ReplicaAddress
 from control_plane.triton.address import Address
 from control_plane.triton.server import TritonServer
 from control_plane.triton.supervisor import Supervisor
 
 _WATCH_S = 0.5
-_LONGEST_PAUSE_S = 30
+_MAX_PAUSE_S = 30
 _log = logging.getLogger(__name__)
 
 
-def seed_of(server: TritonServer) -> Seed:
-    return Seed(Address.parse(server.grpc_address), server.metrics_url)
+def seed_of(server: TritonServer) -> ReplicaAddress:
+    return ReplicaAddress(Address.parse(server.grpc_address), server.metrics_url)
 
 
 async def keep_alive(supervisor: Supervisor, pipeline: Pipeline) -> None:
@@ -41,4 +41,4 @@ async def _start_again(supervisor: Supervisor) -> TritonServer:
         except (HeadwayError, OSError) as error:
             _log.warning("%s; trying again in %d s", error, pause_s)
         await asyncio.sleep(pause_s)
-        pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+        pause_s = min(2 * pause_s, _MAX_PAUSE_S)

@@ -4,11 +4,11 @@ import contextlib
 import logging
 from pathlib import Path
 
-from control_plane.engine.manifest import MANIFEST_FILE, Manifest
-from control_plane.engine.settings import DecoderSettings, truncates
 from control_plane.errors import HeadwayError
-from control_plane.gateway.model_info import ModelInfo
-from control_plane.gateway.tokenizing import TextCodec
+from control_plane.gateway.models.tokenizer import TextCodec
+from control_plane.gateway.upstreams.model_info import ModelInfo
+from control_plane.model_contract.manifest import MANIFEST_FILE, Manifest
+from control_plane.model_contract.parameters import DecoderSettings, truncates
 from control_plane.spec.gateway import GatewayConfig
 from control_plane.triton.configs import parameter, parameters
 from control_plane.triton.metrics import model_metrics

@@ -6,16 +6,16 @@ from functools import partial
 
 from starlette.formparsers import MultiPartException, MultiPartParser
 
-from control_plane.engine.settings import MAX_AUDIO_BYTES
 from control_plane.errors import brief
 from control_plane.gateway import openai_http, openai_work, tensors
 from control_plane.gateway.errors import Invalid, TooLarge
-from control_plane.gateway.http_exchange import Exchange, to_json
+from control_plane.gateway.frontends.exchange import Exchange, to_json
 from control_plane.gateway.openai_requests import Transcription, read_body
+from control_plane.model_contract.parameters import MAX_AUDIO_BYTES
 
 _MAX_FIELDS = 32
 # Parsing a large upload in one go would stall every stream.
-_BYTES_A_TURN = 128 * 1024
+_BYTES_PER_TURN = 128 * 1024
 
 
 async def transcriptions(exchange: Exchange) -> None:
@@ -62,6 +62,6 @@ async def _read_form(exchange: Exchange) -> dict[str, str | bytes]:
 
 
 async def _in_turns(raw: bytes) -> AsyncGenerator[bytes]:
-    for at in range(0, len(raw), _BYTES_A_TURN):
-        yield raw[at : at + _BYTES_A_TURN]
+    for at in range(0, len(raw), _BYTES_PER_TURN):
+        yield raw[at : at + _BYTES_PER_TURN]
         await asyncio.sleep(0)

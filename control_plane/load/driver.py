@@ -40,7 +40,7 @@ class Run:
 class Server:
     address: str  # of gRPC, or the URL of an OpenAI-compatible API
     # A run ends when requests are open, and nothing has been answered for this long.
-    patience_s: float = math.inf
+    timeout_s: float = math.inf
     # Asked while the server is silent, so that a crash need not be waited out.
     is_alive: Callable[[], bool] = lambda: True
     # How long open requests may go on when a run ends early, before they are cancelled.
@@ -204,7 +204,7 @@ class _Sender:
             if not (oldest := next(iter(self.open.values()), None)):
                 continue
             silent_s = time.perf_counter() - max(self._answered_at, oldest.scheduled_at, oldest.last_at)
-            if silent_s > self._server.patience_s or (silent_s > _WATCH_S and not self._server.is_alive()):
+            if silent_s > self._server.timeout_s or (silent_s > _WATCH_S and not self._server.is_alive()):
                 return
 
 

@@ -17,7 +17,7 @@ from control_plane.load.texts import Beginning, TextMaker
 # Past this, a run's requests repeat.
 MAX_DISTINCT_BYTES = 256_000_000
 _QUERY_TOKENS = 8
-_SAMPLES_A_SECOND = 16_000
+_SAMPLES_PER_SECOND = 16_000
 _WHISPER_OUTPUT_TOKENS = 440
 
 
@@ -148,12 +148,12 @@ class SpeechMaker(RequestMaker):
     limits = LengthLimits(_WHISPER_OUTPUT_TOKENS, generates=True, sizes=(1,))
 
     def __init__(self, model: str, clip_s: float) -> None:
-        self._model, self._samples = model, max(1, round(clip_s * _SAMPLES_A_SECOND))
+        self._model, self._samples = model, max(1, round(clip_s * _SAMPLES_PER_SECOND))
 
     def message(self, size: int, output_tokens: int, random: np.random.Generator) -> Message:
         file = io.BytesIO()
         with wave.open(file, "wb") as clip:
-            clip.setparams((1, 2, _SAMPLES_A_SECOND, self._samples, "NONE", ""))
+            clip.setparams((1, 2, _SAMPLES_PER_SECOND, self._samples, "NONE", ""))
             clip.writeframes(random.integers(-3000, 3000, self._samples, np.int16).tobytes())
         options = service_pb2.ModelInferRequest()
         options.parameters["max_tokens"].int64_param = output_tokens

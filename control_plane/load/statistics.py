@@ -20,7 +20,7 @@ _DRIVER_BUSY_SHARE = 0.9
 _DRIVER_LATE_SHARE = 0.1
 # On cores shared with the server, sends are always a little late.
 _DRIVER_LATE_FLOOR_S = 0.005
-_FEWEST_IN_A_THIRD = 10
+_MIN_IN_A_THIRD = 10
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,8 @@ class Timings:
     def meets(self, mix: Mix) -> bool:
         return all(own.passes(each.targets) for each, own in self.by_class(mix))
 
-    def worst_strain(self, mix: Mix) -> float:
-        return max(own.strain_at_share(each.targets) for each, own in self.by_class(mix))
+    def worst_slo_ratio(self, mix: Mix) -> float:
+        return max(own.slo_ratio_at_share(each.targets) for each, own in self.by_class(mix))
 
     def percentiles_ms(self, *, streaming: bool) -> dict[str, float]:
         """Of the requests that finished."""
@@ -70,29 +70,29 @@ class Timings:
     def by_target(self, name: str) -> NDArray[np.float64]:
         return self.tpot_s if name == "tpot" else self.first_output_s
 
-    def strain(self, targets: Targets) -> NDArray[np.float64]:
+    def slo_ratio(self, targets: Targets) -> NDArray[np.float64]:
         """Each request's worst time as a share of its target: above 1 is a miss."""
         worst = np.where(np.isfinite(self.first_output_s), 0.0, np.inf)
         for name, limit_s in targets.limits_s.items():
             worst = np.maximum(worst, self.by_target(name) / limit_s)
         return worst
 
-    def strain_at_share(self, targets: Targets) -> float:
-        """The strain that the SLA's share of requests stays within."""
-        return quantile(self.strain(targets), targets.attainment or 0.5)
+    def slo_ratio_at_share(self, targets: Targets) -> float:
+        """The slo_ratio that the SLA's share of requests stays within."""
+        return quantile(self.slo_ratio(targets), targets.attainment or 0.5)
 
     def whole_s(self, output_tokens: NDArray[np.int64]) -> NDArray[np.float64]:
         gaps = output_tokens - 1
         return np.asarray(self.first_output_s + np.where(gaps > 0, self.tpot_s, 0) * gaps)
 
     def misses(self, targets: Targets) -> int:
-        return int((self.strain(targets) > 1).sum())
+        return int((self.slo_ratio(targets) > 1).sum())
 
     def backlog_grows(self, targets: Targets, deviations: float = 0.0) -> bool:
         """Beyond so many standard deviations of what the chance of the arrivals alone piles up."""
         third = len(self.at_s) // 3
         # Among a few requests, their lengths say more of their waits than any backlog does.
-        if third < _FEWEST_IN_A_THIRD:
+        if third < _MIN_IN_A_THIRD:
             return False
         early_s, late_s = (
             quantile(self.first_output_s[:third], 0.5),

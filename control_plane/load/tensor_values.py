@@ -14,7 +14,7 @@ from control_plane.load.makers import packed_string
 from control_plane.load.texts import TextMaker
 
 # Small enough to index most tables, and to fit every integer type.
-_LARGEST_INTEGER = 100
+_MAX_INTEGER = 100
 _WORDS_IN_A_STRING = 8
 _TEXTS = TextMaker(None)
 
@@ -42,7 +42,7 @@ def generated(
     elif fill is Fill.BITS or datatype == "BOOL":
         numbers = random.integers(2, size=count)
     elif "INT" in datatype:
-        numbers = random.integers(1, _LARGEST_INTEGER, count)
+        numbers = random.integers(1, _MAX_INTEGER, count)
     else:
         numbers = random.random(count, np.float32)
     return given(numbers.tolist(), datatype) if datatype == "BYTES" else _packed(numbers, datatype)

@@ -10,8 +10,8 @@ from control_plane.errors import HeadwayError
 from control_plane.load.prefixes import Prefix
 
 NO_TOKENIZER = "its tokenizer is not at hand, so texts have about the workload's lengths"
-_MOST_TOKENS_TRIED = 20_000
-_FEWEST_WORDS = 2
+_MAX_TOKENS_TRIED = 20_000
+_MIN_WORDS = 2
 # Each is one token in most vocabularies.
 _COMMON_WORDS = (
     "time year people way day man thing woman life child world school state family student group country "
@@ -39,16 +39,16 @@ class TextMaker:
 
     def _read_words(self, tokenizer_file: Path) -> None:
         tokenizer = Tokenizer.from_file(str(tokenizer_file))
-        tokens = range(min(tokenizer.get_vocab_size(), _MOST_TOKENS_TRIED))
+        tokens = range(min(tokenizer.get_vocab_size(), _MAX_TOKENS_TRIED))
         spellings = {text.strip() for text in tokenizer.decode_batch([[token] for token in tokens])}
         words = sorted(word for word in spellings if word.isascii() and word.isalpha())
         twice = tokenizer.encode_batch([f"{word} {word}" for word in words], add_special_tokens=False)
         # Words that are one token both at the start of a text and after a space.
         self._pieces = [word for word, encoded in zip(words, twice, strict=True) if len(encoded) == 2]
-        if len(self._pieces) < _FEWEST_WORDS:
+        if len(self._pieces) < _MIN_WORDS:
             # A tokenizer of bytes or characters has no words.
             self._pieces, self._separator = [word for word in words if len(word) == 1], ""
-        if len(self._pieces) < _FEWEST_WORDS:
+        if len(self._pieces) < _MIN_WORDS:
             raise HeadwayError(f"cannot make test texts: {tokenizer_file} has no words or letters")
         self._special_tokens = len(tokenizer.encode(""))
 

@@ -12,8 +12,8 @@ from pydantic import Field
 
 from control_plane.errors import BadInput, HeadwayError, Overloaded
 from control_plane.gateway.errors import Invalid, RequestError, Shed
-from control_plane.gateway.http_exchange import Exchange, parse_json_object, to_json
-from control_plane.gateway.http_front import Table
+from control_plane.gateway.frontends.exchange import Exchange, parse_json_object, to_json
+from control_plane.gateway.frontends.http import Table
 from control_plane.machine import usable_cores
 from control_plane.operations.designer import BUNDLED
 from control_plane.operations.operations import Operations
@@ -36,7 +36,7 @@ _HEADERS = {
     "x-content-type-options": "nosniff",
     "cache-control": "no-store",
 }
-_MOST_CHANGES, _MOST_DESIGN_BYTES = 50, 10_000
+_MAX_CHANGES, _MAX_DESIGN_BYTES = 50, 10_000
 
 
 class _DesignRequest(Settings):
@@ -78,10 +78,10 @@ class Dashboard:
         price = operations.pipeline.config.file.price_per_hour
         catalog = operations.pipeline.catalog
         designs = {name: catalog.models[name].info.decoupled for name in operations.designer.profiled()}
-        figures = await status_of(operations, _MOST_CHANGES) | {
+        figures = await status_of(operations, _MAX_CHANGES) | {
             "schema": 1,
             "samples": [each for each in operations.pulse.samples if each["at"] > since],
-            "price_per_hour": cost.ASSUMED_DOLLARS_A_CORE_HOUR * usable_cores() if price is None else price,
+            "price_per_hour": cost.ASSUMED_DOLLARS_PER_CORE_HOUR * usable_cores() if price is None else price,
             "price_is_assumed": price is None,
             "designs": [
                 {"model": m, "streams": streams} for m, streams in (designs | {BUNDLED: True}).items()
@@ -91,8 +91,8 @@ class Dashboard:
 
     async def _design(self, exchange: Exchange) -> None:
         _require_admin(exchange)
-        if len(body := await exchange.body()) > _MOST_DESIGN_BYTES:
-            raise Invalid(f"a design request may have {_MOST_DESIGN_BYTES:,} bytes")
+        if len(body := await exchange.body()) > _MAX_DESIGN_BYTES:
+            raise Invalid(f"a design request may have {_MAX_DESIGN_BYTES:,} bytes")
         asked = _DesignRequest.from_mapping(parse_json_object(body), "the request")
         pricing = Pricing(asked.price_per_hour, asked.daily_requests, asked.peak_factor)
         agreements = Agreements.weighted([(Sla.from_mapping({"name": "designed", **asked.sla}, "sla"), None)])

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from control_plane.errors import HeadwayError, Overloaded
-from control_plane.gateway.catalog import describe
-from control_plane.gateway.pipeline import Pipeline
+from control_plane.gateway.models.catalog import describe
+from control_plane.gateway.pipeline.pipeline import Pipeline
 from control_plane.machine import die_with_parent
 from control_plane.spec.mix import Agreements
 from control_plane.spec.workload import Workload
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from control_plane.tuning.commands.design import Design
 
 BUNDLED = "a100-7b"
-MOST_WAITING = 4
+MAX_WAITING = 4
 
 
 class Designer:
@@ -61,8 +61,8 @@ class Designer:
         return self._results / model / PROFILE_PATH
 
     async def _ask(self, *question: Any) -> "Design":
-        if self._waiting >= MOST_WAITING:
-            raise Overloaded(f"{MOST_WAITING} simulations are waiting: try again in a moment")
+        if self._waiting >= MAX_WAITING:
+            raise Overloaded(f"{MAX_WAITING} simulations are waiting: try again in a moment")
         self._pool = self._pool or ProcessPoolExecutor(
             1, multiprocessing.get_context("spawn"), _become_a_worker
         )

@@ -7,14 +7,14 @@ from collections import Counter, defaultdict, deque
 
 import grpc
 
-from control_plane.engine.adjustment import LEASE_S, Adjustment
 from control_plane.gateway import tensors
 from control_plane.gateway.errors import RequestError
-from control_plane.gateway.metrics import page_of
-from control_plane.gateway.model import Model
-from control_plane.gateway.pipeline import Pipeline
-from control_plane.gateway.replica import Replica
-from control_plane.scheduling.feedback import EngineReading
+from control_plane.gateway.models.model import Model
+from control_plane.gateway.pipeline.pipeline import Pipeline
+from control_plane.gateway.telemetry.metrics import page_of
+from control_plane.gateway.upstreams.replica import Replica
+from control_plane.model_contract.adjustment import LEASE_S, Adjustment
+from control_plane.scheduling.control.feedback import EngineReading
 from control_plane.triton.metrics import samples
 
 _PREFIX = "headway_llm_"

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from control_plane.errors import BadInput
-from control_plane.gateway.pipeline import Pipeline
+from control_plane.gateway.pipeline.pipeline import Pipeline
 from control_plane.operations.designer import Designer
 from control_plane.operations.engines import Engines
 from control_plane.operations.pulse import Pulse
@@ -50,9 +50,9 @@ class Operations:
         series = pipeline.metrics.series
         self.history.on_entry = lambda entry: series("changes", entry.model, entry.kind, entry.outcome).inc()
 
-    def chores(self) -> list[Coroutine[Any, Any, None]]:
-        chores = self.pulse.keep_beating, self._engines.keep_told, self.steering.keep_replanning
-        return [_persistently(each) for each in (*chores, self.rollouts.keep_in_force)]
+    def background_tasks(self) -> list[Coroutine[Any, Any, None]]:
+        background_tasks = self.pulse.keep_beating, self._engines.keep_told, self.steering.keep_replanning
+        return [_persistently(each) for each in (*background_tasks, self.rollouts.keep_in_force)]
 
     async def drain(self) -> None:
         self.designer.close()

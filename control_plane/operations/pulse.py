@@ -6,20 +6,20 @@ import time
 from collections import Counter, deque
 from typing import Any
 
-from control_plane.gateway.model import Model
-from control_plane.gateway.pipeline import Pipeline
+from control_plane.gateway.models.model import Model
+from control_plane.gateway.pipeline.pipeline import Pipeline
 from control_plane.operations.engines import Engines
 from control_plane.operations.steering import Steering
-from control_plane.scheduling.demand import Tuned, replicas_for
-from control_plane.scheduling.observations import Served, mean, percentile
-from control_plane.scheduling.tickets import OUTPUT_TOKEN_WORK
+from control_plane.scheduling.admission.request import OUTPUT_TOKEN_WORK
+from control_plane.scheduling.control.demand import Tuned, replicas_for
+from control_plane.scheduling.control.observations import Served, mean, percentile
 from control_plane.triton.provenance import tuned_goodput_rps, tuned_lengths
 
 EVERY_S = 2.0
 WINDOW_S = 30.0
 SAMPLES_KEPT = 300
 # Looking at more would hold requests up. Above about 70 a second, the window is shorter instead.
-_MOST_LOOKED_AT = 2000
+_MAX_LOOKED_AT = 2000
 Json = dict[str, Any]
 
 
@@ -52,9 +52,9 @@ class Pulse:
 
     def _sample(self, model: Model, now: float, batches: Counter[tuple[str, str, int]]) -> Json:
         info, name = model.info, model.info.name
-        recent = self._pipeline.observer.ended_since(name, now - WINDOW_S, _MOST_LOOKED_AT)
+        recent = self._pipeline.observer.ended_since(name, now - WINDOW_S, _MAX_LOOKED_AT)
         since = (
-            recent[-1].ended_at if len(recent) == _MOST_LOOKED_AT else max(now - WINDOW_S, self._started_at)
+            recent[-1].ended_at if len(recent) == _MAX_LOOKED_AT else max(now - WINDOW_S, self._started_at)
         )
         window_s, goodput_rps = max(now - since, 1e-3), tuned_goodput_rps(info.config)
         tuned = Tuned(goodput_rps, tuned_lengths(info.config)) if goodput_rps else None

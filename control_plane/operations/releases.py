@@ -4,12 +4,12 @@ import secrets
 
 import grpc
 
-from control_plane.engine.settings import DecoderSettings
 from control_plane.errors import BadInput, HeadwayError
-from control_plane.gateway.catalog import describe
 from control_plane.gateway.errors import RequestError
-from control_plane.gateway.model_info import ModelInfo
-from control_plane.gateway.replica import Replica
+from control_plane.gateway.models.catalog import describe
+from control_plane.gateway.upstreams.model_info import ModelInfo
+from control_plane.gateway.upstreams.replica import Replica
+from control_plane.model_contract.parameters import DecoderSettings
 from control_plane.triton.configs import (
     Engine,
     ModelConfig,

@@ -11,8 +11,8 @@ import grpc
 
 from control_plane.errors import HeadwayError
 from control_plane.gateway.errors import RequestError
-from control_plane.gateway.pipeline import Pipeline
-from control_plane.gateway.replica import Replica
+from control_plane.gateway.pipeline.pipeline import Pipeline
+from control_plane.gateway.upstreams.replica import Replica
 from control_plane.operations import releases
 from control_plane.operations.room import NoRoom, require_room
 from control_plane.operations.settling import Settling

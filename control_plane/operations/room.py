@@ -4,12 +4,12 @@ import asyncio
 import ipaddress
 from pathlib import Path
 
-from control_plane.engine.manifest import MANIFEST_FILE, Manifest
-from control_plane.engine.settings import MEMORY_HEADROOM, DecoderSettings
 from control_plane.errors import HeadwayError
-from control_plane.gateway.metrics import page_of
-from control_plane.gateway.replica import Replica
+from control_plane.gateway.telemetry.metrics import page_of
+from control_plane.gateway.upstreams.replica import Replica
 from control_plane.machine import available_memory_bytes
+from control_plane.model_contract.manifest import MANIFEST_FILE, Manifest
+from control_plane.model_contract.parameters import MEMORY_HEADROOM, DecoderSettings
 from control_plane.triton.configs import Engine, ModelConfig, engine_of, instance_count, is_vllm, parameters
 from control_plane.triton.metrics import free_memory_bytes
 

@@ -5,8 +5,8 @@ import contextlib
 import grpc
 
 from control_plane.gateway.errors import RequestError
-from control_plane.gateway.fleet import Fleet
-from control_plane.gateway.replica import Replica
+from control_plane.gateway.upstreams.fleet import Fleet
+from control_plane.gateway.upstreams.replica import Replica
 from control_plane.operations.releases import is_loaded
 from control_plane.triton.history import Release
 

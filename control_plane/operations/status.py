@@ -5,8 +5,8 @@ from dataclasses import asdict
 from typing import Any
 
 from control_plane.gateway import control
-from control_plane.gateway.model import Model
-from control_plane.gateway.replica import Replica
+from control_plane.gateway.models.model import Model
+from control_plane.gateway.upstreams.replica import Replica
 from control_plane.operations.operations import Operations
 from control_plane.spec.gateway import GatewayFile
 from control_plane.spec.sla import Sla

@@ -6,18 +6,18 @@ from dataclasses import dataclass
 
 import grpc
 
-from control_plane.engine.settings import DecoderSettings
 from control_plane.errors import HeadwayError
 from control_plane.gateway.errors import RequestError
-from control_plane.gateway.model import Model
-from control_plane.gateway.pipeline import Pipeline
+from control_plane.gateway.models.model import Model
+from control_plane.gateway.pipeline.pipeline import Pipeline
+from control_plane.model_contract.parameters import DecoderSettings
 from control_plane.operations.designer import Designer
 from control_plane.operations.engines import Engines
 from control_plane.operations.releases import new_release
 from control_plane.operations.rollouts import Rollouts
-from control_plane.scheduling.drift import Drift
-from control_plane.scheduling.feedback import WINDOW_S, Feedback, Setting
-from control_plane.scheduling.observations import Served, percentile
+from control_plane.scheduling.control.drift import Drift
+from control_plane.scheduling.control.feedback import WINDOW_S, Feedback, Setting
+from control_plane.scheduling.control.observations import Served, percentile
 from control_plane.spec.mix import MAX_CLASSES, Agreements
 from control_plane.spec.workload import Lengths, Workload
 from control_plane.triton.configs import parameters, parse_config
@@ -25,8 +25,8 @@ from control_plane.triton.history import Entry
 from control_plane.triton.provenance import tuned_lengths
 
 # A new plan must be predicted to carry this much more.
-LEAST_GAIN = 1.1
-_DRIFT_WINDOW_S, _MOST_LOOKED_AT, _THOROUGHNESS = 60.0, 2000, 7
+MIN_GAIN = 1.1
+_DRIFT_WINDOW_S, _MAX_LOOKED_AT, _THOROUGHNESS = 60.0, 2000, 7
 
 
 @dataclass
@@ -66,7 +66,7 @@ class Steering:
                 loop = self._loops[name] = _Loop(
                     model, Feedback(configured, now) if configured else None, drift
                 )
-            recent = self._pipeline.observer.ended_since(name, now - _DRIFT_WINDOW_S, _MOST_LOOKED_AT)
+            recent = self._pipeline.observer.ended_since(name, now - _DRIFT_WINDOW_S, _MAX_LOOKED_AT)
             if loop.feedback:
                 self._adjust(model, loop.feedback, now, [e for e in recent if e.ended_at > now - WINDOW_S])
             if how := loop.drift.observe(now, recent, self._pipeline.config.file.feedback.replan_after):
@@ -119,7 +119,7 @@ class Steering:
         predicted = (
             f"predicted {design.goodput_rps:.3g} requests/s, against {design.present_rps:.3g} as it is"
         )
-        if not design.goodput_rps or design.goodput_rps < LEAST_GAIN * design.present_rps:
+        if not design.goodput_rps or design.goodput_rps < MIN_GAIN * design.present_rps:
             self._history.record(
                 Entry(name, "replan", "unchanged", "the config stays", f"{how}; {predicted}")
             )

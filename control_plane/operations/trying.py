@@ -5,13 +5,13 @@ import time
 from collections.abc import Callable
 
 from control_plane.errors import HeadwayError
-from control_plane.gateway.pipeline import Pipeline
-from control_plane.gateway.replica import Replica
-from control_plane.scheduling.probation import Tally, has_failed
+from control_plane.gateway.pipeline.pipeline import Pipeline
+from control_plane.gateway.upstreams.replica import Replica
+from control_plane.scheduling.control.probation import Tally, has_failed
 
 _BEFORE_S, _LOOK_S = 60.0, 0.5
 # A model's first runs are slow, and a backlog may be left from the load.
-_WARM_UP_SHARE, _MOST_WARM_UP_S = 0.1, 2.0
+_WARM_UP_SHARE, _MAX_WARM_UP_S = 0.1, 2.0
 
 
 class CalledOff(HeadwayError):
@@ -28,7 +28,7 @@ async def try_out(
 ) -> tuple[bool, str]:
     """Whether attainment held, and that in words. `began_at` is from before the load."""
     observer, loaded_at, joins = pipeline.observer, time.monotonic(), replica.joins
-    since = loaded_at + min(_WARM_UP_SHARE * seconds, _MOST_WARM_UP_S)
+    since = loaded_at + min(_WARM_UP_SHARE * seconds, _MAX_WARM_UP_S)
     before = Tally.of(
         [each for each in observer.ended_since(model, began_at - _BEFORE_S) if each.ended_at < began_at]
     )

@@ -6,11 +6,11 @@ from typing import Literal
 
 from control_plane.spec.prices import Pricing, TokenPrices
 
-DAYS_A_MONTH = 30
-ASSUMED_DOLLARS_A_CORE_HOUR = 0.05
-ASSUMED_DOLLARS_AN_HOUR = 1.0
+DAYS_PER_MONTH = 30
+ASSUMED_DOLLARS_PER_CORE_HOUR = 0.05
+ASSUMED_DOLLARS_PER_HOUR = 1.0
 ASSUMED_DAILY_REQUESTS = 1_000_000
-_SECONDS_A_DAY = 86_400
+_SECONDS_PER_DAY = 86_400
 _MILLION = 1e6
 
 
@@ -84,18 +84,18 @@ class Estimate:
 
 
 def estimate_cost(basis: Basis, pricing: Pricing) -> Estimate:
-    assumed_price = ASSUMED_DOLLARS_A_CORE_HOUR * basis.cores if basis.cores else ASSUMED_DOLLARS_AN_HOUR
+    assumed_price = ASSUMED_DOLLARS_PER_CORE_HOUR * basis.cores if basis.cores else ASSUMED_DOLLARS_PER_HOUR
     price = _term(pricing.price_per_hour, None, round(assumed_price, 6))
-    traced_volume = basis.trace_rate_rps and basis.trace_rate_rps * _SECONDS_A_DAY
+    traced_volume = basis.trace_rate_rps and basis.trace_rate_rps * _SECONDS_PER_DAY
     volume = _term(pricing.daily_requests, traced_volume, ASSUMED_DAILY_REQUESTS)
     peak = _term(pricing.peak_factor, basis.trace_peak_factor, 1)
-    mean_rps = volume.value / _SECONDS_A_DAY
+    mean_rps = volume.value / _SECONDS_PER_DAY
     peak_rps = mean_rps * peak.value
 
     def bill(dollars_a_day: float, daily_requests: float) -> Bill:
         per_million = dollars_a_day / daily_requests * _MILLION
         return Bill(
-            dollars_a_day * DAYS_A_MONTH, per_million, per_million / basis.tokens if basis.tokens else None
+            dollars_a_day * DAYS_PER_MONTH, per_million, per_million / basis.tokens if basis.tokens else None
         )
 
     def fleet(goodput_rps: float, *, simulated: bool) -> Fleet:
@@ -107,7 +107,7 @@ def estimate_cost(basis: Basis, pricing: Pricing) -> Estimate:
             replicas,
             utilization=mean_rps / (replicas * goodput_rps),
             bill=bill(replicas * price.value * 24, volume.value),
-            at_full_load=bill(price.value * 24, goodput_rps * _SECONDS_A_DAY),
+            at_full_load=bill(price.value * 24, goodput_rps * _SECONDS_PER_DAY),
         )
 
     def hosted(name: str, prices: TokenPrices) -> HostedApi:

@@ -6,7 +6,7 @@ from rich.console import Group
 from rich.text import Text
 
 from control_plane.report.blocks import Row, Section, Table
-from control_plane.report.cost import ASSUMED_DOLLARS_A_CORE_HOUR, DAYS_A_MONTH, Estimate, Fleet, Term
+from control_plane.report.cost import ASSUMED_DOLLARS_PER_CORE_HOUR, DAYS_PER_MONTH, Estimate, Fleet, Term
 from control_plane.report.formats import CANNOT_MEET, MISSING, amount, counted, dollars, printable, rate
 
 
@@ -43,11 +43,11 @@ def cost_section(cost: Estimate) -> Section:
         )
     notes = [
         f"Replicas are the peak of {rate(cost.peak_rps)} over one replica's goodput, rounded up, and run all "
-        f"month ({DAYS_A_MONTH} days). At full load is the cost if a replica were never idle."
+        f"month ({DAYS_PER_MONTH} days). At full load is the cost if a replica were never idle."
     ]
     if basis.cores and cost.price_per_hour.source == "assumed":
         notes.append(
-            f"The assumed price is {dollars(ASSUMED_DOLLARS_A_CORE_HOUR)} a core-hour, "
+            f"The assumed price is {dollars(ASSUMED_DOLLARS_PER_CORE_HOUR)} a core-hour, "
             f"for {counted(basis.cores, 'core')}."
         )
     if not basis.tokens:

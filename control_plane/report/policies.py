@@ -8,7 +8,7 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from control_plane.scheduling.policies import POLICIES
+from control_plane.scheduling.steps.policies import POLICIES
 from control_plane.tuning.commands.compare_policies import PolicyComparison, PolicyResult
 from control_plane.tuning.storage.profiles import NamedProfile
 

@@ -29,7 +29,7 @@ from control_plane.tuning.result import Described, Setup, SimulatedPoint, Trial
 RATE_AXIS = "requests/s"
 _TARGET_NAMES = {"ttft": "Time to first token", "tpot": "Time per output token", "latency": "Latency"}
 # Past saturation a latency has no bound, and would flatten the part of the chart that matters.
-_MOST_OVER_LIMIT = 20
+_MAX_OVER_LIMIT = 20
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def latency_charts(
             panel = Panel(f"{target}_p{percentile}", class_name)
             limit_ms = limits_s[target] * 1e3 if target in limits_s else None
             measured_ms = [ms for trial in live if known(ms := panel.ms(trial))]
-            most_ms = max([_MOST_OVER_LIMIT * limit_ms, *measured_ms]) if limit_ms else float("inf")
+            most_ms = max([_MAX_OVER_LIMIT * limit_ms, *measured_ms]) if limit_ms else float("inf")
             title = f"{_TARGET_NAMES[target]}, p{percentile}"
             drawn += charts.scatter(
                 f"{class_name}: {title}" if class_name else title,

@@ -12,7 +12,7 @@ from control_plane.errors import BadInput
 # The generated class carries no type information.
 ModelConfig = Any
 CONFIG_FILE = "config.pbtxt"
-MOST_CONFIG_BYTES = 1_000_000
+MAX_CONFIG_BYTES = 1_000_000
 
 
 class Engine(enum.Enum):

@@ -19,7 +19,7 @@ from control_plane.triton.repository import Repository
 
 FORMAT = 1
 FILE = "history.json"
-MOST_ENTRIES, MOST_RELEASES = 1000, 20
+MAX_ENTRIES, MAX_RELEASES = 1000, 20
 Kind = Literal["apply", "rollback", "restore", "feedback", "replan"]
 _log = logging.getLogger(__name__)
 
@@ -90,7 +90,7 @@ class History:
 
     def set_releases(self, model: str, releases: list[Release], on_disk: str) -> None:
         """Raises if it cannot be saved, since a restart would then undo it."""
-        self._document.releases[model] = releases[-MOST_RELEASES:]
+        self._document.releases[model] = releases[-MAX_RELEASES:]
         self._document.on_disk[model] = on_disk
         if releases:
             self._spread(releases[-1])
@@ -98,7 +98,7 @@ class History:
         self._save()
 
     def record(self, entry: Entry) -> Entry:
-        self._document.entries = [*self.entries, entry][-MOST_ENTRIES:]
+        self._document.entries = [*self.entries, entry][-MAX_ENTRIES:]
         _log.info("%s: %s: %s (%s)", entry.model, entry.summary, entry.outcome, entry.reason)
         self.on_entry(entry)
         self._save_if_possible()
@@ -126,7 +126,7 @@ class History:
         """Takes in another gateway's, whose revision is higher."""
         other = _ADAPTER.validate_json(dumped)
         entries = {entry.identity: entry for entry in (*self.entries, *other.entries)}
-        other.entries = sorted(entries.values(), key=lambda entry: entry.at)[-MOST_ENTRIES:]
+        other.entries = sorted(entries.values(), key=lambda entry: entry.at)[-MAX_ENTRIES:]
         other.recommended, self._document = self.recommended, other
         self._save_if_possible()
 

@@ -6,10 +6,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Self
 
-from control_plane.engine.manifest import PLAN_FILE, Manifest
 from control_plane.errors import HeadwayError
 from control_plane.files import write_atomically
 from control_plane.gpus import gpus
+from control_plane.model_contract.manifest import PLAN_FILE, Manifest
 
 FORMAT = 1
 RECORD_FILE = "plan.json"

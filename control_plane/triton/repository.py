@@ -6,9 +6,9 @@ import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from control_plane.engine.manifest import LABELS_FILE, MANIFEST_FILE, ONNX_FILE, ImageShape, Manifest
 from control_plane.errors import BadInput, brief, suggest
 from control_plane.files import write_atomically
+from control_plane.model_contract.manifest import LABELS_FILE, MANIFEST_FILE, ONNX_FILE, ImageShape, Manifest
 from control_plane.triton.callees import (
     CALLEES_PARAMETER,
     BlsCalls,

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from control_plane.engine.manifest import Manifest
 from control_plane.errors import BadInput
+from control_plane.model_contract.manifest import Manifest
 from control_plane.report.documents import sweep_csv
 from control_plane.report.stored import read_results
 from control_plane.spec.gateway import load_gateway

@@ -8,7 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from control_plane.api.schema import SERVICE
-from control_plane.gateway.http_front import http_app
+from control_plane.gateway.frontends.http import http_app
 from control_plane.operations.dashboard import Dashboard
 from control_plane.report.documents import sweep_document, tune_document, verify_document
 from control_plane.spec.prices import Pricing

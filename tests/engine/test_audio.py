@@ -3,8 +3,8 @@ import pytest
 import transformers
 
 from control_plane.engine.audio import cut_at_pauses, decode_audio, log_mel
-from control_plane.engine.settings import MAX_AUDIO_BYTES
 from control_plane.errors import BadInput
+from control_plane.model_contract.parameters import MAX_AUDIO_BYTES
 from tests.support.audio import audio_file, noise, tone
 
 WINDOW = 30 * 16_000

@@ -10,14 +10,14 @@ import pytest
 from control_plane.engine import decoder as decoder_module
 from control_plane.engine.decoder import Decoder
 from control_plane.engine.kv_pool import KvPool
-from control_plane.engine.manifest import DecoderShape
-from control_plane.engine.origin import Origin
-from control_plane.engine.sampling import Sampling
 from control_plane.errors import BadInput, Overloaded
-from control_plane.scheduling.policies import POLICIES
-from control_plane.scheduling.steps import Urgency
+from control_plane.model_contract.hints import SchedulingHints
+from control_plane.model_contract.manifest import DecoderShape
+from control_plane.model_contract.sampling import Sampling
+from control_plane.scheduling.steps.policies import POLICIES
+from control_plane.scheduling.steps.step import Urgency
 
-KV_BYTES_A_TOKEN = 2 * 2 * 2 * 16 * 4
+KV_BYTES_PER_TOKEN = 2 * 2 * 2 * 16 * 4
 
 
 class Recorder:
@@ -53,7 +53,7 @@ def submit(decoder, prompt, count, priority=1, tenant="", target_s=math.inf):
     decoder.submit(
         prompt,
         Sampling(count, temperature=0, ignore_eos=True),
-        Origin(Urgency(priority, target_s, target_s), tenant),
+        SchedulingHints(Urgency(priority, target_s, target_s), tenant),
         recorder,
     )
     return recorder
@@ -76,7 +76,7 @@ def test_a_cancelled_request_gives_up_its_slot_in_the_next_step(open_decoder, re
 
 
 def test_requests_wait_for_a_small_cache_and_none_fails(open_decoder, reference):
-    decoder = open_decoder(kv_cache_size=f"{50 * KV_BYTES_A_TOKEN}B")
+    decoder = open_decoder(kv_cache_size=f"{50 * KV_BYTES_PER_TOKEN}B")
     prompts = [list(range(start, start + 12)) for start in range(10, 20)]
     recorders = [submit(decoder, prompt, 8) for prompt in prompts]
     most_running = 0
@@ -101,7 +101,7 @@ def test_a_request_may_fill_the_whole_context(open_decoder, reference):
 def test_the_cache_leaves_a_fifth_of_the_available_memory(open_decoder, monkeypatch, size):
     monkeypatch.setattr(decoder_module, "available_memory_bytes", lambda: 10_000_000)
     kv_tokens = open_decoder(kv_cache_size=size).scheduler.limits.kv_tokens
-    assert 5_000_000 < kv_tokens * KV_BYTES_A_TOKEN <= 8_000_000
+    assert 5_000_000 < kv_tokens * KV_BYTES_PER_TOKEN <= 8_000_000
 
 
 def test_the_default_cache_is_what_the_running_cap_needs(open_decoder):

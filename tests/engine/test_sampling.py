@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from control_plane.engine.sampling import Sampler, Sampling, parse_sampling
 from control_plane.errors import BadInput
+from control_plane.model_contract.sampling import Sampler, Sampling, parse_sampling
 
 LOGITS = np.log(np.array([0.1, 0.5, 0.15, 0.25], np.float32))
 

@@ -9,13 +9,13 @@ import onnx
 import pytest
 from tokenizers import Tokenizer, processors
 
-from control_plane.engine.manifest import ONNX_FILE, PLAN_FILE
 from control_plane.engine.session import open_session
-from control_plane.engine.settings import DecoderSettings
 from control_plane.export import half
 from control_plane.export.plans import plan_shapes
-from control_plane.gateway.tokenizing import TextCodec
+from control_plane.gateway.models.tokenizer import TextCodec
 from control_plane.gpus import Gpu, gpus
+from control_plane.model_contract.manifest import ONNX_FILE, PLAN_FILE
+from control_plane.model_contract.parameters import DecoderSettings
 from control_plane.operations.room import estimated_bytes
 from control_plane.spec.workload import Workload
 from control_plane.triton import devices, plans

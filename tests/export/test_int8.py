@@ -5,12 +5,12 @@ import pytest
 import torch
 import transformers
 
-from control_plane.engine.manifest import ONNX_FILE, Manifest
 from control_plane.engine.runner import DecoderRunner, Feed
 from control_plane.engine.session import open_session
 from control_plane.errors import BadInput, HeadwayError
 from control_plane.export import int8, worker
 from control_plane.export.rotation import rotate
+from control_plane.model_contract.manifest import ONNX_FILE, Manifest
 from control_plane.triton.server import TritonServer
 from tests.support.checkpoints import reference_embeddings, save_llama
 from tests.support.clients import generate, generate_together, greedy, text_tensor

@@ -8,13 +8,13 @@ import pytest
 import transformers
 
 from control_plane.engine.audio import log_mel
-from control_plane.engine.manifest import ONNX_FILE, Manifest
 from control_plane.engine.session import open_session
 from control_plane.engine.whisper import MEL_FILTERS_FILE, STEP_FILE, Options, WhisperDecoder
 from control_plane.errors import BadInput, HeadwayError
 from control_plane.export import whisper_graphs, worker
 from control_plane.export.checkpoint import fingerprint
 from control_plane.export.image_classifier import image_size
+from control_plane.model_contract.manifest import ONNX_FILE, Manifest
 from control_plane.triton.configs import Engine
 from control_plane.triton.repository import Repository
 from tests.support.audio import noise

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from control_plane.gateway.cache import Cache, CacheKey
-from control_plane.gateway.flight import Flight
-from control_plane.gateway.work import Source
+from control_plane.gateway.requests.cache import Cache, CacheKey
+from control_plane.gateway.requests.execution import Execution
+from control_plane.gateway.requests.request import Source
 from control_plane.spec.gateway import CacheSettings
 from tests.support.clients import eventually, greedy, tensor
 
@@ -102,7 +102,7 @@ def test_entries_expire_and_the_least_recently_used_make_room():
     keys = [CacheKey("a", "m", 0, "", bytes([number])) for number in range(3)]
 
     def store(key, now):
-        cache.begin(key, flight := Flight(Source("m"), "chat", history_bytes=99))
+        cache.begin(key, flight := Execution(Source("m"), "chat", history_bytes=99))
         cache.end(key, flight, True, now)
 
     store(keys[0], 0)
@@ -115,5 +115,5 @@ def test_entries_expire_and_the_least_recently_used_make_room():
 
 def test_a_request_joins_only_one_of_its_own_class():
     cache, key = Cache(CacheSettings()), CacheKey("a", "m", 0, "", b"")
-    cache.begin(key, Flight(Source("m"), "chat", history_bytes=99))
+    cache.begin(key, Execution(Source("m"), "chat", history_bytes=99))
     assert [bool(cache.find_in_flight(key, sla)) for sla in ("chat", "analytics")] == [True, False]

@@ -1,9 +1,9 @@
 import asyncio
 
-from control_plane.gateway.catalog import Catalog
-from control_plane.gateway.fleet import Fleet
-from control_plane.gateway.replica import SHARED, Seed
-from control_plane.scheduling.tickets import Ticket
+from control_plane.gateway.models.catalog import Catalog
+from control_plane.gateway.upstreams.fleet import Fleet
+from control_plane.gateway.upstreams.replica import SHARED, ReplicaAddress
+from control_plane.scheduling.admission.request import QueuedRequest
 from control_plane.spec.gateway import load_gateway
 from control_plane.triton.address import Address
 from control_plane.triton.repository import Repository
@@ -14,7 +14,7 @@ def test_a_changed_config_drops_the_forecasts_of_an_idle_queue_only(backend):
 
     async def check():
         settings = load_gateway(None, [])
-        fleet = Fleet([Seed(Address.parse(backend.grpc_address))], settings.file)
+        fleet = Fleet([ReplicaAddress(Address.parse(backend.grpc_address))], settings.file)
         catalog = Catalog(fleet, settings, None, frozenset(["spare"]))
         await fleet.start()
 
@@ -28,7 +28,7 @@ def test_a_changed_config_drops_the_forecasts_of_an_idle_queue_only(backend):
         config.parameters["note"].string_value = "changed"
         second = await turnstile_after_loading(config)
         assert second is not first
-        second.offer(Ticket("tenant", 1, 1, 0, 1))
+        second.offer(QueuedRequest("tenant", 1, 1, 0, 1))
         config.parameters["note"].string_value = "changed again"
         assert await turnstile_after_loading(config) is second
         await fleet.close()

@@ -11,7 +11,7 @@ import pytest
 import transformers
 
 from control_plane.engine.audio import decode_audio
-from control_plane.engine.settings import MAX_AUDIO_BYTES
+from control_plane.model_contract.parameters import MAX_AUDIO_BYTES
 from tests.support.audio import audio_file, noise
 from tests.support.checkpoints import CORPUS, ReferenceWhisper, reference_scores
 from tests.support.gateway import serving

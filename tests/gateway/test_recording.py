@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 from control_plane.errors import BadInput
-from control_plane.gateway import recorder
-from control_plane.gateway.recorder import Recorder, Row
+from control_plane.gateway.telemetry import recorder
+from control_plane.gateway.telemetry.recorder import Recorder, Row
 from control_plane.spec.workload import load_workload
 from tests.support.clients import eventually
 

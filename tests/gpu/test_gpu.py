@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 import transformers
 
-from control_plane.engine.manifest import ONNX_FILE
 from control_plane.engine.runner import DecoderRunner, Feed
 from control_plane.engine.session import has_cuda, open_session
 from control_plane.gpus import affordable_gpu_bytes, gpus
+from control_plane.model_contract.manifest import ONNX_FILE
 from control_plane.triton.configs import read_config
 from control_plane.triton.plans import PlanRecord, tensorrt_version
 from control_plane.triton.repository import Repository, lay_out_bundled

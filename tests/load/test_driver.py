@@ -33,7 +33,7 @@ def test_requests_are_sent_while_none_is_answered_and_never_early(triton):
 
 def test_a_run_ends_when_the_server_falls_silent(triton):
     run = uvloop.run(
-        open_loop(Server(triton.grpc_address, patience_s=0.1), [0], [never_answered], limit_s=400)
+        open_loop(Server(triton.grpc_address, timeout_s=0.1), [0], [never_answered], limit_s=400)
     )
     assert run.went_silent and run.cut_short
 

@@ -10,9 +10,9 @@ from unittest import mock
 import psutil
 import pytest
 
-from control_plane.gateway import catalog
-from control_plane.gateway.fleet import Fleet
-from control_plane.gateway.replica import Seed
+from control_plane.gateway.models import catalog
+from control_plane.gateway.upstreams.fleet import Fleet
+from control_plane.gateway.upstreams.replica import ReplicaAddress
 from control_plane.spec.gateway import GatewayFile, load_gateway
 from control_plane.triton.activity import Activity
 from control_plane.triton.address import Address
@@ -162,7 +162,7 @@ def test_a_slow_model_is_not_left_out_for_a_replica_that_its_requests_may_not_us
 
 def test_a_model_may_be_unloaded_while_the_catalog_reads_another(pair, monkeypatch):
     async def check():
-        fleet = Fleet([Seed(Address.parse(pair[0].grpc_address))], GatewayFile())
+        fleet = Fleet([ReplicaAddress(Address.parse(pair[0].grpc_address))], GatewayFile())
         models = catalog.Catalog(fleet, load_gateway(None, []), None, frozenset({"holder", "sleeper"}))
         await fleet.start()
         monkeypatch.setattr(
@@ -185,7 +185,9 @@ def test_a_name_stands_for_whatever_it_resolves_to_and_a_failed_lookup_changes_n
         return answers
 
     async def check(ports):
-        seed = Seed(Address("triton.test", ports.grpc), f"http://triton.test:{ports.metrics}/metrics")
+        seed = ReplicaAddress(
+            Address("triton.test", ports.grpc), f"http://triton.test:{ports.metrics}/metrics"
+        )
         fleet = Fleet([seed], GatewayFile(), resolve)
 
         async def hosts_after(*found):

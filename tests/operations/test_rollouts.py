@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from control_plane.gateway.model_info import ModelInfo
+from control_plane.gateway.upstreams.model_info import ModelInfo
 from control_plane.operations.settling import Settling
 from control_plane.triton.configs import config_text, parameter, parse_config, read_config, set_parameters
 from control_plane.triton.history import History, Release

@@ -10,9 +10,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from control_plane.gateway.shared_quotas import Lease, SharedQuotas
-from control_plane.gateway.shared_store import SharedStore
-from control_plane.scheduling.quota import Exceeded
+from control_plane.gateway.redis.quotas import Lease, SharedQuotas
+from control_plane.gateway.redis.store import SharedStore
+from control_plane.scheduling.admission.quota import Exceeded
 from control_plane.triton.host import free_ports
 from tests.support.clients import eventually
 from tests.support.commands import headway

@@ -11,9 +11,9 @@ import pytest
 import yaml
 from playwright.sync_api import expect, sync_playwright
 
-from control_plane.engine.adjustment import Adjustment
 from control_plane.load.schedule import LengthLimits
-from control_plane.scheduling.steps import Request, Urgency
+from control_plane.model_contract.adjustment import Adjustment
+from control_plane.scheduling.steps.step import Request, Urgency
 from control_plane.triton.configs import parameter, parse_config, set_parameters
 from control_plane.triton.repository import PROFILE_PATH, Repository
 from control_plane.tuning.kinds.llm.performance import LlmPerformance, StepSettings

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from control_plane.scheduling.device import Device
-from control_plane.scheduling.tickets import Ticket
+from control_plane.scheduling.admission.device import Device
+from control_plane.scheduling.admission.request import QueuedRequest
 
 TICK_S, TARGET_S = 0.002, 0.2
 
@@ -23,11 +23,11 @@ def run(urgent_rps, *, shaped, seconds=30):
     for tick in range(round(seconds / TICK_S)):
         now = tick * TICK_S
         if draw.random() < urgent_rps * TICK_S:
-            send("urgent", Ticket("a", 1, 1, now, 1, first_output_target_s=TARGET_S), now, 0.05)
+            send("urgent", QueuedRequest("a", 1, 1, now, 1, first_output_target_s=TARGET_S), now, 0.05)
         while len(work["bulk"]) < 32:
-            if shaped and not device.admits("bulk", Ticket("a", 1, 3, now, 1), now):
+            if shaped and not device.admits("bulk", QueuedRequest("a", 1, 3, now, 1), now):
                 break
-            send("bulk", Ticket("a", 1, 3, now, 1), now, 0.004)
+            send("bulk", QueuedRequest("a", 1, 3, now, 1), now, 0.004)
         speed = 0.25 if all(work.values()) else 1
         for model, queue in work.items():
             if ticket := next(iter(queue), None):
@@ -55,9 +55,9 @@ def test_alone_it_has_the_whole_device_and_under_overload_it_does_not_starve():
 
 def test_an_engine_is_paced_only_while_more_urgent_work_is_about():
     device = Device()
-    device.sent("chat", Ticket("a", 1, 3, 0, 100), 0)
+    device.sent("chat", QueuedRequest("a", 1, 3, 0, 100), 0)
     assert device.pace("chat", 0) is None
-    device.sent("embed", urgent := Ticket("a", 1, 1, 0, 1, first_output_target_s=0.5), 0)
+    device.sent("embed", urgent := QueuedRequest("a", 1, 1, 0, 1, first_output_target_s=0.5), 0)
     assert device.pace("chat", 0) == (3, 0.25)
     assert device.pace("embed", 0) is None
     device.ended("embed", urgent, 0.45, succeeded=True)

@@ -5,21 +5,21 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from control_plane.scheduling.drift import Drift
-from control_plane.scheduling.feedback import BOUNDS, WINDOW_S, EngineReading, Feedback
-from control_plane.scheduling.observations import Served
-from control_plane.scheduling.policies import POLICIES
-from control_plane.scheduling.probation import Tally, has_failed
-from control_plane.scheduling.steps import Request, StepLimits, Urgency
+from control_plane.scheduling.control.drift import Drift
+from control_plane.scheduling.control.feedback import BOUNDS, WINDOW_S, EngineReading, Feedback
+from control_plane.scheduling.control.observations import Served
+from control_plane.scheduling.control.probation import Tally, has_failed
+from control_plane.scheduling.steps.policies import POLICIES
+from control_plane.scheduling.steps.step import Request, StepLimits, Urgency
 from control_plane.tuning.simulation.costs import Curve, StepCost
 from control_plane.tuning.simulation.steps import SimulatedEngine
 
 COST = StepCost(Curve((0.0, 512.0), (0.03, 0.3)), 0.001, 0.0, 0.0, [1.0])
 
 
-def served(now, first_strain, tpot_strain=0.0, queue_share=0.0, tokens=100):
-    met = max(first_strain, tpot_strain) <= 1
-    first_s = first_strain / 2
+def served(now, first_slo_ratio, tpot_slo_ratio=0.0, queue_share=0.0, tokens=100):
+    met = max(first_slo_ratio, tpot_slo_ratio) <= 1
+    first_s = first_slo_ratio / 2
     return Served(
         now - 1,
         now,
@@ -30,8 +30,8 @@ def served(now, first_strain, tpot_strain=0.0, queue_share=0.0, tokens=100):
         queue_share * first_s,
         first_s,
         0,
-        first_strain,
-        tpot_strain,
+        first_slo_ratio,
+        tpot_slo_ratio,
         tokens,
         20,
         replica="a",

@@ -10,16 +10,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from control_plane.scheduling.forecast import BatchForecast
-from control_plane.scheduling.gate import Capacity, Gate, QueueLimits
-from control_plane.scheduling.quota import Quota
-from control_plane.scheduling.tickets import Refusal, Stage, Ticket
+from control_plane.scheduling.admission.forecast import BatchForecast
+from control_plane.scheduling.admission.queue import AdmissionQueue, Capacity, QueueLimits
+from control_plane.scheduling.admission.quota import Quota
+from control_plane.scheduling.admission.request import QueuedRequest, Refusal, Stage
 
 ROOMY = QueueLimits(10**6, 10**12, shared=True)
 
 
 def ticket(tenant="a", priority=1, work=1, weight=1, at=0.0, **more):
-    return Ticket(tenant, weight, priority, at, work, **more)
+    return QueuedRequest(tenant, weight, priority, at, work, **more)
 
 
 def serve_in_turn(gate, count):
@@ -32,7 +32,7 @@ def serve_in_turn(gate, count):
 
 
 def gate_with(tickets, capacity=None, limits=ROOMY):
-    gate = Gate(capacity or Capacity(1, 1), limits)
+    gate = AdmissionQueue(capacity or Capacity(1, 1), limits)
     assert not any(gate.offer(each) for each in tickets)
     return gate
 
@@ -88,7 +88,7 @@ def test_only_a_preempting_model_is_sent_urgent_work_past_a_full_window():
 
 
 def test_a_flood_cannot_fill_the_queue_for_other_tenants_or_classes():
-    gate = Gate(Capacity(1, 1), QueueLimits(100, 1000, shared=True))
+    gate = AdmissionQueue(Capacity(1, 1), QueueLimits(100, 1000, shared=True))
     assert Counter(gate.offer(ticket("flood", 3)) for _ in range(200))[Refusal.QUEUE_FULL] > 100
     assert gate.offer(ticket("other", 3)) is None
     assert gate.offer(ticket("flood", 1, size_bytes=600)) is None
@@ -101,7 +101,7 @@ def batch_server(gate, arrivals, batch_s, rows):
     order, inside, latencies, busy = itertools.count(len(events)), [], {}, False
     while events:
         now, _, event = heapq.heappop(events)
-        if isinstance(event, Ticket):
+        if isinstance(event, QueuedRequest):
             gate.offer(event)
         else:
             busy = False
@@ -126,7 +126,9 @@ def poisson(rate, seconds, **more):
 def test_overload_is_refused_and_a_feasible_load_is_not(batch_s, rows):
     def run(load):
         arrivals = poisson(load * rows / batch_s, 20, first_output_target_s=0.5)
-        return arrivals, batch_server(Gate(Capacity(2 * rows, rows), ROOMY), arrivals, batch_s, rows)
+        return arrivals, batch_server(
+            AdmissionQueue(Capacity(2 * rows, rows), ROOMY), arrivals, batch_s, rows
+        )
 
     arrivals, latencies = run(0.8)
     assert len(latencies) >= 0.998 * len(arrivals)
@@ -137,18 +139,18 @@ def test_overload_is_refused_and_a_feasible_load_is_not(batch_s, rows):
 def test_a_burst_that_batching_can_absorb_is_not_refused_after_a_quiet_spell():
     quiet = [ticket(at=at, first_output_target_s=0.5) for at in range(20)]
     burst = [ticket(at=30, first_output_target_s=0.5) for _ in range(40)]
-    assert len(batch_server(Gate(Capacity(16, 8), ROOMY), quiet + burst, 0.05, 8)) == 60
+    assert len(batch_server(AdmissionQueue(Capacity(16, 8), ROOMY), quiet + burst, 0.05, 8)) == 60
 
 
 def test_best_effort_work_and_work_that_would_miss_anyway_are_served():
     for target_s in (math.inf, 0.5):
         arrivals = [ticket(at=at, first_output_target_s=target_s) for at in [0, *[5] * 10]]
-        assert len(batch_server(Gate(Capacity(2, 1), ROOMY), arrivals, 0.8, 1)) == 11
+        assert len(batch_server(AdmissionQueue(Capacity(2, 1), ROOMY), arrivals, 0.8, 1)) == 11
 
 
 @pytest.mark.parametrize(("alone_s", "can_keep_tpot"), [(0.02, True), (0.2, False)])
 def test_streams_are_limited_to_as_many_as_keep_their_tpot_unless_none_could(alone_s, can_keep_tpot):
-    gate = Gate(Capacity(64, 64, streams=True, preempts=True), ROOMY)
+    gate = AdmissionQueue(Capacity(64, 64, streams=True, preempts=True), ROOMY)
     arrivals = poisson(
         18, 120, work=30, output_tokens=30, streams=True, first_output_target_s=0.5, tpot_target_s=0.1
     )
@@ -175,7 +177,7 @@ def test_streams_are_limited_to_as_many_as_keep_their_tpot_unless_none_could(alo
 
 def warmed_stream_gate(slots):
     """Its streams take 2 s, and a millisecond for each prompt token."""
-    gate = Gate(Capacity(slots, slots, streams=True), ROOMY)
+    gate = AdmissionQueue(Capacity(slots, slots, streams=True), ROOMY)
     for at in range(0, 100, 5):
         gate.offer(one := ticket(work=50 + at, at=at, output_tokens=32, streams=True))
         gate.dispatch(at)
@@ -201,7 +203,7 @@ def test_generations_that_do_not_stream_are_not_taken_for_endless_prefills():
 
 
 def test_long_bulk_requests_in_flight_leave_time_for_an_urgent_one():
-    gate = Gate(Capacity(16, 1), ROOMY)
+    gate = AdmissionQueue(Capacity(16, 1), ROOMY)
     for at, work in enumerate([10, 100] * 5):
         gate.offer(one := ticket(work=work))
         gate.dispatch(at)
@@ -215,7 +217,9 @@ def test_long_bulk_requests_in_flight_leave_time_for_an_urgent_one():
 @given(seed=st.integers(0, 2**32), limit=st.integers(1, 8), streams=st.booleans(), preempts=st.booleans())
 def test_every_request_ends_exactly_once_and_nothing_leaks(seed, limit, streams, preempts):
     dice = random.Random(seed)
-    gate = Gate(Capacity(limit, limit, streams, streams and preempts), QueueLimits(12, 400, shared=True))
+    gate = AdmissionQueue(
+        Capacity(limit, limit, streams, streams and preempts), QueueLimits(12, 400, shared=True)
+    )
     quotas = {name: Quota(10**6, 10**9, max_concurrent=9) for name in "abc"}
     live, sent, endings, offered, now = [], Counter(), Counter(), [], 0.0
 
@@ -266,7 +270,7 @@ def test_every_request_ends_exactly_once_and_nothing_leaks(seed, limit, streams,
 
 def test_a_slow_first_request_is_forgotten_even_if_the_model_is_never_idle_again():
     forecast = BatchForecast(limit_rows=4, parallel_rows=1)
-    tickets = [Ticket("tenant", 1, 1, 0, 10, 0, 1, 100) for _ in range(200)]
+    tickets = [QueuedRequest("tenant", 1, 1, 0, 10, 0, 1, 100) for _ in range(200)]
     forecast.sent(tickets[0], 0)
     for number, (earlier, later) in enumerate(itertools.pairwise(tickets)):
         later.sent_at = now = 2 + 0.05 * number

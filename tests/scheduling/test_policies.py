@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from control_plane.scheduling.policies.headway import LONGEST_GAP_TPOTS
-from control_plane.scheduling.steps import Request, Urgency
+from control_plane.scheduling.steps.policies.headway import LONGEST_GAP_TPOTS
+from control_plane.scheduling.steps.step import Request, Urgency
 from tests.support.steps import URGENT, advance, met, play, scheduler_with, step_s
 
 

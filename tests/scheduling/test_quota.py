@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from control_plane.scheduling.quota import Quota
+from control_plane.scheduling.admission.quota import Quota
 
 
 def test_a_minutes_allowance_may_be_spent_at_once_and_then_refills_evenly():

@@ -3,14 +3,14 @@ import math
 from hypothesis import given
 from hypothesis import strategies as st
 
-from control_plane.scheduling.demand import Tuned, replicas_for
-from control_plane.scheduling.observations import Served
-from control_plane.scheduling.routing import ReplicaLoad, RetryBudget, choose
-from control_plane.scheduling.tickets import Ticket
+from control_plane.scheduling.admission.request import QueuedRequest
+from control_plane.scheduling.admission.routing import ReplicaLoad, RetryBudget, choose
+from control_plane.scheduling.control.demand import Tuned, replicas_for
+from control_plane.scheduling.control.observations import Served
 
 
 def chat(prompt_tokens, priority=1, **more):
-    return Ticket(
+    return QueuedRequest(
         "a",
         1,
         priority,
@@ -34,8 +34,11 @@ def loaded(*tickets, limit_rows=8, answered=False):
 
 
 def test_work_counts_and_not_requests():
-    loads = [loaded(Ticket("a", 1, 1, 0, 500)), loaded(*(Ticket("a", 1, 1, 0, 10) for _ in range(3)))]
-    assert choose(loads, Ticket("a", 1, 1, 0, 10), 0, generates=False) == 1
+    loads = [
+        loaded(QueuedRequest("a", 1, 1, 0, 500)),
+        loaded(*(QueuedRequest("a", 1, 1, 0, 10) for _ in range(3))),
+    ]
+    assert choose(loads, QueuedRequest("a", 1, 1, 0, 10), 0, generates=False) == 1
 
 
 def test_a_waiting_prompt_weighs_more_than_several_streams():

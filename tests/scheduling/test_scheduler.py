@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from control_plane.scheduling.policies import POLICIES
-from control_plane.scheduling.scheduler import StepScheduler
-from control_plane.scheduling.steps import Request, StepLimits
+from control_plane.scheduling.steps.policies import POLICIES
+from control_plane.scheduling.steps.scheduler import StepScheduler
+from control_plane.scheduling.steps.step import Request, StepLimits
 from tests.support.steps import BULK, CLASSES, URGENT, advance, met, play, scheduler_with, step_s, tokens_in
 
 

@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from control_plane.scheduling.policies import POLICIES
-from control_plane.scheduling.scheduler import StepScheduler
-from control_plane.scheduling.steps import Request, StepLimits, Urgency
+from control_plane.scheduling.steps.policies import POLICIES
+from control_plane.scheduling.steps.scheduler import StepScheduler
+from control_plane.scheduling.steps.step import Request, StepLimits, Urgency
 from tests.support.steps import URGENT, play, scheduler_with
 
 WISHFUL = Urgency(3, ttft_s=10, tpot_s=2, best_effort=True)

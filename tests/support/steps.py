@@ -1,8 +1,8 @@
 """A step scheduler in simulated time."""
 
-from control_plane.scheduling.policies import POLICIES
-from control_plane.scheduling.scheduler import StepScheduler
-from control_plane.scheduling.steps import StepLimits, Urgency
+from control_plane.scheduling.steps.policies import POLICIES
+from control_plane.scheduling.steps.scheduler import StepScheduler
+from control_plane.scheduling.steps.step import StepLimits, Urgency
 
 URGENT = Urgency(1, ttft_s=0.5, tpot_s=0.1)
 BULK = Urgency(3, longest_step_s=0.15)

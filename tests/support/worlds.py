@@ -175,7 +175,7 @@ class World:
         schedule, jitters = self._requests(plan.requests, plan.rate_rps, plan.seed)
         jitters[len(jitters) // 2] += stall_s * self.model.capacity_rps(plan.settings)
         timings = self._timings(plan.settings, schedule, jitters, self.now_s)
-        is_missed = timings.strain(self.mix.classes[0].targets) > 1
+        is_missed = timings.slo_ratio(self.mix.classes[0].targets) > 1
         count = int((is_missed.cumsum() <= (plan.max_misses or [math.inf])[0]).sum()) + 1
         schedule, seconds = schedule.first(count), timings.first_output_s[:count]
         self.now_s += schedule.at_s[-1] + self.mix.first_output_s + THINKING_S

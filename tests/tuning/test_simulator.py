@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from control_plane.load.schedule import LengthLimits, Schedule, draw_schedule, sample_schedule
-from control_plane.scheduling.gate import Capacity
-from control_plane.scheduling.policies import POLICIES
-from control_plane.scheduling.scheduler import StepScheduler
-from control_plane.scheduling.steps import StepLimits, Urgency
+from control_plane.scheduling.admission.queue import Capacity
+from control_plane.scheduling.steps.policies import POLICIES
+from control_plane.scheduling.steps.scheduler import StepScheduler
+from control_plane.scheduling.steps.step import StepLimits, Urgency
 from control_plane.spec.mix import Mix
 from control_plane.spec.sla import Targets
 from control_plane.spec.workload import Workload
@@ -20,7 +20,7 @@ from control_plane.tuning.simulation.speed import Speed
 from control_plane.tuning.simulation.steps import SimulatedLlm, simulate_steps
 
 TEN_PLUS_ONE_EACH = Curve((0, 100), (10, 110))
-HALF_A_SECOND = Targets(0.99, latency_s=0.5)
+HALF_PER_SECOND = Targets(0.99, latency_s=0.5)
 BEST_EFFORT = Mix.single(Targets(None, latency_s=1))
 
 
@@ -115,18 +115,18 @@ def misses_of_a_model_that_sleeps(rate_rps, mix):
     schedule = draw_schedule(Workload(), limits, 30_000, rate_rps, random)
     stages = [(Batcher(8, (), 0, 1), BatchCost(Curve((0, 8), (0.03, 0.19)), 1))]
     server = SimulatedBatchers(stages, schedule.prompt_tokens, Speed())
-    return through_gateway(schedule, server, Capacity(16, 8), mix).misses(HALF_A_SECOND) / 300
+    return through_gateway(schedule, server, Capacity(16, 8), mix).misses(HALF_PER_SECOND) / 300
 
 
 def test_a_model_that_sleeps_carries_what_it_does_live():
     """Live, it holds 33 requests a second with room, and its goodput is near 35."""
-    mix = Mix.single(HALF_A_SECOND)
+    mix = Mix.single(HALF_PER_SECOND)
     assert misses_of_a_model_that_sleeps(34, mix) < 1 < misses_of_a_model_that_sleeps(37.5, mix)
 
 
 def test_the_gateway_saves_a_backlog_by_refusing_a_few():
     refusing, waiting = (
-        misses_of_a_model_that_sleeps(41, mix) for mix in (Mix.single(HALF_A_SECOND), BEST_EFFORT)
+        misses_of_a_model_that_sleeps(41, mix) for mix in (Mix.single(HALF_PER_SECOND), BEST_EFFORT)
     )
     assert 2 * refusing < waiting
 

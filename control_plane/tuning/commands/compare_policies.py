@@ -9,7 +9,7 @@ import numpy as np
 
 from control_plane.load.schedule import Schedule, draw_schedule
 from control_plane.load.statistics import Timings
-from control_plane.scheduling.policies import DEFAULT_POLICY, POLICIES
+from control_plane.scheduling.steps.policies import DEFAULT_POLICY, POLICIES
 from control_plane.spec.mix import Mix
 from control_plane.spec.workload import Workload
 from control_plane.tuning.kinds.llm.performance import LlmPerformance, StepSettings

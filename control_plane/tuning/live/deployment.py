@@ -64,8 +64,8 @@ class Deployment(ABC):
 
     def server(self, mix: Mix) -> Server:
         least_s, most_s = _PATIENCE_S
-        patience_s = min(max(3 * mix.first_output_s, least_s), most_s)
-        return Server(self.address, patience_s, lambda: self.triton.healthy, self.drain_s)
+        timeout_s = min(max(3 * mix.first_output_s, least_s), most_s)
+        return Server(self.address, timeout_s, lambda: self.triton.healthy, self.drain_s)
 
     def require_sound(self, run: Run, mix: Mix, tolerated: float = TOLERATED_FAILURES) -> None:
         """Raises if the model has crashed or hangs, or failed more than this share of requests."""
@@ -76,7 +76,7 @@ class Deployment(ABC):
         except HeadwayError as error:
             raise HeadwayError(f"{error}; a request got: {said}" if said else str(error)) from None
         if run.went_silent:
-            silence = format_duration(self.server(mix).patience_s)
+            silence = format_duration(self.server(mix).timeout_s)
             raise HeadwayError(f"'{model}' hangs: it answered nothing for {silence}. {said}".strip())
         if len(failures) > tolerated * len(run.outcomes):
             raise Rejected(f"'{model}' failed {len(failures)} of {len(run.outcomes)} requests: {said}")

@@ -11,13 +11,13 @@ from typing import Generic
 import numpy as np
 import uvloop
 
-from control_plane.engine.manifest import TOKENIZER_FILE
 from control_plane.errors import BadInput
 from control_plane.load.calls import Call
 from control_plane.load.driver import Run, Server, closed_loop, ramp
 from control_plane.load.makers import RequestMaker
 from control_plane.load.schedule import Schedule, draw_schedule
 from control_plane.load.texts import NO_TOKENIZER, TextMaker
+from control_plane.model_contract.manifest import TOKENIZER_FILE
 from control_plane.triton.configs import read_config
 from control_plane.tuning.budget import Budget
 from control_plane.tuning.gpu_watch import gpu_use, watching
@@ -162,7 +162,7 @@ class LiveModel(ABC, Generic[Settings]):
             callers,
             self.mix,
             seconds,
-            seconds + server.patience_s,
+            seconds + server.timeout_s,
             streaming=self.maker.streams,
         )
         return self._explained(trial, run, breakdown), run

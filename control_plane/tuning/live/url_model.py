@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from control_plane.engine.manifest import TOKENIZER_FILE
 from control_plane.errors import BadInput, HeadwayError
 from control_plane.load.calls import Call
 from control_plane.load.driver import Run, Server
 from control_plane.load.openai_calls import CompletionMaker
 from control_plane.load.schedule import Schedule, draw_schedule
 from control_plane.load.texts import NO_TOKENIZER, TextMaker
+from control_plane.model_contract.manifest import TOKENIZER_FILE
 from control_plane.tuning.job import Job
 from control_plane.tuning.live.trial import run_trial
 from control_plane.tuning.request import TuneRequest

@@ -78,7 +78,7 @@ def tallies(timings: Timings, mix: Mix, answer_s: float) -> list[Tally]:
     for own in mix.classes:
         tally = Tally(allowed_share(own.targets))
         if (theirs := found.get(own.name)) is not None:
-            ratios = theirs.strain(own.targets)
+            ratios = theirs.slo_ratio(own.targets)
             missed_at = theirs.at_s[ratios > 1 if own.targets.attainment else np.isinf(ratios)]
             starts = np.flatnonzero(np.diff(missed_at, prepend=-np.inf) > 2 * answer_s)
             bursts = np.diff(starts, append=len(missed_at))

@@ -115,7 +115,7 @@ class Simulator(Generic[Settings]):
         seconds = answer_s(timings, schedule)
         tally = worst(tallies(timings, self.mix, seconds))
         miss_ratio = max(tally.miss_ratio, overload_ratio)
-        return Simulated(rate_rps, miss_ratio, tally, timings.worst_strain(self.mix), seconds)
+        return Simulated(rate_rps, miss_ratio, tally, timings.worst_slo_ratio(self.mix), seconds)
 
     def point(self, settings: Settings, rate_rps: float, count: int) -> SimulatedPoint:
         timings = self.simulate(settings, self.schedule(settings, count).at_rate(rate_rps))

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import nnls
 
-from control_plane.scheduling.steps import StepShape
+from control_plane.scheduling.steps.step import StepShape
 
 Floats = NDArray[np.float64]
 _TIMING_ERROR = 0.005

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 _BATCHES_AHEAD = 2
-_LONGEST_SLEEP_S = 0.5
+_MAX_SLEEP_S = 0.5
 
 Waiting = tuple[int, float, int]  # level, arrival, request
 
@@ -46,7 +46,7 @@ class DynamicBatcher:
         if len(self._queue) >= self._awaited_rows or not self._settings.sizes_mix:
             self.form(now)
         elif self.wakes_at == math.inf:
-            self.wakes_at = now + _LONGEST_SLEEP_S - (now - self._looked_at) % _LONGEST_SLEEP_S
+            self.wakes_at = now + _MAX_SLEEP_S - (now - self._looked_at) % _MAX_SLEEP_S
 
     def form(self, now: float) -> None:
         """Moves what it can from the queue into batches."""

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from control_plane.load.schedule import Schedule
 from control_plane.load.statistics import Timings
-from control_plane.scheduling.gate import Capacity, Gate, QueueLimits
-from control_plane.scheduling.tickets import Stage, Ticket
+from control_plane.scheduling.admission.queue import AdmissionQueue, Capacity, QueueLimits
+from control_plane.scheduling.admission.request import QueuedRequest, Stage
 from control_plane.spec.mix import Mix
 from control_plane.tuning.result import Bottleneck
 
@@ -62,7 +62,7 @@ def simulate_gateway(
     max_tokens: NDArray[np.int64],
 ) -> Timings:
     """`work` and `max_tokens` are what the gateway can tell of each request's cost."""
-    count, gate = len(schedule), Gate(capacity, _UNBOUNDED)
+    count, gate = len(schedule), AdmissionQueue(capacity, _UNBOUNDED)
     # The gateway reads one request at a time.
     reading_s = request_s * np.arange(count)
     arrivals = [*(np.maximum.accumulate(schedule.at_s - reading_s) + reading_s).tolist(), math.inf]
@@ -117,7 +117,7 @@ def _tickets(
     work: NDArray[np.int64],
     max_tokens: NDArray[np.int64],
     streams: bool,
-) -> list[Ticket]:
+) -> list[QueuedRequest]:
     """As the gateway makes them. Best-effort requests wait, and are never refused."""
     terms = []
     for own in mix.classes:
@@ -126,7 +126,7 @@ def _tickets(
         binding_s = limits_s if own.targets.attainment else (math.inf, math.inf)
         terms.append((own.priority, min(above, default=math.inf), *binding_s))
     return [
-        Ticket("", 1, priority, at, prompt, cap, 1, 0, streams, urgent_s, first_output_s, tpot_s)
+        QueuedRequest("", 1, priority, at, prompt, cap, 1, 0, streams, urgent_s, first_output_s, tpot_s)
         for at, prompt, cap, (priority, urgent_s, first_output_s, tpot_s) in zip(
             arrivals,
             work.tolist(),

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from control_plane.engine.prefix_cache import BLOCK_TOKENS
 from control_plane.load.schedule import Schedule
 from control_plane.load.statistics import Timings
-from control_plane.scheduling.policies.policy import Policy
-from control_plane.scheduling.scheduler import StepScheduler
-from control_plane.scheduling.steps import Request, StepLimits, Urgency
+from control_plane.scheduling.steps.policies.policy import Policy
+from control_plane.scheduling.steps.scheduler import StepScheduler
+from control_plane.scheduling.steps.step import Request, StepLimits, Urgency
 from control_plane.tuning.simulation.costs import StepCost
 from control_plane.tuning.simulation.speed import Speed
 

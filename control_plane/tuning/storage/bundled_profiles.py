@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from control_plane.load.schedule import LengthLimits
-from control_plane.scheduling.policies import DEFAULT_POLICY
+from control_plane.scheduling.steps.policies import DEFAULT_POLICY
 from control_plane.tuning.kinds.llm.performance import LlmPerformance, StepSettings
 from control_plane.tuning.simulation.costs import Curve, StepCost
 

@@ -18,7 +18,7 @@ _STREAM_CALLERS = (4, 16, 64, 256)
 _FLAT_GAIN = 1.05
 _MAX_CLIFF_PROBES = 6
 # A load that leaves most instances idle shows little of their contention, so it is at most doubled.
-_LEAST_BUSY_SHARE = 0.5
+_MIN_BUSY_SHARE = 0.5
 # A size in requests, its mean seconds, and how often it was seen.
 Sample = tuple[float, float, float]
 
@@ -101,7 +101,7 @@ def samples_with_all_busy(
             instances, curve = min(fewer, key=lambda each: each[0])
             slowdown = _slowdown(samples, curve)
             busy_share = (_busy_s(samples) / loaded_s - instances) / (layout.instances - instances)
-            slowdown = max(slowdown, 1 + (slowdown - 1) / max(busy_share, _LEAST_BUSY_SHARE))
+            slowdown = max(slowdown, 1 + (slowdown - 1) / max(busy_share, _MIN_BUSY_SHARE))
             samples = [(size, slowdown * float(curve.at(size)), count) for size, _, count in samples]
         found.append(samples)
     return found

@@ -9,7 +9,7 @@ import numpy as np
 from control_plane.errors import BadInput
 from control_plane.load.schedule import LengthLimits, Schedule
 from control_plane.load.statistics import Timings
-from control_plane.scheduling.gate import Capacity
+from control_plane.scheduling.admission.queue import Capacity
 from control_plane.spec.mix import Mix
 from control_plane.tuning.kinds.batcher.settings import BatchSettings, Layout, StageSettings
 from control_plane.tuning.simulation.batches import SimulatedBatchers

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
-from control_plane.engine.settings import whole_number
 from control_plane.errors import BadInput
-from control_plane.scheduling.gate import batcher_in_flight
+from control_plane.model_contract.parameters import whole_number
+from control_plane.scheduling.admission.queue import batcher_in_flight
 from control_plane.tuning.result import Described
 from control_plane.tuning.settings import unknown_setting
 

@@ -6,11 +6,11 @@ from statistics import fmean, median
 
 import numpy as np
 
-from control_plane.engine.settings import DecoderSettings, whole_number
 from control_plane.errors import BadInput
 from control_plane.load.calls import Outcome
 from control_plane.load.driver import Run
 from control_plane.load.makers import GenerationMaker
+from control_plane.model_contract.parameters import DecoderSettings, whole_number
 from control_plane.triton.configs import (
     ModelConfig,
     copy_of,

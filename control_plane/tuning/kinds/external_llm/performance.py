@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Self
 
-from control_plane.engine.settings import whole_number
 from control_plane.errors import BadInput
 from control_plane.load.schedule import LengthLimits, Schedule
 from control_plane.load.statistics import Timings
-from control_plane.scheduling.gate import Capacity, decoder_in_flight
-from control_plane.scheduling.policies import POLICIES
-from control_plane.scheduling.steps import StepLimits
+from control_plane.model_contract.parameters import whole_number
+from control_plane.scheduling.admission.queue import Capacity, decoder_in_flight
+from control_plane.scheduling.steps.policies import POLICIES
+from control_plane.scheduling.steps.step import StepLimits
 from control_plane.spec.mix import Mix
 from control_plane.tuning.kinds.llm.performance import urgencies
 from control_plane.tuning.result import Described

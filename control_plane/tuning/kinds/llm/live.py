@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from statistics import fmean
 
-from control_plane.engine.manifest import CHUNK_LANES
-from control_plane.engine.settings import DecoderSettings
 from control_plane.errors import BadInput
 from control_plane.load.driver import Run
 from control_plane.load.makers import GenerationMaker
 from control_plane.load.schedule import LengthLimits
+from control_plane.model_contract.manifest import CHUNK_LANES
+from control_plane.model_contract.parameters import DecoderSettings
 from control_plane.triton.configs import copy_of, parameters, set_instance_count, set_parameters
 from control_plane.triton.metrics import model_metrics
 from control_plane.tuning.budget import Budget

@@ -7,15 +7,15 @@ from typing import Self
 
 import numpy as np
 
-from control_plane.engine.settings import DecoderSettings
 from control_plane.errors import BadInput
 from control_plane.load.driver import Run
 from control_plane.load.schedule import LengthLimits, Schedule
 from control_plane.load.statistics import Timings
-from control_plane.scheduling.gate import Capacity, decoder_in_flight
-from control_plane.scheduling.policies import DEFAULT_POLICY, POLICIES
-from control_plane.scheduling.step_timer import urgency_of
-from control_plane.scheduling.steps import StepLimits, Urgency
+from control_plane.model_contract.parameters import DecoderSettings
+from control_plane.scheduling.admission.queue import Capacity, decoder_in_flight
+from control_plane.scheduling.steps.policies import DEFAULT_POLICY, POLICIES
+from control_plane.scheduling.steps.step import StepLimits, Urgency
+from control_plane.scheduling.steps.timer import urgency_of
 from control_plane.spec.mix import Mix
 from control_plane.tuning.result import Described
 from control_plane.tuning.settings import unknown_setting

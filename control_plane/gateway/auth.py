@@ -1,0 +1,129 @@
+"""Who is calling, in which class, and by when they need an answer."""
+
+import hashlib
+import hmac
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from control_plane.errors import brief, suggest
+from control_plane.gateway.errors import Forbidden, Invalid, Unauthenticated
+from control_plane.scheduling.admission.quota import Quota
+from control_plane.spec.gateway import GatewayConfig
+from control_plane.spec.sla import Sla
+
+OPEN_TENANT = "default"
+# No tenant in a settings file can have this name.
+ADMIN_TENANT = "(admin)"
+MAX_TIMEOUT_MS = 86_400_000
+Headers = Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Tenant:
+    name: str
+    weight: float
+    classes: tuple[Sla, ...]
+    quota: Quota
+    is_admin: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    tenant: Tenant
+    sla: Sla
+    arrived_at: float
+    deadline_at: float
+    headers: Headers
+
+    @property
+    def skips_cache(self) -> bool:
+        directives = self.headers.get("cache-control", "").lower()
+        return "no-cache" in directives or "no-store" in directives
+
+
+class Callers:
+    def __init__(self, config: GatewayConfig, earlier: "Callers | None" = None) -> None:
+        file = config.file
+        quotas = {tenant.name: tenant.quota for _, tenant in earlier._by_digest.values()} if earlier else {}
+        self._config = config
+        every = tuple(config.classes.values())
+        self._by_digest: dict[bytes, tuple[bytes, Tenant]] = {}
+        for name, each in file.tenants.items():
+            classes = tuple(config.classes[sla.lower()] for sla in each.slas) if each.slas else every
+            quota = quotas.get(name) or Quota(None, None, None)
+            quota.set_limits(each.requests_per_minute, each.tokens_per_minute, each.max_concurrent)
+            self._by_digest[each.key] = each.key, Tenant(name, each.weight, classes, quota)
+        if file.admin_key:
+            admin = Tenant(ADMIN_TENANT, 1, every, Quota(None, None, None), is_admin=True)
+            self._by_digest[file.admin_key] = file.admin_key, admin
+        self._open = None
+        if not file.tenants:
+            self._open = Tenant(OPEN_TENANT, 1, every, Quota(None, None, None), is_admin=not file.admin_key)
+
+    def tenant(self, headers: Headers) -> Tenant:
+        if self._by_digest:
+            scheme, _, key = headers.get("authorization", "").strip().partition(" ")
+            # Only hashes are looked up and compared, so timing says nothing of a key.
+            digest = hashlib.sha256(key.strip().encode()).digest()
+            known, tenant = self._by_digest.get(digest, (bytes(32), None))
+            if hmac.compare_digest(known, digest) and tenant and scheme.lower() == "bearer":
+                return tenant
+        if self._open:
+            return self._open
+        problem = "the key is not valid" if "authorization" in headers else "a key is needed"
+        raise Unauthenticated(f"{problem}: send 'authorization: Bearer KEY'")
+
+    def require_admin(self, tenant: Tenant, action: str) -> None:
+        if not tenant.is_admin:
+            error = Unauthenticated if tenant is self._open else Forbidden
+            raise error(f"{action} needs the admin key")
+
+    def caller(
+        self, tenant: Tenant, headers: Headers, now: float, priority: int = 0, timeout_s: float | None = None
+    ) -> Caller:
+        """`priority` is what the protocol's own field asked for, or 0."""
+        deadline_at = math.inf if timeout_s is None else now + timeout_s
+        if (written := headers.get("x-headway-timeout-ms")) is not None:
+            deadline_at = min(deadline_at, now + _timeout_ms(written) / 1e3)
+        return Caller(
+            tenant, self._class(tenant, headers.get("x-headway-sla"), priority), now, deadline_at, headers
+        )
+
+    def _class(self, tenant: Tenant, name: str | None, priority: int) -> Sla:
+        classes, default = self._config.classes, self._config.default_class
+        if name is not None:
+            if not (sla := classes.get(name.strip().lower())):
+                raise Invalid(f"x-headway-sla: unknown class {brief(name)}: {suggest(name, classes)}")
+        elif priority > 0:
+            # The most urgent class that is no more urgent than was asked; else the least urgent.
+            preferred = (default, *classes.values())
+            sla = min(
+                preferred,
+                key=lambda each: (
+                    each.priority < priority,
+                    abs(each.priority - priority),
+                    not _allows(tenant, each),
+                ),
+            )
+        else:
+            return default if _allows(tenant, default) else tenant.classes[0]
+        if not _allows(tenant, sla):
+            allowed = ", ".join(each.name for each in tenant.classes)
+            raise Forbidden(f"the tenant '{tenant.name}' may not use the class '{sla.name}', only: {allowed}")
+        return sla
+
+
+def _allows(tenant: Tenant, sla: Sla) -> bool:
+    return any(each.name == sla.name for each in tenant.classes)
+
+
+def _timeout_ms(written: str) -> float:
+    try:
+        if 0 < (timeout_ms := float(written)) <= MAX_TIMEOUT_MS:
+            return timeout_ms
+    except ValueError:
+        pass
+    raise Invalid(
+        f"x-headway-timeout-ms must be a number above 0 and at most {MAX_TIMEOUT_MS}, not {brief(written)}"
+    )

@@ -1,0 +1,197 @@
+"""The models that the replicas serve, kept current as they are loaded and changed."""
+
+import asyncio
+import contextlib
+import logging
+import math
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+
+import grpc
+
+from control_plane.errors import HeadwayError, brief, suggest
+from control_plane.gateway.errors import NotFound, RequestError, Unavailable, as_request_error
+from control_plane.gateway.models.model import Model, next_load
+from control_plane.gateway.models.placement import Placement
+from control_plane.gateway.models.queue import ModelQueue
+from control_plane.gateway.models.sequences import Sequences
+from control_plane.gateway.text_facts import read_text_facts
+from control_plane.gateway.upstreams.fleet import Fleet
+from control_plane.gateway.upstreams.model_info import ModelInfo
+from control_plane.gateway.upstreams.replica import Replica
+from control_plane.scheduling.admission.queue import AdmissionQueue, QueueLimits
+from control_plane.scheduling.admission.routing import ReplicaLoad
+from control_plane.spec.gateway import GatewayConfig
+
+REFRESH_S = 2.0
+_REPLICAS_PER_REFRESH = 8
+_log = logging.getLogger(__name__)
+
+
+class Catalog:
+    def __init__(
+        self, fleet: Fleet, config: GatewayConfig, repository: Path | None, only: frozenset[str]
+    ) -> None:
+        """With `only` empty, every model is served."""
+        self.models: dict[str, Model] = {}
+        self.only, self.repository = only, repository
+        self._fleet, self._config = fleet, config
+        self._refreshing = asyncio.Lock()
+        self._sequences: defaultdict[str, Sequences] = defaultdict(Sequences)
+        self._complained: set[str] = set()
+        fleet.inspect, fleet.changed = self._inspect, self.resize
+
+    async def get(self, name: str) -> Model:
+        if (model := self.models.get(name)) and model.loaded:
+            return model
+        # Asked of Triton first, so that a stream of wrong names cannot set off full refreshes.
+        if name and len(name) < 256 and self._serves(name) and await self._is_ready(name):
+            await self.refresh()
+            if (model := self.models.get(name)) and model.loaded:
+                return model
+        if name in self.models:
+            raise Unavailable(f"the model '{name}' is not loaded", retry_after_s=1)
+        raise NotFound(f"unknown model {brief(name)}: {suggest(name, self.names())}", parameter="model")
+
+    def names(self) -> list[str]:
+        return [name for name, model in self.models.items() if model.loaded]
+
+    async def reconfigure(self, config: GatewayConfig) -> None:
+        earlier, self._config = self._config.file, config
+        self.resize()
+        for name in self.names():
+            if earlier.model(name).tokenizer != config.file.model(name).tokenizer:
+                await self.refresh(reloaded=name)
+
+    async def refresh(self, reloaded: str | None = None) -> None:
+        """While a replica is away, what was last known of it stays, and requests learn of the outage."""
+        if reloaded:
+            self._outdate(reloaded)
+        replicas = self._fleet.up or [each for each in self._fleet.replicas if not each.is_frozen]
+        await asyncio.gather(*map(self._inspect_if_there, replicas))
+        async with self._refreshing:
+            known = self._fleet.up or self._fleet.replicas
+            ready = sorted({name for each in known for name in each.models})
+            for name in ready.copy():
+                # It may have been unloaded while another model was being read.
+                if not (holders := [each for each in known if name in each.models]):
+                    ready.remove(name)
+                    continue
+                try:
+                    await self._update(name, holders, reloaded)
+                except HeadwayError as error:
+                    ready.remove(name)
+                    self._complain(name, error)
+            for name, model in self.models.items():
+                model.loaded = name in ready
+            self.resize()
+
+    async def keep_current(self) -> None:
+        while True:
+            await asyncio.sleep(REFRESH_S * max(1, math.ceil(len(self._fleet.up) / _REPLICAS_PER_REFRESH)))
+            await self.refresh()
+
+    def resize(self) -> None:
+        for model in self.models.values():
+            self._resize(model)
+
+    def _resize(self, model: Model) -> None:
+        """Lets as much through each pool's queue as its replicas take between them."""
+        file, name = self._config.file, model.info.name
+        settings = file.model(name)
+        limits = QueueLimits(file.limits.queue_requests, file.limits.queue_size, len(file.tenants) > 1)
+        one = model.capacity_of(model.info, settings.max_in_flight)
+        for pool in {*range(len(file.reserved) + 1), *model.turnstiles}:
+            capacities = []
+            for replica in self._fleet.replicas:
+                if replica.pool == pool and replica.serves(name):
+                    capacities.append(model.capacity_of(replica.models[name], settings.max_in_flight))
+                    replica.loads[name].limit_rows = capacities[-1].limit_rows
+            whole = replace(
+                one,
+                limit_rows=sum(each.limit_rows for each in capacities or [one]),
+                parallel_rows=sum(each.parallel_rows for each in capacities or [one]),
+            )
+            if not (turnstile := model.turnstiles.get(pool)):
+                placement = Placement(self._fleet, model.info, pool)
+                turnstile = model.turnstiles[pool] = ModelQueue(
+                    model.info, AdmissionQueue(whole, limits), placement
+                )
+            turnstile.replicas, turnstile.gate.limits = len(capacities), limits
+            turnstile.placement.shares_device = settings.shares_device
+            turnstile.gate.resize(whole)
+            turnstile.dispatch()
+
+    def _outdate(self, name: str) -> None:
+        for model in self.models.values():
+            if name == model.info.name or name in model.info.needs:
+                model.load = next_load()
+
+    def _serves(self, name: str) -> bool:
+        return not self.only or name in self.only
+
+    def _complain(self, name: str, error: HeadwayError) -> None:
+        if name not in self._complained:
+            self._complained.add(name)
+            _log.warning("%s: %s; serving without it", name, error)
+
+    async def _is_ready(self, name: str) -> bool:
+        asked = (each.upstream.ask("ModelReady", name=name) for each in self._fleet.reachable())
+        answers = await asyncio.gather(*asked, return_exceptions=True)
+        errors = [as_request_error(each) for each in answers if isinstance(each, BaseException)]
+        if len(errors) == len(answers) and isinstance(errors[0], Unavailable):
+            raise errors[0]
+        return any(not isinstance(each, BaseException) and each.ready for each in answers)
+
+    async def _inspect_if_there(self, replica: Replica) -> None:
+        with contextlib.suppress(grpc.aio.AioRpcError, RequestError):
+            await self._inspect(replica)
+
+    async def _inspect(self, replica: Replica) -> None:
+        async with replica.inspecting:
+            index = await replica.upstream.ask("RepositoryIndex", ready=True)
+            models = {}
+            for name in sorted({each.name for each in index.models if self._serves(each.name)}):
+                try:
+                    info = await describe(replica, name)
+                    replica.loads.setdefault(name, ReplicaLoad(info.capacity().limit_rows))
+                    # The earlier one has worked out its properties already.
+                    models[name] = earlier if (earlier := replica.models.get(name)) == info else info
+                except HeadwayError as error:
+                    self._complain(name, error)
+                except grpc.aio.AioRpcError as error:
+                    if isinstance(as_request_error(error), Unavailable) or "DEADLINE" in error.code().name:
+                        raise
+            replica.models = models
+
+    async def _update(self, name: str, replicas: list[Replica], reloaded: str | None) -> None:
+        earlier = self.models.get(name)
+        # Requests are checked against the config that most of them will meet.
+        replica = min(
+            replicas,
+            key=lambda each: (name in each.on_probation, not earlier or each.models[name] != earlier.info),
+        )
+        info = replica.models[name]
+        if earlier and earlier.info == info and earlier.loaded and reloaded not in (name, *info.needs):
+            return
+        self._outdate(name)
+        facts = await asyncio.to_thread(
+            read_text_facts, info, self._config, self.repository, replica.metrics_url
+        )
+        model = Model(info, *facts, self._sequences[info.state_holder])
+        for pool, turnstile in earlier.turnstiles.items() if earlier else ():
+            # A gate's forecasts were learnt under its config. A busy one stays, for its count of rows.
+            is_busy = turnstile.gate.queued or turnstile.gate.rows_in_flight
+            if turnstile.suits(info) and (is_busy or (earlier and earlier.info == info)):
+                model.turnstiles[pool] = turnstile
+        # Whoever waits in an earlier queue is still served from it.
+        self._resize(model)
+        self.models[name] = model
+
+
+async def describe(replica: Replica, name: str) -> ModelInfo:
+    config = (await replica.upstream.ask("ModelConfig", name=name)).config
+    versions = (await replica.upstream.ask("ModelMetadata", name=name)).versions
+    members = [await describe(replica, step.model_name) for step in config.ensemble_scheduling.step]
+    return ModelInfo(name, config, tuple(versions), tuple(members))

@@ -1,0 +1,188 @@
+"""One execution of some work, and the replies that read it.
+
+The execution never waits for a reader: each reply buffers what it has not read. It goes on for as long
+as any reply wants it.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any, Literal, Self
+
+from control_plane.gateway.errors import Cancelled, RequestError, SlowReader, as_request_error
+from control_plane.gateway.requests.request import Event, Source
+
+MAX_UNREAD_BYTES = 16 * 2**20
+CacheResult = Literal["hit", "miss", "shared"]
+
+
+async def run_together(parts: Iterable[Coroutine[Any, Any, None]]) -> None:
+    """The first part to fail cancels the others, and its error is the whole's."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            for part in parts:
+                group.create_task(part)
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+
+
+class Execution:
+    def __init__(self, source: Source, sla: str, history_bytes: int = 0) -> None:
+        """Up to `history_bytes` of events are kept, for callers who join late and for the cache."""
+        self.source = source
+        self.sla = sla
+        self.history: list[Event] | None = [] if history_bytes else None
+        self.size_bytes = 0
+        self.answering = False
+        self.sent_at: float | None = None
+        self.replica = ""
+        self.ended = False
+        self._history_bytes = history_bytes
+        self._prompt_claimed, self._unclaimed_tokens = False, 0
+        self._replies: list[Reply] = []
+
+    def start(
+        self, execution: Coroutine[Any, Any, None], on_end: Callable[[bool], None] | None = None
+    ) -> None:
+        """`on_end` is told whether the execution succeeded."""
+        self._on_end = on_end
+        self._task: asyncio.Task[None] | None = asyncio.create_task(execution)
+        self._task.add_done_callback(self._finished)
+
+    def publish(self, event: Event) -> None:
+        self.answering = True
+        self._unclaimed_tokens += event.tokens
+        self.size_bytes += event.size_bytes
+        if self.history is not None:
+            self.history.append(event)
+            if self.size_bytes > self._history_bytes:
+                self.history = None
+        for reply in self._replies.copy():
+            reply.receive(event)
+
+    def claim_usage(self) -> tuple[int, int]:
+        """The prompt and output tokens that no caller has been charged for yet."""
+        unpaid = self.sent_at is not None and not self._prompt_claimed
+        usage = sum(self.source.prompt_tokens) if unpaid else 0, self._unclaimed_tokens
+        self._prompt_claimed, self._unclaimed_tokens = self.sent_at is not None, 0
+        return usage
+
+    def join(self, reply: "Reply") -> None:
+        self._replies.append(reply)
+        for event in self.history or ():
+            reply.buffer(event)
+
+    def leave(self, reply: "Reply") -> None:
+        self._replies.remove(reply)
+        if not self._replies and not self.ended and self._task:
+            self.ended = True
+            self._task.cancel()
+
+    def _finished(self, task: asyncio.Task[None]) -> None:
+        self.ended = True
+        failure = Cancelled("the request was cancelled") if task.cancelled() else task.exception()
+        # The cache may keep this flight, but must not keep its request alive with it.
+        on_end, self._on_end, self._task = self._on_end, None, None
+        if on_end:
+            on_end(failure is None)
+        error = as_request_error(failure) if failure else None
+        for reply in self._replies.copy():
+            reply.end(error)
+
+
+class Reply:
+    """One caller's view of an answer. It ends exactly once; use it in a `with`, so that it always does."""
+
+    def __init__(
+        self,
+        flight: Execution,
+        cache: CacheResult,
+        on_event: Callable[[Event], None],
+        on_end: Callable[["Reply", RequestError | None], None],
+    ) -> None:
+        self.flight = flight
+        self.cache = cache
+        self.ended = False
+        self._on_event = on_event
+        self._on_end = on_end
+        self._unread: deque[Event] = deque()
+        self._unread_bytes = 0
+        self._error: RequestError | None = None
+        self._changed: asyncio.Future[None] | None = None
+        flight.join(self)
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """Valid once the first event has come."""
+        source = self.flight.source
+        headers = {
+            "x-headway-cache": self.cache,
+            "x-headway-model": source.model.encode("ascii", "replace").decode(),
+        }
+        if source.dropped_messages:
+            headers["x-headway-dropped-messages"] = str(source.dropped_messages)
+        return headers
+
+    def receive(self, event: Event) -> None:
+        if self.ended:
+            return
+        if self._unread_bytes > MAX_UNREAD_BYTES and self._changed is None:
+            self._unread.clear()
+            self.end(
+                SlowReader(f"the client left more than {MAX_UNREAD_BYTES >> 20} MB of the answer unread")
+            )
+            return
+        self.buffer(event)
+
+    def buffer(self, event: Event) -> None:
+        self._on_event(event)
+        self._unread.append(event)
+        self._unread_bytes += event.size_bytes
+        self._wake()
+
+    def end(self, error: RequestError | None) -> None:
+        if self.ended:
+            return
+        self.ended, self._error = True, error
+        self.flight.leave(self)
+        self._on_end(self, error)
+        self._wake()
+
+    async def ready(self) -> bool:
+        """Waits for an event to read, or says that there will be none. Raises the reply's error."""
+        while not self._unread and not self.ended:
+            self._changed = asyncio.get_running_loop().create_future()
+            try:
+                await self._changed
+            finally:
+                self._changed = None
+        if not self._unread and self._error:
+            raise self._error
+        return bool(self._unread)
+
+    async def collect(self) -> list[Event]:
+        return [event async for event in self]
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        if not await self.ready():
+            raise StopAsyncIteration
+        event = self._unread.popleft()
+        self._unread_bytes -= event.size_bytes
+        return event
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if not self.ended:
+            self.end(Cancelled("the client went away"))
+
+    def _wake(self) -> None:
+        if self._changed and not self._changed.done():
+            self._changed.set_result(None)

@@ -1,0 +1,1 @@
+"""Where each request is written down."""

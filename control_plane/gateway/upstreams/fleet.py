@@ -1,0 +1,221 @@
+"""The replicas: found by name, probed, ejected when dead or frozen, and taken back when they recover."""
+
+import asyncio
+import contextlib
+import functools
+import ipaddress
+import logging
+import operator
+import socket
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from urllib.parse import urlsplit
+
+import grpc
+
+from control_plane.gateway.errors import RequestError, Unavailable
+from control_plane.gateway.upstreams.replica import SHARED, Replica, ReplicaAddress
+from control_plane.scheduling.admission.routing import RetryBudget
+from control_plane.spec.gateway import GatewayFile
+from control_plane.triton.address import Address
+
+MAX_REPLICAS = 256
+_PROBE_S, _RESOLVE_S = 0.5, 3.0
+# With nowhere else to go, a slow answer is better than none, and `hang_timeout` applies instead.
+_FROZEN_AFTER_S = 2.0
+_log = logging.getLogger(__name__)
+Resolver = Callable[[str], Awaitable[list[str]]]
+
+
+async def resolve_by_dns(host: str) -> list[str]:
+    found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    # A machine with an address of each family is one replica.
+    family = min(each[0] for each in found)
+    return sorted({str(each[4][0]) for each in found if each[0] == family})
+
+
+class Fleet:
+    def __init__(
+        self, seeds: Sequence[ReplicaAddress], file: GatewayFile, resolve: Resolver = resolve_by_dns
+    ) -> None:
+        self.replicas: list[Replica] = []
+        self.retries = RetryBudget()
+        # Called before a replica takes requests, to learn what it serves; and after any change.
+        self.inspect: Callable[[Replica], Awaitable[None]] | None = None
+        self.changed: Callable[[], None] = lambda: None
+        self._seeds, self._file, self._resolve = list(seeds), file, resolve
+        self._watches: dict[Replica, asyncio.Task[None]] = {}
+
+    @property
+    def up(self) -> list[Replica]:
+        return [each for each in self.replicas if each.is_up]
+
+    def reachable(self) -> list[Replica]:
+        """Those that are up. If none is, those that would say so at once, since one may be back already."""
+        if replicas := self.up or [each for each in self.replicas if not each.is_frozen]:
+            return replicas
+        raise Unavailable("Triton is not available: no replica answers", retry_after_s=1)
+
+    def reconfigure(self, file: GatewayFile) -> None:
+        self._file = file
+        for replica in self.replicas:
+            names = {replica.name, replica.seed.address.target}
+            pools = (n for n, each in enumerate(file.reserved, 1) if names.intersection(each.replicas))
+            replica.pool = next(pools, SHARED)
+
+    def pools_for(self, tenant: str, sla: str) -> list[int]:
+        """Its reserved ones come first."""
+        return [*(n for n, each in enumerate(self._file.reserved, 1) if each.covers(tenant, sla)), SHARED]
+
+    def leave_out(self, replica: Replica, model: str, trouble: str) -> bool:
+        """Until a request that is sent to try it succeeds. Not if its requests have nowhere else to go."""
+        others = [
+            each for each in self.replicas if each is not replica and each.pool in (replica.pool, SHARED)
+        ]
+        if not any(each.serves(model) for each in others):
+            return False
+        if model not in replica.hung:
+            _log.warning("%s on %s %s", model, replica.name, trouble)
+        replica.hung[model] = time.monotonic() + self._file.limits.hang_timeout
+        self.changed()
+        return True
+
+    async def start(self) -> None:
+        await self._discover()
+        await asyncio.gather(*(self._probe(each) for each in self.replicas))
+
+    async def replace(self, seed: ReplicaAddress) -> None:
+        """For the gateway's own Triton, which has new ports after a restart."""
+        earlier, self._seeds = self.replicas, [seed]
+        self.replicas = []
+        await self.start()
+        for replica in earlier:
+            await self._drop(replica)
+
+    async def keep_current(self) -> None:
+        resolves_at = time.monotonic() + _RESOLVE_S
+        while True:
+            if time.monotonic() >= resolves_at:
+                await self._discover()
+                resolves_at = time.monotonic() + _RESOLVE_S
+            for replica in self.replicas.copy():
+                if replica.is_leaving and replica.is_idle:
+                    await self._drop(replica)
+                elif replica not in self._watches:
+                    self._watches[replica] = asyncio.create_task(self._watch(replica))
+                elif self._watches[replica].done():
+                    self._watches[replica].result()
+                self._find_hung_models(replica)
+            await asyncio.sleep(_PROBE_S)
+
+    async def close(self) -> None:
+        for replica in self.replicas.copy():
+            await self._drop(replica)
+
+    async def _drop(self, replica: Replica) -> None:
+        self.replicas = [each for each in self.replicas if each is not replica]
+        if watch := self._watches.pop(replica, None):
+            watch.cancel()
+        await replica.upstream.close()
+
+    async def _discover(self) -> None:
+        for seed in self._seeds:
+            own = [each for each in self.replicas if each.seed == seed]
+            try:
+                found = await self._expand(seed)
+            except (OSError, UnicodeError) as error:
+                # A name that fails to resolve says nothing of the replicas, whose probes will.
+                _log.debug("cannot resolve %s: %s", seed.address.host, error)
+                continue
+            for replica in own:
+                replica.is_leaving = replica.address not in [each.address for each in found]
+            known = {each.name for each in self.replicas}
+            new = [each for each in found if each.address.target not in known]
+            self.replicas = self.replicas + [Replica(seed, e) for e in new[: MAX_REPLICAS - len(known)]]
+        self.reconfigure(self._file)
+        self.changed()
+
+    async def _expand(self, seed: ReplicaAddress) -> list[ReplicaAddress]:
+        named = seed.address
+        with contextlib.suppress(ValueError):
+            ipaddress.ip_address(named.host)
+            return [seed]
+        if named.host == "localhost":
+            return [seed]
+        name = (named.certified_name or named.host) if named.tls else ""
+        addresses = [replace(named, host=h, certified_name=name) for h in await self._resolve(named.host)]
+        return [ReplicaAddress(each, _metrics_url(seed, each)) for each in addresses]
+
+    async def _watch(self, replica: Replica) -> None:
+        while True:
+            await self._probe(replica)
+            await asyncio.sleep(_PROBE_S / 10)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(replica.suspected.wait(), _PROBE_S)
+
+    async def _probe(self, replica: Replica) -> None:
+        replica.suspected.clear()
+        is_last = self.up == [replica]
+        timeout_s = self._file.limits.hang_timeout if is_last else _FROZEN_AFTER_S
+        try:
+            if not await _is_live(replica, timeout_s):
+                self._eject(replica, "it is shutting down")
+            elif replica.trouble:
+                await self._take_back(replica)
+        except grpc.aio.AioRpcError as error:
+            is_silent = error.code() is grpc.StatusCode.DEADLINE_EXCEEDED
+            # If all fell silent at once, the last is asked again, with more patience.
+            if is_silent and not is_last and self.up == [replica]:
+                return
+            replica.is_frozen = is_silent
+            self._eject(replica, "it is frozen" if replica.is_frozen else "it is not reachable")
+            if replica.is_frozen:
+                replica.upstream.abandon(lambda _: True)
+        except RequestError as error:
+            self._eject(replica, str(error))
+
+    async def _take_back(self, replica: Replica) -> None:
+        if self.inspect:
+            await self.inspect(replica)
+        if replica.joins:
+            _log.info("the Triton at %s answers again", replica.name)
+        replica.trouble, replica.is_frozen, replica.joins = "", False, replica.joins + 1
+        replica.hung.clear()
+        for load in replica.loads.values():
+            load.forget_prefixes()
+        self.changed()
+
+    def _eject(self, replica: Replica, trouble: str) -> None:
+        was_up, replica.trouble = not replica.trouble, trouble
+        if was_up:
+            _log.warning("the Triton at %s gets no more requests: %s", replica.name, trouble)
+            self.changed()
+
+    def _find_hung_models(self, replica: Replica) -> None:
+        """Triton goes on answering probes when a model's process hangs or dies."""
+        now, timeout_s = time.monotonic(), self._file.limits.hang_timeout
+        for model, load in replica.loads.items():
+            if not load.rows or now - load.heard_at < timeout_s:
+                continue
+            if self.leave_out(replica, model, f"has answered nothing for {timeout_s:g}s"):
+                load.heard_at = now
+                if not self.retries.is_spent:
+                    replica.upstream.abandon(functools.partial(operator.eq, model))
+
+
+async def _is_live(replica: Replica, timeout_s: float) -> bool:
+    """Asked twice, since a stall of the gateway itself can outlast one deadline."""
+    try:
+        return bool((await replica.upstream.ask("ServerLive", timeout_s / 2)).live)
+    except grpc.aio.AioRpcError as error:
+        if error.code() is not grpc.StatusCode.DEADLINE_EXCEEDED:
+            raise
+    return bool((await replica.upstream.ask("ServerLive", timeout_s / 2)).live)
+
+
+def _metrics_url(seed: ReplicaAddress, found: Address) -> str | None:
+    parts = urlsplit(seed.metrics_url or "")
+    if parts.hostname != seed.address.host.lower():
+        return seed.metrics_url
+    return parts._replace(netloc=replace(found, port=parts.port or 80).target).geturl()

@@ -1,0 +1,62 @@
+"""One Triton behind the gateway: whether it is well, what it has loaded, and what is in flight on it."""
+
+import asyncio
+from collections import Counter
+from dataclasses import dataclass
+
+from control_plane.gateway.upstreams.model_info import ModelInfo
+from control_plane.gateway.upstreams.triton import Upstream
+from control_plane.scheduling.admission.device import Device
+from control_plane.scheduling.admission.routing import ReplicaLoad
+from control_plane.triton.address import Address
+
+# The pool of the replicas that are reserved for nobody.
+SHARED = 0
+
+
+@dataclass(frozen=True)
+class ReplicaAddress:
+    """As the user named it, so it may stand for several replicas."""
+
+    address: Address
+    metrics_url: str | None = None
+
+
+class Replica:
+    def __init__(self, seed: ReplicaAddress, found: ReplicaAddress) -> None:
+        self.seed, self.address, self.metrics_url = seed, found.address, found.metrics_url
+        self.name = found.address.target
+        self.upstream = Upstream(found.address)
+        self.pool = SHARED
+        # Why it gets no requests, or nothing if it does.
+        self.trouble = "it has not answered yet"
+        self.is_frozen = self.is_leaving = False
+        self.joins = 0
+        self.models: dict[str, ModelInfo] = {}
+        self.loads: dict[str, ReplicaLoad] = {}
+        self.device = Device()
+        # Models that hung on it, each with the time from which one request may try it again.
+        self.hung: dict[str, float] = {}
+        # By model, the calls that it failed and that another replica was given.
+        self.moved_off = Counter[str]()
+        self.on_probation: set[str] = set()
+        self.inspecting = asyncio.Lock()
+        # Set to have it probed at once.
+        self.suspected = asyncio.Event()
+
+    @property
+    def is_up(self) -> bool:
+        return not (self.trouble or self.is_leaving)
+
+    @property
+    def is_idle(self) -> bool:
+        return not any(load.rows for load in self.loads.values())
+
+    def serves(self, model: str) -> bool:
+        return self.is_up and model in self.models and model not in self.hung
+
+    def takes(self, model: str, now: float) -> bool:
+        if model in self.hung:
+            is_due = now >= self.hung[model] and not self.loads[model].rows
+            return is_due and self.is_up and model in self.models
+        return self.serves(model)

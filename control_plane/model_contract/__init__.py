@@ -1,0 +1,1 @@
+"""What the gateway, the tuner, export and the engine agree on."""

@@ -1,0 +1,1 @@
+"""Which request a gateway sends next, to where, and which it refuses."""

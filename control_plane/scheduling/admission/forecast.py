@@ -1,0 +1,182 @@
+"""Predicts a request's wait from those of recent ones. What it has not seen, it assumes is fast."""
+
+import math
+from abc import ABC, abstractmethod
+
+from control_plane.scheduling.admission.request import QueuedRequest
+from control_plane.scheduling.online_fit import OnlineFit, blend
+
+_MEMORY_S = 2.0
+_MIN_MEMORY_REQUESTS = 8
+
+
+class Forecast(ABC):
+    def __init__(self, limit_rows: int) -> None:
+        self.limit_rows = limit_rows
+        self.rows = 0
+        self.work = 0.0
+        self._now = 0.0
+
+    @abstractmethod
+    def alone_s(self, ticket: QueuedRequest) -> float:
+        """To its first output, on an idle model."""
+
+    @abstractmethod
+    def behind_s(self, ticket: QueuedRequest, queued_work: float) -> float:
+        """To its first output, behind what is in flight and this much more."""
+
+    @abstractmethod
+    def resize(self, limit_rows: int, parallel_rows: int) -> None: ...
+
+    def sent(self, ticket: QueuedRequest, now: float) -> None:
+        self._pass_time(now)
+        self.rows += ticket.rows
+        self.work += ticket.work
+
+    def first_output(self, ticket: QueuedRequest, now: float) -> None:
+        self._pass_time(now)
+
+    def ended(self, ticket: QueuedRequest, now: float, succeeded: bool) -> None:
+        self._pass_time(now)
+        self.rows -= ticket.rows
+        self.work -= ticket.work
+
+    def _pass_time(self, now: float) -> None:
+        if self.rows:
+            self._elapse(now - self._now)
+        self._now = now
+
+    @abstractmethod
+    def _elapse(self, seconds: float) -> None: ...
+
+
+class BatchForecast(Forecast):
+    """For a model that answers once: the work ahead, over the rate at which full batches get through it."""
+
+    def __init__(self, limit_rows: int, parallel_rows: int) -> None:
+        super().__init__(limit_rows)
+        self._parallel_rows = parallel_rows
+        self._done_work = self._busy_s = self._unsettled_s = self._done = 0.0
+        self._alone = OnlineFit(features=2, memory=20)
+
+    @property
+    def floor_s(self) -> float:
+        """About what the smallest request takes alone."""
+        return self._alone.predict((1, 1))
+
+    def alone_s(self, ticket: QueuedRequest) -> float:
+        return max(self._alone.predict((1, ticket.work)), self._seconds_for(ticket.work))
+
+    def behind_s(self, ticket: QueuedRequest, queued_work: float) -> float:
+        return self._seconds_for(self.work + queued_work + ticket.work)
+
+    def resize(self, limit_rows: int, parallel_rows: int) -> None:
+        # Half the replicas take twice the time.
+        self._busy_s *= self._parallel_rows / parallel_rows
+        self.limit_rows, self._parallel_rows = limit_rows, parallel_rows
+
+    def sent(self, ticket: QueuedRequest, now: float) -> None:
+        ticket.work_ahead = self.work if self.rows else 0
+        super().sent(ticket, now)
+
+    def ended(self, ticket: QueuedRequest, now: float, succeeded: bool) -> None:
+        super().ended(ticket, now, succeeded)
+        spent_s, self._unsettled_s = self._unsettled_s, 0.0
+        if not succeeded:
+            return
+        # A busy model is never seen alone, but it is no slower alone than in a crowd.
+        if not ticket.work_ahead or now - ticket.sent_at < self._alone.predict((1, ticket.work)):
+            self._alone.observe((1, ticket.work), now - ticket.sent_at)
+        keep = max(math.exp(-spent_s / _MEMORY_S), 1 - 1 / _MIN_MEMORY_REQUESTS)
+        self._busy_s = keep * self._busy_s + spent_s
+        self._done_work = keep * self._done_work + ticket.work
+        self._done += ticket.rows
+
+    def _seconds_for(self, work: float) -> float:
+        # A batch's time is known at its first answer, but its work only at its last.
+        if self._done < self._parallel_rows and self.rows > 1:
+            return 0.0
+        return work * self._busy_s / self._done_work if self._done_work else 0.0
+
+    def _elapse(self, seconds: float) -> None:
+        # A half-empty batch might have done twice the work in the same time.
+        self._unsettled_s += seconds * min(1.0, self.rows / self._parallel_rows)
+
+
+class StreamForecast(Forecast):
+    """For one class on a model that streams. It also finds how many streams can keep their TPOT at once."""
+
+    _AIM = 0.85
+    # Just above the pace that bulk work fills steps to, which is no sign of crowding.
+    _ROOM_TO_GROW = 0.88
+    # One slow stream alone may have been a cold start.
+    _LONE_MISSES_TO_GIVE_UP = 2
+    _GROWTH = 0.15
+
+    def __init__(self, limit_rows: int) -> None:
+        super().__init__(limit_rows)
+        self._most_rows = limit_rows
+        self._allowed = float(limit_rows)
+        self._lone_misses = 0
+        self._prefill_work = 0.0
+        self._crowding = 0.0  # stream-seconds so far
+        self._first_output = OnlineFit(features=2, memory=50)
+        self._stream_s = self._charged_work = self._prompt_work = 0.0
+
+    def alone_s(self, ticket: QueuedRequest) -> float:
+        return self._first_output.predict((1, ticket.prompt_work))
+
+    def behind_s(self, ticket: QueuedRequest, queued_work: float) -> float:
+        # Those ahead are taken to be like recent ones, whatever this one's own length.
+        queued = queued_work / (self._charged_work or ticket.work)
+        prefill_work = self._prefill_work + queued * self._prompt_work + ticket.prompt_work
+        slots_short = max(0.0, self.rows + queued + 1 - self.limit_rows)
+        slot_s = slots_short * self._stream_s / self.limit_rows
+        return max(self._first_output.predict((1, prefill_work)), slot_s + self.alone_s(ticket))
+
+    def resize(self, limit_rows: int, parallel_rows: int) -> None:
+        self._allowed = min(max(self._allowed * limit_rows / self._most_rows, 1), limit_rows)
+        self.limit_rows, self._most_rows = round(self._allowed), limit_rows
+
+    def sent(self, ticket: QueuedRequest, now: float) -> None:
+        super().sent(ticket, now)
+        self._charged_work = blend(self._charged_work, ticket.work)
+        self._prompt_work = blend(self._prompt_work, ticket.prompt_work)
+        # Without a first token to mark it, the end of a prefill cannot be seen.
+        if ticket.streams:
+            self._prefill_work += ticket.prompt_work
+        ticket.work_ahead, ticket.crowding_before = self._prefill_work, self._crowding
+
+    def first_output(self, ticket: QueuedRequest, now: float) -> None:
+        super().first_output(ticket, now)
+        self._prefill_work -= ticket.prompt_work
+        self._first_output.observe((1, ticket.work_ahead), now - ticket.sent_at)
+
+    def ended(self, ticket: QueuedRequest, now: float, succeeded: bool) -> None:
+        super().ended(ticket, now, succeeded)
+        if ticket.streams and ticket.first_output_at is None:
+            self._prefill_work -= ticket.prompt_work
+        if not succeeded or now <= ticket.sent_at:
+            return
+        self._stream_s = blend(self._stream_s, now - ticket.sent_at)
+        if ticket.produced_tokens > 1 and ticket.tpot_target_s < math.inf:
+            began_at = ticket.first_output_at or ticket.sent_at + self.alone_s(ticket)
+            streams = (self._crowding - ticket.crowding_before) / (now - ticket.sent_at)
+            self._adapt((now - began_at) / (ticket.produced_tokens - 1) / ticket.tpot_target_s, streams)
+
+    def _adapt(self, slo_ratio: float, streams: float) -> None:
+        if slo_ratio <= 1:
+            self._lone_misses = 0
+            if slo_ratio <= self._ROOM_TO_GROW:
+                self._allowed = min(self._allowed + self._GROWTH, self._most_rows)
+        elif streams < 1.5:
+            self._lone_misses += 1
+        else:
+            # One short stream that met a long prompt says little, so it can only do so much.
+            self._allowed = max(min(self._allowed, streams * self._AIM / slo_ratio), 0.8 * self._allowed, 1)
+        # Where no limit would help, requests are served and counted as misses.
+        too_slow_alone = self._lone_misses >= self._LONE_MISSES_TO_GIVE_UP
+        self.limit_rows = self._most_rows if too_slow_alone else int(self._allowed)
+
+    def _elapse(self, seconds: float) -> None:
+        self._crowding += seconds * self.rows

@@ -1,0 +1,61 @@
+"""A request as the gateway's scheduling sees it."""
+
+import enum
+import math
+from dataclasses import dataclass
+
+# An output token costs about twice a prompt token, which shares its step with many others.
+OUTPUT_TOKEN_WORK = 2
+
+
+class Stage(enum.Enum):
+    NEW = enum.auto()
+    QUEUED = enum.auto()
+    IN_FLIGHT = enum.auto()
+    ENDED = enum.auto()
+
+
+class Refusal(enum.Enum):
+    QUEUE_FULL = "queue_full"
+    WOULD_MISS = "would_miss"
+
+
+@dataclass(slots=True, eq=False)
+class QueuedRequest:
+    tenant: str
+    weight: float
+    priority: int
+    arrived_at: float
+    prompt_work: float  # tokens, or rows for a model without text
+    output_tokens: int = 0  # expected
+    rows: int = 1  # what it takes of the in-flight limit
+    size_bytes: int = 0
+    streams: bool = False  # whether its first token will be seen before its last
+    # The tightest target of the more urgent classes that may arrive while it runs.
+    urgent_target_s: float = math.inf
+    # Infinite for a request that would rather wait than be refused.
+    first_output_target_s: float = math.inf
+    tpot_target_s: float = math.inf
+    # A hash for each block of its prompt, which stands for all up to there.
+    prefix_keys: tuple[int, ...] = ()
+
+    stage: Stage = Stage.NEW
+    sent_at: float = 0.0
+    first_output_at: float | None = None
+    produced_tokens: int = 0
+    # What the forecast knew when it was sent.
+    work_ahead: float = 0.0
+    crowding_before: float = 0.0
+
+    @property
+    def work(self) -> float:
+        return self.prompt_work + OUTPUT_TOKEN_WORK * self.output_tokens
+
+    def slo_ratio(self, ended_at: float) -> float:
+        """Its worst time as a share of its target, or 0 without one."""
+        gaps = max(self.produced_tokens - 1, 1)
+        if self.first_output_at is None:
+            allowed_s = self.first_output_target_s + (gaps * self.tpot_target_s if self.output_tokens else 0)
+            return (ended_at - self.arrived_at) / allowed_s
+        first = (self.first_output_at - self.arrived_at) / self.first_output_target_s
+        return max(first, (ended_at - self.first_output_at) / gaps / self.tpot_target_s)

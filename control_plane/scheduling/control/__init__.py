@@ -1,0 +1,1 @@
+"""Decisions that are made from recent requests."""
