@@ -9,6 +9,8 @@ import grpc
 import numpy as np
 from tritonclient.grpc import service_pb2
 
+from control_plane.scheduling.sla import time_per_token_s
+
 _SERVICE = "/inference.GRPCInferenceService/"
 Metadata = tuple[tuple[str, str], ...]
 
@@ -63,7 +65,7 @@ class Outcome:
     def tpot_s(self) -> float:
         if not self.finished or not self.first_at:
             return np.inf
-        return (self.last_at - self.first_at) / max(self.tokens - 1, 1)
+        return time_per_token_s(self.last_at - self.first_at, self.tokens)
 
 
 # A gRPC channel, or for a URL, an HTTP session.

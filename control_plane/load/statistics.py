@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from scipy.special import betaincinv
 
 from control_plane.load.driver import Run
+from control_plane.scheduling import sla
 from control_plane.spec.mix import Mix, TrafficClass
 from control_plane.spec.sla import Targets
 
@@ -72,10 +73,8 @@ class Timings:
 
     def slo_ratio(self, targets: Targets) -> NDArray[np.float64]:
         """Each request's worst time as a share of its target: above 1 is a miss."""
-        worst = np.where(np.isfinite(self.first_output_s), 0.0, np.inf)
-        for name, limit_s in targets.limits_s.items():
-            worst = np.maximum(worst, self.by_target(name) / limit_s)
-        return worst
+        targets_s = (targets.first_output_s, targets.tpot_s or math.inf)
+        return sla.slo_ratio(self.first_output_s, self.tpot_s, *targets_s, np.maximum)
 
     def slo_ratio_at_share(self, targets: Targets) -> float:
         """The slo_ratio that the SLA's share of requests stays within."""
@@ -86,7 +85,7 @@ class Timings:
         return np.asarray(self.first_output_s + np.where(gaps > 0, self.tpot_s, 0) * gaps)
 
     def misses(self, targets: Targets) -> int:
-        return int((self.slo_ratio(targets) > 1).sum())
+        return int((~sla.is_met(self.slo_ratio(targets))).sum())
 
     def backlog_grows(self, targets: Targets, deviations: float = 0.0) -> bool:
         """Beyond so many standard deviations of what the chance of the arrivals alone piles up."""
@@ -129,8 +128,8 @@ class Timings:
 
 
 def quantile(values: NDArray[np.float64], share: float) -> float:
-    """The least value that this share of the values does not exceed."""
-    rank = max(math.ceil(round(share * len(values), 6)) - 1, 0)
+    """`sla.percentile`, without sorting the whole array."""
+    rank = sla.percentile_index(len(values), share)
     return float(np.partition(values, rank)[rank])
 
 

@@ -12,7 +12,8 @@ from control_plane.operations.engines import Engines
 from control_plane.operations.steering import Steering
 from control_plane.scheduling.admission.request import OUTPUT_TOKEN_WORK
 from control_plane.scheduling.control.demand import Tuned, replicas_for
-from control_plane.scheduling.control.observations import Served, mean, percentile
+from control_plane.scheduling.control.observations import Served, mean
+from control_plane.scheduling.sla import percentile
 from control_plane.triton.provenance import tuned_goodput_rps, tuned_lengths
 
 EVERY_S = 2.0

@@ -17,7 +17,8 @@ from control_plane.operations.releases import new_release
 from control_plane.operations.rollouts import Rollouts
 from control_plane.scheduling.control.drift import Drift
 from control_plane.scheduling.control.feedback import WINDOW_S, Feedback, Setting
-from control_plane.scheduling.control.observations import Served, percentile
+from control_plane.scheduling.control.observations import Served
+from control_plane.scheduling.sla import percentile
 from control_plane.spec.mix import MAX_CLASSES, Agreements
 from control_plane.spec.workload import Lengths, Workload
 from control_plane.triton.configs import parameters, parse_config

@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from control_plane.errors import BadInput, brief, suggest
 from control_plane.files import user_path
+from control_plane.scheduling.sla import is_met, slo_ratio
 from control_plane.spec.documents import Settings, not_a_flag, one_or_many, read_mapping
 from control_plane.spec.names import checked_name
 from control_plane.spec.units import format_duration, parse_duration_s, parse_share
@@ -75,7 +76,7 @@ class Targets:
         return self.ttft_s or self.latency_s or math.inf
 
     def met_by(self, first_output_s: float, tpot_s: float) -> bool:
-        return first_output_s <= self.first_output_s and tpot_s <= (self.tpot_s or math.inf)
+        return bool(is_met(slo_ratio(first_output_s, tpot_s, self.first_output_s, self.tpot_s or math.inf)))
 
     def __str__(self) -> str:
         limits = ", ".join(f"{name} {format_duration(limit)}" for name, limit in self.limits_s.items())

@@ -4,6 +4,8 @@ import enum
 import math
 from dataclasses import dataclass
 
+from control_plane.scheduling import sla
+
 # An output token costs about twice a prompt token, which shares its step with many others.
 OUTPUT_TOKEN_WORK = 2
 
@@ -53,9 +55,10 @@ class QueuedRequest:
 
     def slo_ratio(self, ended_at: float) -> float:
         """Its worst time as a share of its target, or 0 without one."""
-        gaps = max(self.produced_tokens - 1, 1)
-        if self.first_output_at is None:
-            allowed_s = self.first_output_target_s + (gaps * self.tpot_target_s if self.output_tokens else 0)
-            return (ended_at - self.arrived_at) / allowed_s
-        first = (self.first_output_at - self.arrived_at) / self.first_output_target_s
-        return max(first, (ended_at - self.first_output_at) / gaps / self.tpot_target_s)
+        targets_s = (self.first_output_target_s, self.tpot_target_s)
+        if self.first_output_at is not None:
+            tpot_s = sla.time_per_token_s(ended_at - self.first_output_at, self.produced_tokens)
+            return sla.slo_ratio(self.first_output_at - self.arrived_at, tpot_s, *targets_s)
+        if self.output_tokens:
+            return sla.unstreamed_slo_ratio(ended_at - self.arrived_at, self.produced_tokens, *targets_s)
+        return sla.slo_ratio(ended_at - self.arrived_at, 0.0, *targets_s)

@@ -13,7 +13,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from control_plane.scheduling.control.observations import Served, mean, percentile
+from control_plane.scheduling.control.observations import Served, mean
+from control_plane.scheduling.sla import percentile
 
 Setting = Literal["max_in_flight", "step_token_budget", "max_running_requests"]
 WINDOW_S = 15.0

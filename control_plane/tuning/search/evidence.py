@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from control_plane.load.statistics import CONFIDENCE, Timings
+from control_plane.scheduling.sla import is_met
 from control_plane.spec.mix import Mix
 from control_plane.spec.sla import Targets
 
@@ -79,7 +80,7 @@ def tallies(timings: Timings, mix: Mix, answer_s: float) -> list[Tally]:
         tally = Tally(allowed_share(own.targets))
         if (theirs := found.get(own.name)) is not None:
             ratios = theirs.slo_ratio(own.targets)
-            missed_at = theirs.at_s[ratios > 1 if own.targets.attainment else np.isinf(ratios)]
+            missed_at = theirs.at_s[~is_met(ratios) if own.targets.attainment else np.isinf(ratios)]
             starts = np.flatnonzero(np.diff(missed_at, prepend=-np.inf) > 2 * answer_s)
             bursts = np.diff(starts, append=len(missed_at))
             tally = Tally(tally.allowed_share, len(ratios), len(missed_at), float((bursts**2).sum()))

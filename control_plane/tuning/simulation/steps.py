@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from control_plane.engine.prefix_cache import BLOCK_TOKENS
 from control_plane.load.schedule import Schedule
 from control_plane.load.statistics import Timings
+from control_plane.scheduling.sla import is_met, slo_ratio, time_per_token_s
 from control_plane.scheduling.steps.policies.policy import Policy
 from control_plane.scheduling.steps.scheduler import StepScheduler
 from control_plane.scheduling.steps.step import Request, StepLimits, Urgency
@@ -90,7 +91,7 @@ class SimulatedEngine:
         """The TTFT and TPOT of one that has ended."""
         return (
             request.first_token_at - request.arrived_at + self._cost.transport_s,
-            (request.last_token_at - request.first_token_at) / max(request.generated - 1, 1),
+            time_per_token_s(request.last_token_at - request.first_token_at, request.generated),
         )
 
 
@@ -193,7 +194,7 @@ def simulate_steps(
         engine.add(Request(prompts[index], outputs[index], urgencies[classes[index]], arrivals[index]))
         for request in engine.run_until(until) if engine.now < until else ():
             ttft_s, tpot_s = ttfts_s[request.number], tpots_s[request.number] = engine.times_s(request)
-            if ttft_s > request.urgency.ttft_s or tpot_s > request.urgency.tpot_s:
+            if not is_met(slo_ratio(ttft_s, tpot_s, request.urgency.ttft_s, request.urgency.tpot_s)):
                 misses_left[classes[request.number]] -= 1
         if min(misses_left) < 0:
             break
