@@ -21,9 +21,9 @@ from control_plane.errors import HeadwayError
 from control_plane.machine import die_with_parent, uninterrupted
 from control_plane.triton import keeper
 from control_plane.triton.configs import ModelConfig, read_config
-from control_plane.triton.host import Host, require
-from control_plane.triton.launch import prepare
-from control_plane.triton.server import Ports
+from control_plane.triton.server.host import Host, require
+from control_plane.triton.server.launch import prepare
+from control_plane.triton.server.process import Ports
 
 HOME = Path(".peers/analyzer").resolve()
 # The client of the embedded server's release. Its wheel holds `perf_analyzer`, which the locked one lacks.

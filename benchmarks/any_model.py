@@ -21,7 +21,7 @@ from control_plane.spec.mix import load_agreements
 from control_plane.spec.workload import Workload
 from control_plane.triton.configs import config_text
 from control_plane.triton.repository import Repository
-from control_plane.triton.server import TritonServer
+from control_plane.triton.server.process import TritonServer
 from control_plane.tuning.budget import Budget
 from control_plane.tuning.job import Job
 from control_plane.tuning.kinds.opening import opened

@@ -27,7 +27,7 @@ from benchmarks.rig import (
 from control_plane.load.driver import Run, Server, open_loop
 from control_plane.load.statistics import Timings
 from control_plane.triton.configs import config_text, set_parameters
-from control_plane.triton.host import free_ports
+from control_plane.triton.server.host import free_ports
 from tests.support.commands import process_of
 from tests.support.programs import redis_server
 

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from control_plane.machine import dying_with_parent, usable_cores
-from control_plane.triton.host import free_ports
+from control_plane.triton.server.host import free_ports
 
 HOME = Path(".peers").resolve()
 # Its source archive holds the whole of llama.cpp.

@@ -12,7 +12,7 @@ import uvloop
 
 from benchmarks.rig import ANALYTICS, SLEEP_S, SLEEPER_ROWS, Row, Started, Traffic, gateway, started, triton
 from control_plane.load.driver import Server, closed_loop
-from control_plane.triton.host import free_ports
+from control_plane.triton.server.host import free_ports
 
 ROUNDS = 5
 

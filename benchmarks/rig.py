@@ -29,7 +29,7 @@ from control_plane.spec.sla import PRESETS, Targets
 from control_plane.spec.workload import Workload
 from control_plane.triton.configs import set_parameters
 from control_plane.triton.repository import Repository, lay_out_bundled
-from control_plane.triton.server import Ports, TritonServer
+from control_plane.triton.server.process import Ports, TritonServer
 
 RESULTS = Path("bench-results").resolve()
 REPOSITORY = RESULTS / "model_repository"

@@ -13,7 +13,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from benchmarks.rig import Row, Traffic, gateway, triton
 from control_plane.load.calls import Outcome
-from control_plane.triton.address import Address
+from control_plane.triton.connection import Address
 from control_plane.triton.metrics import read_page, samples
 from tests.support.commands import process_of
 

@@ -48,7 +48,7 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 def describe_hardware() -> str:
     name = re.search(r"^model name\s*:\s*(.+)$", _read(Path("/proc/cpuinfo")), re.MULTILINE)
-    cards = [f"{count} × {card}" for card, count in Counter(each.name for each in gpus()).items()]
+    cards = [f"{count} × {card}" for card, count in Counter(gpu.name for gpu in gpus()).items()]
     return ", ".join([name[1] if name else platform.machine(), f"{usable_cores()} cores", *cards])
 
 

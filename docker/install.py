@@ -46,7 +46,7 @@ def main(part: str, *options: str) -> None:
     if part == "tools" and NGC_BACKENDS.is_dir():
         # NGC's image for vLLM has no ONNX Runtime backend.
         sys.path.insert(0, str(ROOT))
-        from control_plane.triton.launch import supply_missing_backends
+        from control_plane.triton.server.launch import supply_missing_backends
 
         supply_missing_backends(NGC_BACKENDS)
 

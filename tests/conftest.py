@@ -7,7 +7,7 @@ import pytest
 from hypothesis import settings
 
 from control_plane.triton.repository import Repository, lay_out_bundled
-from control_plane.triton.server import TritonServer
+from control_plane.triton.server.process import TritonServer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")

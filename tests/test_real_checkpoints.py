@@ -5,7 +5,7 @@ import pytest
 from control_plane.export.install import export_missing
 from control_plane.triton.configs import set_parameters
 from control_plane.triton.repository import Repository, lay_out_bundled
-from control_plane.triton.server import TritonServer
+from control_plane.triton.server.process import TritonServer
 from tests.support.checkpoints import ReferenceLlm, reference_embeddings
 from tests.support.clients import generate, generate_together, greedy, text_tensor
 

@@ -20,7 +20,7 @@ from benchmarks.tuner.models import Case
 from control_plane.files import write_atomically
 from control_plane.machine import dying_with_parent
 from control_plane.triton.history import History
-from control_plane.triton.server import Ports
+from control_plane.triton.server.process import Ports
 
 # A start takes a core for a few seconds, which would disturb the others if many came at once.
 _STAGGER_S = 6

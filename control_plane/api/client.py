@@ -9,7 +9,7 @@ from google.protobuf import message_factory
 
 from control_plane.api.schema import SERVICE, Message
 from control_plane.errors import BadInput, HeadwayError
-from control_plane.triton.address import Address
+from control_plane.triton.connection import Address
 
 KEY_VARIABLE = "HEADWAY_ADMIN_KEY"
 _CA_VARIABLE = "HEADWAY_CA"

@@ -24,7 +24,7 @@ from control_plane.operations.dashboard import Dashboard
 from control_plane.operations.operations import Operations, Started
 from control_plane.operations.rollouts import Busy
 from control_plane.operations.status import status_of
-from control_plane.triton.activity import is_taking_traffic
+from control_plane.triton.metrics import is_taking_traffic
 
 QUIET_S = 30
 MAX_SIMULATIONS = 2

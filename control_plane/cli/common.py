@@ -63,7 +63,7 @@ def parse_option(flag: str, parse: Callable[[str], Parsed], written: str) -> Par
 
 
 def triton_address(written: str, flag: str = "--triton") -> str:
-    from control_plane.triton.address import Address
+    from control_plane.triton.connection import Address
 
     try:
         return str(Address.parse(written))

@@ -17,7 +17,7 @@ def doctor(
     as_json: JsonOption = False,
 ) -> None:
     """Check that this machine can run Triton, and that the repository's models load."""
-    from control_plane.triton.diagnosis import diagnose
+    from control_plane.triton.server.diagnosis import diagnose
 
     checks = []
     for check in diagnose(repository, models or [], triton_binary):

@@ -136,7 +136,7 @@ def raise_gravest(failures: Sequence[HeadwayError]) -> None:
 
 
 def _warn_of_traffic(address: str) -> None:
-    from control_plane.triton.activity import is_taking_traffic
+    from control_plane.triton.metrics import is_taking_traffic
 
     if is_taking_traffic(address):
         progress(

@@ -42,9 +42,9 @@ def replica(
     ] = None,
 ) -> None:
     """Run Triton alone, with the tuned configs, for gateways elsewhere to use."""
-    from control_plane.triton.host import check_port, require
     from control_plane.triton.repository import Repository
-    from control_plane.triton.server import Ports, TritonTls
+    from control_plane.triton.server.host import check_port, require
+    from control_plane.triton.server.process import Ports, TritonTls
 
     show_log()
     if ready_file:

@@ -22,7 +22,7 @@ from control_plane.cli.serving import config_name_of, own_triton, port_option, s
 from control_plane.errors import BadInput
 from control_plane.spec.gateway import load_gateway
 from control_plane.spec.mix import Agreements, load_agreements
-from control_plane.triton.host import check_port, require
+from control_plane.triton.server.host import check_port, require
 
 if TYPE_CHECKING:
     from control_plane.gateway.server import Backend
@@ -89,7 +89,7 @@ def serve(
     from control_plane.operations.operations import Started
     from control_plane.triton.history import History
     from control_plane.triton.repository import DEFAULT_OUTPUT, Repository
-    from control_plane.triton.server import Ports
+    from control_plane.triton.server.process import Ports
 
     show_log()
     written = load_agreements(sla or ["chat"])
@@ -137,7 +137,7 @@ def _running_tritons(
 ) -> "Backend":
     from control_plane.gateway.server import Backend
     from control_plane.gateway.upstreams.replica import ReplicaAddress
-    from control_plane.triton.address import Address
+    from control_plane.triton.connection import Address
 
     addresses = [
         Address.parse(triton_address(each.strip())) for option in written for each in option.split(",")

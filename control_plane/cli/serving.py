@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from control_plane.gateway.tls import ServerTls
     from control_plane.triton.history import History
     from control_plane.triton.repository import Repository
-    from control_plane.triton.supervisor import Supervisor
+    from control_plane.triton.server.supervisor import Supervisor
 
 
 def port_option(help_text: str) -> typer.models.OptionInfo:
@@ -47,8 +47,8 @@ def own_triton(
     """Makes the models ready. The server is not started yet."""
     from control_plane.export.install import export_missing
     from control_plane.export.plans import refresh_plans
-    from control_plane.triton.launch import require_startable
-    from control_plane.triton.supervisor import Supervisor
+    from control_plane.triton.server.launch import require_startable
+    from control_plane.triton.server.supervisor import Supervisor
 
     load_timeout_s = parse_option("--load-timeout", parse_duration_s, load_timeout)
     wanted = models or repository.default_models()

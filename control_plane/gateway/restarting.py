@@ -6,9 +6,9 @@ import logging
 from control_plane.errors import HeadwayError
 from control_plane.gateway.pipeline.pipeline import Pipeline
 from control_plane.gateway.upstreams.replica import ReplicaAddress
-from control_plane.triton.address import Address
-from control_plane.triton.server import TritonServer
-from control_plane.triton.supervisor import Supervisor
+from control_plane.triton.connection import Address
+from control_plane.triton.server.process import TritonServer
+from control_plane.triton.server.supervisor import Supervisor
 
 _WATCH_S = 0.5
 _MAX_PAUSE_S = 30

@@ -26,10 +26,10 @@ from control_plane.gateway.tls import ServerTls
 from control_plane.gateway.upstreams.fleet import Fleet
 from control_plane.gateway.upstreams.replica import ReplicaAddress
 from control_plane.spec.gateway import GatewayConfig
-from control_plane.triton.address import Address
-from control_plane.triton.host import listen
-from control_plane.triton.server import Ports
-from control_plane.triton.supervisor import Supervisor
+from control_plane.triton.connection import Address
+from control_plane.triton.server.host import listen
+from control_plane.triton.server.process import Ports
+from control_plane.triton.server.supervisor import Supervisor
 
 # For answers that are complete, but that their clients have yet to read.
 _FLUSH_S = 3

@@ -15,7 +15,7 @@ import grpc
 from control_plane.errors import HeadwayError
 from control_plane.load.alarm import Alarm
 from control_plane.load.calls import Call, Connection, Outcome, attempt, no_request
-from control_plane.triton.address import Address
+from control_plane.triton.connection import Address
 
 CONNECT_TIMEOUT_S = 10
 # Past this, the server is hopelessly behind, and more requests would only use up memory.

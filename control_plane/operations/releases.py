@@ -17,15 +17,15 @@ from control_plane.triton.configs import (
     config_text,
     copy_of,
     engine_of,
+    moved_to_gateway,
     parameter,
     parameters,
     set_parameters,
 )
 from control_plane.triton.connection import model_error
-from control_plane.triton.devices import placed_like
 from control_plane.triton.history import Release
 from control_plane.triton.provenance import APPLIED_PARAMETER, portable
-from control_plane.triton.queue_policy import moved_to_gateway
+from control_plane.triton.server.devices import placed_like
 
 
 def new_release(name: str, info: ModelInfo, configs: dict[str, ModelConfig], version: int | None) -> Release:

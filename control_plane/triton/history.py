@@ -163,7 +163,7 @@ class History:
                 raise HeadwayError(f"{self.path} is not of format {FORMAT}: upgrade Headway, or move it away")
             document = _ADAPTER.validate_json(content)
             for model, releases in document.releases.items():
-                if not all(model in each.parsed() for each in releases):
+                if not all(model in release.parsed() for release in releases):
                     raise ValueError
             return document
         except (ValueError, BadInput):

@@ -1,11 +1,16 @@
-"""Reads Triton's metrics page."""
+"""What a server reports of itself: its metrics page, and its statistics over gRPC."""
 
 import re
+import time
 import urllib.request
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
+
+from control_plane.triton.connection import Triton
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -33,7 +38,8 @@ def model_metrics(url: str, model: str) -> dict[str, float]:
 def free_memory_bytes(page: str, gpu_headroom: float = 0) -> dict[str, int]:
     """By "cpu" and "gpu", where the page says. Of several GPUs, the fullest, less that share of its whole."""
     values = {
-        (e.name, e.labels.get("gpu_uuid")): e.value for e in samples(page, ("nv_cpu_memory", "nv_gpu_memory"))
+        (sample.name, sample.labels.get("gpu_uuid")): sample.value
+        for sample in samples(page, ("nv_cpu_memory", "nv_gpu_memory"))
     }
     free: dict[str, int] = {}
     for (name, gpu), total in values.items():
@@ -57,3 +63,60 @@ def merged_pages(pages: dict[str, str]) -> str:
                 labels = ",".join(filter(None, [f'replica="{replica}"', sample[2]]))
                 lines[f"{sample[1]}{{{labels}}} {sample[3]}"] = None
     return "".join(f"{line}\n" for lines in families.values() for line in lines)
+
+
+@dataclass(frozen=True)
+class Activity:
+    """Of one model, over all its versions. The difference of two readings covers the time between."""
+
+    batches: Counter[int]  # by size
+    busy_ns: Counter[int]  # by size
+    requests: int
+    queue_ns: int
+    compute_ns: int
+
+    @classmethod
+    def read(cls, triton: Triton, model: str) -> "Activity":
+        batches: Counter[int] = Counter()
+        busy_ns: Counter[int] = Counter()
+        requests = queue_ns = compute_ns = 0
+        for version in triton.statistics(model):
+            for stats in version.batch_stats:
+                batches[stats.batch_size] += stats.compute_infer.count
+                busy_ns[stats.batch_size] += (
+                    stats.compute_input.ns + stats.compute_infer.ns + stats.compute_output.ns
+                )
+            totals = version.inference_stats
+            requests += totals.success.count
+            queue_ns += totals.queue.ns
+            compute_ns += totals.compute_input.ns + totals.compute_infer.ns + totals.compute_output.ns
+        return cls(batches, busy_ns, requests, queue_ns, compute_ns)
+
+    def __sub__(self, earlier: "Activity") -> "Activity":
+        return Activity(
+            self.batches - earlier.batches,
+            self.busy_ns - earlier.busy_ns,
+            self.requests - earlier.requests,
+            self.queue_ns - earlier.queue_ns,
+            self.compute_ns - earlier.compute_ns,
+        )
+
+    @property
+    def busy_s(self) -> float:
+        return self.busy_ns.total() / 1e9
+
+
+def is_taking_traffic(address: str, watch_s: float = 0.5) -> bool:
+    before = inference_count(address)
+    time.sleep(watch_s)
+    return inference_count(address) != before
+
+
+def inference_count(address: str) -> int:
+    """Of all the server's models."""
+    triton = Triton(address)
+    with triton.connect():
+        return sum(
+            version.inference_stats.success.count + version.inference_stats.fail.count
+            for version in triton.statistics()
+        )

@@ -15,11 +15,10 @@ from control_plane.load.schedule import LengthLimits
 from control_plane.machine import describe_hardware, usable_cores
 from control_plane.spec.mix import Mix
 from control_plane.spec.workload import Workload
-from control_plane.triton.address import Address
 from control_plane.triton.configs import Engine, ModelConfig, engine_of, parameter
-from control_plane.triton.connection import Triton
-from control_plane.triton.launch import require_startable
+from control_plane.triton.connection import Address, Triton
 from control_plane.triton.repository import DEFAULT_MODELS, DEFAULT_OUTPUT, Repository
+from control_plane.triton.server.launch import require_startable
 from control_plane.tuning.request import TuneRequest
 
 _TEXT_ENGINES = (Engine.DECODER, Engine.EMBEDDER, Engine.RERANKER)

@@ -13,7 +13,7 @@ import yaml
 
 from control_plane.machine import dying_with_parent
 from control_plane.spec.gateway import load_gateway
-from control_plane.triton.host import free_ports
+from control_plane.triton.server.host import free_ports
 from tests.support.certificates import make_certificate
 from tests.support.clients import eventually
 from tests.support.monitoring import DOCKER

@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 
 from control_plane.spec.gateway import load_gateway
-from control_plane.triton.host import Host
-from control_plane.triton.server import Ports
+from control_plane.triton.server.host import Host
+from control_plane.triton.server.process import Ports
 from tests.support.certificates import make_certificate
 from tests.support.commands import read_until
 from tests.support.gateway import fetch

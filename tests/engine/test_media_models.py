@@ -5,7 +5,7 @@ import pytest
 import tritonclient.grpc as grpcclient
 
 from control_plane.engine.audio import cut_at_pauses, decode_audio
-from control_plane.triton.server import TritonServer
+from control_plane.triton.server.process import TritonServer
 from tests.support.audio import audio_file, noise, tone
 from tests.support.batching import batches, infer_together, load_waiting_for
 from tests.support.checkpoints import ReferenceWhisper, reference_logits, reference_scores

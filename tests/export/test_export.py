@@ -9,7 +9,7 @@ import transformers
 from control_plane.errors import BadInput, HeadwayError
 from control_plane.export import worker
 from control_plane.export.llama_graph import LlamaGraph
-from control_plane.triton.server import TritonServer
+from control_plane.triton.server.process import TritonServer
 from tests.support.checkpoints import ReferenceLlm, save_llama
 from tests.support.clients import eventually, generate, greedy
 from tests.support.commands import assert_refused, descendants, headway, start, wait_until_gone

@@ -18,12 +18,13 @@ from control_plane.model_contract.manifest import ONNX_FILE, PLAN_FILE
 from control_plane.model_contract.parameters import DecoderSettings
 from control_plane.operations.room import estimated_bytes
 from control_plane.spec.workload import Workload
-from control_plane.triton import devices, plans
+from control_plane.triton import plans
 from control_plane.triton.configs import config_text, parse_config, set_parameters
-from control_plane.triton.launch import supply_missing_backends
 from control_plane.triton.metrics import free_memory_bytes
 from control_plane.triton.repository import Repository
-from control_plane.triton.server import TritonServer
+from control_plane.triton.server import devices
+from control_plane.triton.server.launch import supply_missing_backends
+from control_plane.triton.server.process import TritonServer
 from control_plane.tuning.gpu_watch import GpuUse, gpu_use
 from control_plane.tuning.kinds.batcher.configs import configs_with, read_settings
 from control_plane.tuning.live.parts import Parts

@@ -11,7 +11,7 @@ from control_plane.errors import BadInput, HeadwayError
 from control_plane.export import int8, worker
 from control_plane.export.rotation import rotate
 from control_plane.model_contract.manifest import ONNX_FILE, Manifest
-from control_plane.triton.server import TritonServer
+from control_plane.triton.server.process import TritonServer
 from tests.support.checkpoints import reference_embeddings, save_llama
 from tests.support.clients import generate, generate_together, greedy, text_tensor
 from tests.support.commands import headway

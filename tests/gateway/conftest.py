@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from control_plane.triton.repository import Repository
-from control_plane.triton.server import TritonServer
+from control_plane.triton.server.process import TritonServer
 from tests.support import models
 from tests.support.clients import eventually
 from tests.support.gateway import serving

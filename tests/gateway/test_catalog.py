@@ -5,7 +5,7 @@ from control_plane.gateway.upstreams.fleet import Fleet
 from control_plane.gateway.upstreams.replica import SHARED, ReplicaAddress
 from control_plane.scheduling.admission.request import QueuedRequest
 from control_plane.spec.gateway import load_gateway
-from control_plane.triton.address import Address
+from control_plane.triton.connection import Address
 from control_plane.triton.repository import Repository
 
 

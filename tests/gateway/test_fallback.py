@@ -3,7 +3,7 @@
 import openai
 import pytest
 
-from control_plane.triton.host import free_ports
+from control_plane.triton.server.host import free_ports
 from tests.support.clients import Stream, chat_inputs, eventually, greedy
 
 LONG = "the bus waits " * 40

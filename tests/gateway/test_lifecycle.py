@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
 
-from control_plane.triton.host import free_ports
+from control_plane.triton.server.host import free_ports
 from tests.support import models
 from tests.support.clients import eventually, tensor
 from tests.support.commands import assert_refused, descendants, headway, wait_until_gone

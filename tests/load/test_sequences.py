@@ -18,7 +18,7 @@ from control_plane.load.tensor_maker import TensorMaker
 from control_plane.spec.input_data import parse_input_data
 from control_plane.spec.workload import Workload
 from control_plane.triton.configs import parse_config
-from control_plane.triton.server import TritonServer
+from control_plane.triton.server.process import TritonServer
 from tests.support.repositories import COUNTDOWN, COUNTER, SEQUENCES, add_chain, add_model
 
 LIMIT_S = 120

@@ -14,8 +14,8 @@ from control_plane.gateway.models import catalog
 from control_plane.gateway.upstreams.fleet import Fleet
 from control_plane.gateway.upstreams.replica import ReplicaAddress
 from control_plane.spec.gateway import GatewayFile, load_gateway
-from control_plane.triton.activity import Activity
-from control_plane.triton.address import Address
+from control_plane.triton.connection import Address
+from control_plane.triton.metrics import Activity
 from tests.support.clients import eventually
 from tests.support.commands import process_of
 from tests.support.gateway import fetch

@@ -13,7 +13,7 @@ import pytest
 from control_plane.gateway.redis.quotas import Lease, SharedQuotas
 from control_plane.gateway.redis.store import SharedStore
 from control_plane.scheduling.admission.quota import Exceeded
-from control_plane.triton.host import free_ports
+from control_plane.triton.server.host import free_ports
 from tests.support.clients import eventually
 from tests.support.commands import headway
 from tests.support.programs import redis_server

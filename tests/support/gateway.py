@@ -11,7 +11,7 @@ import tritonclient.grpc
 import tritonclient.http
 from prometheus_client.parser import text_string_to_metric_families
 
-from control_plane.triton.server import Ports
+from control_plane.triton.server.process import Ports
 from tests.support.commands import descendants, read_until, start, wait_until_gone
 
 

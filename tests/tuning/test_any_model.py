@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from control_plane.triton.configs import copy_of, parameter, read_config
-from control_plane.triton.server import TritonServer
+from control_plane.triton.server.process import TritonServer
 from tests.support.commands import assert_refused, patient_tune, read_until, start
 from tests.support.foreign import TENSORS, add_ensemble, add_fixed_cost, add_onnx
 from tests.support.models import BROKEN, add_python_model

@@ -7,8 +7,7 @@ from control_plane.load.schedule import LengthLimits
 from control_plane.spec.mix import Mix, load_agreements
 from control_plane.spec.sla import Targets
 from control_plane.spec.workload import Workload, parse_workload
-from control_plane.triton.configs import parameter, parse_config
-from control_plane.triton.queue_policy import follows_classes, may_stall
+from control_plane.triton.configs import follows_classes, may_stall, parameter, parse_config
 from control_plane.tuning.kinds.batcher.configs import configs_with, read_settings
 from control_plane.tuning.kinds.batcher.costing import comparable_capacity_rps, samples_with_all_busy
 from control_plane.tuning.kinds.batcher.performance import BatcherPerformance, Measured

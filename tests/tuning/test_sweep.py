@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from control_plane.triton.configs import parameter
-from control_plane.triton.server import TritonServer
+from control_plane.triton.server.process import TritonServer
 from tests.support.commands import assert_refused, headway, patient_tune, read_until, start
 from tests.support.foreign import TENSORS, add_fixed_cost
 from tests.support.models import add_python_model

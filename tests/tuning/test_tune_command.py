@@ -8,7 +8,7 @@ import pytest
 
 from control_plane.triton.configs import parameter, read_config
 from control_plane.triton.repository import PROFILE_PATH
-from control_plane.triton.server import TritonServer
+from control_plane.triton.server.process import TritonServer
 from control_plane.tuning.storage.profiles import read_performance
 from tests.support.commands import assert_refused, headway, patient_tune
 

@@ -18,7 +18,7 @@ from control_plane.gateway.errors import RequestError, Unavailable
 from control_plane.gateway.upstreams.replica import SHARED, Replica, ReplicaAddress
 from control_plane.scheduling.admission.routing import RetryBudget
 from control_plane.spec.gateway import GatewayFile
-from control_plane.triton.address import Address
+from control_plane.triton.connection import Address
 
 MAX_REPLICAS = 256
 _PROBE_S, _RESOLVE_S = 0.5, 3.0

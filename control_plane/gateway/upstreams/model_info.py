@@ -13,7 +13,7 @@ from control_plane.gateway.errors import Invalid
 from control_plane.gateway.tensors import InferRequest
 from control_plane.model_contract.parameters import DecoderSettings
 from control_plane.scheduling.admission.queue import Capacity, batcher_in_flight, decoder_in_flight
-from control_plane.triton import queue_policy
+from control_plane.triton import configs
 from control_plane.triton.configs import (
     Engine,
     ModelConfig,
@@ -115,11 +115,11 @@ class ModelInfo:
 
     @cached_property
     def may_stall(self) -> bool:
-        return queue_policy.may_stall(self.config)
+        return configs.may_stall(self.config)
 
     @cached_property
     def follows_classes(self) -> bool:
-        return queue_policy.follows_classes(self.config)
+        return configs.follows_classes(self.config)
 
     @cached_property
     def merges_rows(self) -> bool:
@@ -146,7 +146,7 @@ class ModelInfo:
     @cached_property
     def _queue_policy(self) -> Any:
         policy = self.config.dynamic_batching.default_queue_policy
-        moved = parameter(self.config, queue_policy.MOVED_POLICY_PARAMETER)
+        moved = parameter(self.config, configs.MOVED_POLICY_PARAMETER)
         return text_format.Parse(moved, type(policy)()) if moved else policy
 
     def queue_timeout_s(self, request: InferRequest) -> float | None:

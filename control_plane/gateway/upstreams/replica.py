@@ -8,7 +8,7 @@ from control_plane.gateway.upstreams.model_info import ModelInfo
 from control_plane.gateway.upstreams.triton import Upstream
 from control_plane.scheduling.admission.device import Device
 from control_plane.scheduling.admission.routing import ReplicaLoad
-from control_plane.triton.address import Address
+from control_plane.triton.connection import Address
 
 # The pool of the replicas that are reserved for nobody.
 SHARED = 0

@@ -9,7 +9,7 @@ import grpc
 from tritonclient.grpc import service_pb2
 
 from control_plane.gateway.errors import Failed, Unavailable
-from control_plane.triton.address import Address
+from control_plane.triton.connection import Address
 
 SERVICE = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 Metadata = tuple[tuple[str, str], ...]

@@ -14,13 +14,21 @@ from control_plane.load.driver import Run, Server
 from control_plane.machine import uninterrupted
 from control_plane.spec.mix import Mix
 from control_plane.spec.units import format_duration
-from control_plane.triton.callee_loader import CalleeLoader
-from control_plane.triton.configs import Engine, ModelConfig, copy_of, engine_of, is_vllm, parameter, uncached
+from control_plane.triton.configs import (
+    Engine,
+    ModelConfig,
+    copy_of,
+    engine_of,
+    is_vllm,
+    moved_to_gateway,
+    parameter,
+    uncached,
+)
 from control_plane.triton.connection import CONTROL_TIMEOUT_S, LoadFailed, Triton, model_error
-from control_plane.triton.devices import placed
 from control_plane.triton.provenance import portable
-from control_plane.triton.queue_policy import moved_to_gateway
-from control_plane.triton.server import TritonServer
+from control_plane.triton.server.callee_loader import CalleeLoader
+from control_plane.triton.server.devices import placed
+from control_plane.triton.server.process import TritonServer
 from control_plane.tuning.job import Job
 from control_plane.tuning.live.parts import Configs, Parts
 from control_plane.tuning.live.trial_gateway import TrialGateway

@@ -16,7 +16,7 @@ from control_plane.load.calls import Metadata
 from control_plane.machine import dying_with_parent
 from control_plane.spec.mix import Mix
 from control_plane.triton.connection import Triton
-from control_plane.triton.server import Ports
+from control_plane.triton.server.process import Ports
 
 # The class of requests that measure cost: as urgent as any, and never refused.
 PROBE_METADATA: Metadata = (("x-headway-sla", "probe"),)

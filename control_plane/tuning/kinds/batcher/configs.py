@@ -5,8 +5,15 @@ from dataclasses import replace
 from tritonclient.grpc import model_config_pb2
 
 from control_plane.spec.mix import Mix
-from control_plane.triton.configs import ModelConfig, copy_of, instance_count, parameter, set_parameters
-from control_plane.triton.queue_policy import BURST_SAFE_PARAMETER, follows_classes
+from control_plane.triton.configs import (
+    BURST_SAFE_PARAMETER,
+    ModelConfig,
+    copy_of,
+    follows_classes,
+    instance_count,
+    parameter,
+    set_parameters,
+)
 from control_plane.tuning.kinds.batcher.settings import BatchSettings, Layout, StageSettings
 from control_plane.tuning.live.parts import Configs, Parts
 

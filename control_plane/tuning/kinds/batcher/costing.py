@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from statistics import fmean
 
 from control_plane.load.driver import Run
-from control_plane.triton.activity import Activity
+from control_plane.triton.metrics import Activity
 from control_plane.tuning.budget import Budget
 from control_plane.tuning.kinds.batcher.performance import Measured
 from control_plane.tuning.kinds.batcher.settings import BatchSettings

@@ -17,8 +17,8 @@ from control_plane.load.makers import (
 from control_plane.load.tensor_maker import TensorMaker
 from control_plane.load.tensor_values import Fill
 from control_plane.spec.workload import MAX_TOKENS
-from control_plane.triton.activity import Activity
 from control_plane.triton.configs import Engine, engine_of
+from control_plane.triton.metrics import Activity
 from control_plane.tuning.budget import Budget
 from control_plane.tuning.kinds.batcher.configs import configs_with, read_settings
 from control_plane.tuning.kinds.batcher.costing import learn_costs, watch_activity

@@ -12,8 +12,7 @@ from tritonclient.grpc import service_pb2
 from control_plane.load.calls import Outcome
 from control_plane.load.tensor_maker import Row, TensorMaker
 from control_plane.load.tensor_values import as_numbers
-from control_plane.triton.address import Address
-from control_plane.triton.connection import model_error
+from control_plane.triton.connection import Address, model_error
 
 _MAX_BYTES = 64_000_000
 _TIMEOUT_S = 30

@@ -9,8 +9,7 @@ from control_plane.load.makers import EmbeddingMaker
 from control_plane.load.tensor_maker import TensorMaker
 from control_plane.machine import available_memory_bytes
 from control_plane.spec.workload import Workload
-from control_plane.triton.configs import Engine, engine_of
-from control_plane.triton.queue_policy import allows_priority_levels, may_stall
+from control_plane.triton.configs import Engine, allows_priority_levels, engine_of, may_stall
 from control_plane.tuning.budget import Budget, OutOfTime
 from control_plane.tuning.gpu_watch import HEADROOM, gpu_use, watching
 from control_plane.tuning.kinds.batcher.costing import comparable_capacity_rps, measure_costs

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from control_plane.errors import BadInput
-from control_plane.triton.host import Host, require
+from control_plane.triton.server.host import Host, require
 
 _NGC_BINARY = "/opt/tritonserver/bin/tritonserver"
 _BACKEND = """\
@@ -62,7 +62,7 @@ def prepare(requested: Path | None, scratch: Path) -> Launch:
 
     if binary := own_binary(requested):
         # Only Headway's package is lent: its neighbours may not suit that server's Python.
-        (scratch / "control_plane").symlink_to(Path(__file__).resolve().parent.parent)
+        (scratch / "control_plane").symlink_to(Path(__file__).resolve().parents[2])
         prepend("PYTHONPATH", scratch)
         return Launch([str(binary)], environment)
 

@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
 
-from control_plane.triton.callee_loader import CalleeLoader
-from control_plane.triton.configs import parameter, set_parameters
+from control_plane.triton.configs import allows_priority_levels, parameter, set_parameters
 from control_plane.triton.connection import LoadFailed
-from control_plane.triton.queue_policy import allows_priority_levels
 from control_plane.triton.repository import Repository
-from control_plane.triton.server import TritonServer
+from control_plane.triton.server.callee_loader import CalleeLoader
+from control_plane.triton.server.process import TritonServer
 from tests.support.clients import tensor
 from tests.support.models import BROKEN
 from tests.support.repositories import DOUBLER, add_caller, add_chain, add_model

@@ -1,4 +1,4 @@
-from control_plane.triton.log import cause_in, following
+from control_plane.triton.server.process import cause_in, following
 from tests.support.clients import eventually
 
 

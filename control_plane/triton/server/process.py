@@ -1,15 +1,17 @@
 """A Triton server that Headway starts, loads models into, and always stops."""
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import IO, Self
 
 import psutil
 from tritonclient.utils import InferenceServerException
@@ -18,11 +20,10 @@ from control_plane.errors import HeadwayError
 from control_plane.triton import keeper
 from control_plane.triton.configs import ModelConfig, copy_of
 from control_plane.triton.connection import LOAD_TIMEOUT_S, LoadFailed, Triton
-from control_plane.triton.host import free_ports
-from control_plane.triton.launch import prepare
 from control_plane.triton.layout import misplaced_config
-from control_plane.triton.log import cause_in, following, poll_failure_in
 from control_plane.triton.repository import Repository
+from control_plane.triton.server.host import free_ports
+from control_plane.triton.server.launch import prepare
 
 START_TIMEOUT_S = 120
 
@@ -228,3 +229,50 @@ class TritonServer(Triton):
 
 def _children(pid: int) -> list[int]:
     return [child.pid for child in psutil.Process(pid).children()]
+
+
+_FOLLOW_S = 0.5
+# Without a GPU, Triton always complains of these.
+_USUAL = re.compile("CUDA|NVML|pinned|DCGM")
+
+
+def cause_in(log: str) -> str:
+    lines = _of_note(log)
+    errors = [line for line in lines if re.match(r"E\d{4} |error", line)]
+    return re.sub(r"^\w\d{4} [^\]]*\] ", "", (errors or lines or ["it printed nothing"])[-1])[:400]
+
+
+def poll_failure_in(log: str, model: str) -> str | None:
+    """Why Triton could not read a model's folder or config, which it leaves out of its answer to a load."""
+    causes = re.findall(rf"Poll failed for model directory '{re.escape(model)}': (.*)", log)
+    return re.sub(r"\\([\"'])", r"\1", causes[-1].removesuffix('"'))[:400] if causes else None
+
+
+@contextmanager
+def following(log: IO[bytes], echo: Callable[[str], None]) -> Iterator[None]:
+    ended = threading.Event()
+
+    def follow() -> None:
+        position, is_last = 0, False
+        while not is_last:
+            is_last = ended.wait(_FOLLOW_S)
+            new = os.pread(log.fileno(), os.fstat(log.fileno()).st_size - position, position)
+            whole = new if is_last else new[: new.rfind(b"\n") + 1]
+            position += len(whole)
+            for line in _of_note(whole.decode(errors="replace")):
+                echo(line)
+
+    (thread := threading.Thread(target=follow, daemon=True)).start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
+
+
+def _of_note(log: str) -> list[str]:
+    return [
+        line
+        for line in log.splitlines()
+        if line.strip() and ("out of memory" in line or not _USUAL.search(line))
+    ]

@@ -8,13 +8,13 @@ from pathlib import Path
 from control_plane.errors import HeadwayError
 from control_plane.gpus import gpus
 from control_plane.triton.callees import in_call_order
+from control_plane.triton.configs import may_stall, moved_to_gateway
 from control_plane.triton.connection import LoadFailed
-from control_plane.triton.devices import describe_placement, placed
 from control_plane.triton.history import History
 from control_plane.triton.provenance import changes_since_tuning
-from control_plane.triton.queue_policy import may_stall, moved_to_gateway
 from control_plane.triton.repository import Repository
-from control_plane.triton.server import Ports, TritonServer, TritonTls
+from control_plane.triton.server.devices import describe_placement, placed
+from control_plane.triton.server.process import Ports, TritonServer, TritonTls
 
 _log = logging.getLogger(__name__)
 

@@ -8,12 +8,12 @@ from control_plane.errors import HeadwayError
 from control_plane.gpus import gpus
 from control_plane.machine import available_memory_bytes, describe_hardware
 from control_plane.triton.callees import in_call_order
-from control_plane.triton.devices import describe_placement, placed
-from control_plane.triton.host import Check, Host, check_port
-from control_plane.triton.launch import own_binary
 from control_plane.triton.layout import misplaced_config
 from control_plane.triton.ragged import misplaced_flag_notes
 from control_plane.triton.repository import DEFAULT_ROOT, Repository
+from control_plane.triton.server.devices import describe_placement, placed
+from control_plane.triton.server.host import Check, Host, check_port
+from control_plane.triton.server.launch import own_binary
 
 
 def diagnose(root: Path | None, models: Sequence[str], binary: Path | None) -> Iterator[Check]:
@@ -35,7 +35,7 @@ def _start_and_load(
     repository: Repository | None, models: Sequence[str], binary: Path | None
 ) -> Iterator[Check]:
     # Imported only on a host that passed: under NumPy 2, say, it may not import at all.
-    from control_plane.triton.server import TritonServer
+    from control_plane.triton.server.process import TritonServer
 
     if repository:
         repository.require(models)

@@ -10,8 +10,8 @@ import pytest
 
 from control_plane.errors import HeadwayError
 from control_plane.triton.configs import set_parameters
-from control_plane.triton.host import Host, free_ports, require
-from control_plane.triton.server import Ports, TritonServer
+from control_plane.triton.server.host import Host, free_ports, require
+from control_plane.triton.server.process import Ports, TritonServer
 from tests.support.clients import eventually
 from tests.support.commands import assert_refused, descendants, headway, read_until, start, wait_until_gone
 from tests.support.models import BROKEN, add_python_model

@@ -10,9 +10,9 @@ from tritonclient.grpc import model_config_pb2
 from control_plane.gpus import gpus
 from control_plane.model_contract.manifest import MANIFEST_FILE, Manifest
 from control_plane.triton.configs import ModelConfig, copy_of, has_vllm_wrapper, use_vllm_wrapper
-from control_plane.triton.launch import own_binary
 from control_plane.triton.plans import PlanRecord
 from control_plane.triton.repository import Repository
+from control_plane.triton.server.launch import own_binary
 
 _Group = model_config_pb2.ModelInstanceGroup
 

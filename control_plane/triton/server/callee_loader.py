@@ -5,11 +5,10 @@ from pathlib import Path
 
 from control_plane.errors import BadInput
 from control_plane.triton.callees import CALLEES_PARAMETER, unloaded_callee
-from control_plane.triton.configs import ModelConfig, uncached
+from control_plane.triton.configs import ModelConfig, moved_to_gateway, uncached
 from control_plane.triton.connection import LoadFailed, Triton
-from control_plane.triton.devices import placed
-from control_plane.triton.queue_policy import moved_to_gateway
 from control_plane.triton.repository import Repository
+from control_plane.triton.server.devices import placed
 
 
 class CalleeLoader:

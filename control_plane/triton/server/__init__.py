@@ -1,0 +1,1 @@
+"""Starting a Triton of our own, and loading its models."""
