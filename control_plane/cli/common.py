@@ -1,11 +1,13 @@
 """Options and printing that the commands share."""
 
+import functools
+import inspect
 import json
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import typer
 
@@ -53,6 +55,7 @@ LoadTimeoutOption = Annotated[str, typer.Option(metavar="TIME", help="How long a
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document on standard output.")]
 
 Parsed = TypeVar("Parsed")
+Result = TypeVar("Result")
 
 
 def parse_option(flag: str, parse: Callable[[str], Parsed], written: str) -> Parsed:
@@ -84,3 +87,30 @@ def progress(message: str) -> None:
 
 def print_json(**fields: object) -> None:
     print(json.dumps({"schema": JSON_SCHEMA, **fields}, indent=2, allow_nan=False), flush=True)
+
+
+def with_groups(**groups: Callable[..., Any]) -> Callable[[Callable[..., Result]], Callable[..., Result]]:
+    """Lets commands share a group of options, which typer would have each of them list again.
+
+    Each named parameter gives way to the parameters of its function, and is passed that one's result.
+    """
+
+    def decorate(command: Callable[..., Result]) -> Callable[..., Result]:
+        members = {name: inspect.signature(group).parameters for name, group in groups.items()}
+        parameters = [
+            each.replace(kind=each.KEYWORD_ONLY)
+            for name, own in inspect.signature(command).parameters.items()
+            for each in members.get(name, {name: own}).values()
+        ]
+
+        @functools.wraps(command)
+        def grouped(**values: Any) -> Result:
+            for name, group in groups.items():
+                values[name] = group(**{member: values.pop(member) for member in members[name]})
+            return command(**values)
+
+        grouped.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        grouped.__annotations__ = {each.name: each.annotation for each in parameters}
+        return grouped
+
+    return decorate

@@ -8,14 +8,13 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from control_plane.cli.admin import apply, rollback
+from control_plane.cli.admin import status as show_status
 from control_plane.cli.cost import cost
 from control_plane.cli.doctor import doctor
 from control_plane.cli.export import export
-from control_plane.cli.replica import replica
-from control_plane.cli.rollout import apply, rollback
-from control_plane.cli.serve import serve
+from control_plane.cli.serve import replica, serve
 from control_plane.cli.simulate import simulate
-from control_plane.cli.status import status as show_status
 from control_plane.cli.sweep import sweep
 from control_plane.cli.tune import tune
 from control_plane.cli.verify import verify

@@ -1,7 +1,12 @@
+"""`serve`, which runs the gateway, and `replica`, which runs Triton alone."""
+
 import functools
 import ipaddress
 import itertools
+import logging
+import signal
 import socket
+import time
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -13,20 +18,33 @@ from control_plane.cli.common import (
     LoadTimeoutOption,
     ModelsOption,
     RepositoryOption,
+    SlasOption,
     TritonBinaryOption,
     metrics_url,
+    parse_option,
     progress,
     triton_address,
 )
-from control_plane.cli.serving import config_name_of, own_triton, port_option, server_tls, show_log
-from control_plane.errors import BadInput
+from control_plane.errors import BadInput, HeadwayError
 from control_plane.spec.gateway import load_gateway
 from control_plane.spec.mix import Agreements, load_agreements
+from control_plane.spec.names import checked_name
+from control_plane.spec.units import parse_duration_s
 from control_plane.triton.server.host import check_port, require
 
 if TYPE_CHECKING:
     from control_plane.gateway.server import Backend
+    from control_plane.gateway.tls import ServerTls
+    from control_plane.triton.history import History
     from control_plane.triton.repository import Repository
+    from control_plane.triton.server.supervisor import Supervisor
+
+_WATCH_S = 1.0
+
+
+def _port_option(help_text: str) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = typer.Option(min=1, max=65535, metavar="PORT", help=help_text)
+    return option
 
 
 def serve(
@@ -41,10 +59,10 @@ def serve(
         Path | None, typer.Option(metavar="FILE", help="Tenants, cache, fallbacks and limits.")
     ] = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    http_port: Annotated[int, port_option("KServe and OpenAI over HTTP.")] = 8000,
-    grpc_port: Annotated[int, port_option("KServe over gRPC.")] = 8001,
+    http_port: Annotated[int, _port_option("KServe and OpenAI over HTTP.")] = 8000,
+    grpc_port: Annotated[int, _port_option("KServe over gRPC.")] = 8001,
     metrics_port: Annotated[
-        int | None, port_option("Metrics, with Triton's own. Default: the HTTP port + 2.")
+        int | None, _port_option("Metrics, with Triton's own. Default: the HTTP port + 2.")
     ] = None,
     allow_anonymous: Annotated[
         bool, typer.Option("--allow-anonymous", help="Serve beyond loopback without keys.")
@@ -91,15 +109,15 @@ def serve(
     from control_plane.triton.repository import DEFAULT_OUTPUT, Repository
     from control_plane.triton.server.process import Ports
 
-    show_log()
+    _show_log()
     written = load_agreements(sla or ["chat"])
     settings = load_gateway(config, written.slas)
     # The settings file may have a class of its own under a preset's name.
     agreements = Agreements(tuple((settings.classes[each.name.lower()], n) for each, n in written.shares))
-    name = config_name_of(config_name, agreements)
+    name = _config_name_of(config_name, agreements)
     if not (settings.file.tenants or allow_anonymous or _is_loopback(host)):
         raise BadInput(f"--host {host} would let anyone in: add tenants with keys, or pass --allow-anonymous")
-    tls = server_tls(tls_cert, tls_key)
+    tls = _server_tls(tls_cert, tls_key)
     if len({http_port, grpc_port, metrics_port}) < 3:
         raise BadInput("--http-port, --grpc-port and --metrics-port must differ")
     require([check_port(host, http_port, "--http-port"), check_port(host, grpc_port, "--grpc-port")])
@@ -119,7 +137,7 @@ def serve(
     history = History((state or (opened.root if opened else DEFAULT_OUTPUT) / ".headway").resolve())
     with ExitStack() as stack:
         if opened and not triton:
-            supervisor = own_triton(opened, models or [], name, triton_binary, history, load_timeout)
+            supervisor = _own_triton(opened, models or [], name, triton_binary, history, load_timeout)
             stack.callback(supervisor.stop)
             backend = server.Backend((seed_of(supervisor.start()),), opened.root, frozenset(), supervisor)
         else:
@@ -130,6 +148,62 @@ def serve(
         uvloop.run(
             server.serve(settings, backend, front, recorder, functools.partial(ControlPlane, started=started))
         )
+
+
+def replica(
+    sla: SlasOption = ["chat"],  # noqa: B006
+    host: Annotated[str, typer.Option(help="The address to listen on. Triton checks no keys.")] = "127.0.0.1",
+    http_port: Annotated[int, _port_option("Triton's HTTP.")] = 8000,
+    grpc_port: Annotated[int, _port_option("Triton's gRPC, for the gateways.")] = 8001,
+    metrics_port: Annotated[int, _port_option("Triton's metrics.")] = 8002,
+    models: ModelsOption = None,
+    repository: RepositoryOption = None,
+    config_name: ConfigNameOption = None,
+    triton_binary: TritonBinaryOption = None,
+    load_timeout: LoadTimeoutOption = "5m",
+    tls_cert: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Serve gRPC over TLS, with this PEM.")
+    ] = None,
+    tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="The certificate's key.")] = None,
+    tls_name: Annotated[str, typer.Option(metavar="NAME", help="The name that it is for.")] = "localhost",
+    ready_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Exists while the models are loaded.")
+    ] = None,
+) -> None:
+    """Run Triton alone, with the tuned configs, for gateways elsewhere to use."""
+    from control_plane.triton.repository import Repository
+    from control_plane.triton.server.process import Ports, TritonTls
+
+    _show_log()
+    if ready_file:
+        ready_file.unlink(missing_ok=True)
+    checked = _server_tls(tls_cert, tls_key)
+    tls = TritonTls(checked.certificate, checked.key, tls_name) if checked else None
+    name = _config_name_of(config_name, load_agreements(sla))
+    flags = {"--http-port": http_port, "--grpc-port": grpc_port, "--metrics-port": metrics_port}
+    require([check_port(host, port, flag) for flag, port in flags.items()])
+    supervisor = _own_triton(
+        Repository.open(repository), models or [], name, triton_binary, None, load_timeout
+    )
+    ports = Ports(host, http_port, grpc_port, metrics_port)
+    try:
+        server = supervisor.start(ports, tls, progress)
+        loaded = [model for model, is_ready in server.models().items() if is_ready]
+        if ready_file:
+            ready_file.touch()
+        progress(f"serving {', '.join(loaded)} on gRPC {ports.address(grpc_port)}")
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        while server.healthy:
+            server.require_running()
+            time.sleep(_WATCH_S)
+        # Whatever started this can start it again, and the gateways route around it meanwhile.
+        raise HeadwayError(f"Triton or one of its models has died: {server.last_words()}")
+    except KeyboardInterrupt:
+        progress("stopping")
+    finally:
+        if ready_file:
+            ready_file.unlink(missing_ok=True)
+        supervisor.stop()
 
 
 def _running_tritons(
@@ -154,3 +228,62 @@ def _is_loopback(host: str) -> bool:
         return all(ipaddress.ip_address(each[4][0]).is_loopback for each in socket.getaddrinfo(host, None))
     except (OSError, ValueError):
         return False
+
+
+def _config_name_of(written: str | None, agreements: Agreements) -> str:
+    return agreements.name if written is None else parse_option("--config-name", checked_name, written)
+
+
+def _server_tls(certificate: Path | None, key: Path | None) -> "ServerTls | None":
+    from control_plane.gateway.tls import ServerTls
+
+    if bool(certificate) != bool(key):
+        raise BadInput("--tls-cert and --tls-key go together")
+    return ServerTls(certificate, key) if certificate and key else None
+
+
+def _own_triton(
+    repository: "Repository",
+    models: list[str],
+    config_name: str,
+    binary: Path | None,
+    history: "History | None",
+    load_timeout: str,
+) -> "Supervisor":
+    """Makes the models ready. The server is not started yet."""
+    from control_plane.export.install import export_missing
+    from control_plane.export.plans import refresh_plans
+    from control_plane.triton.server.launch import require_startable
+    from control_plane.triton.server.supervisor import Supervisor
+
+    load_timeout_s = parse_option("--load-timeout", parse_duration_s, load_timeout)
+    wanted = models or repository.default_models()
+    required = repository.with_dependencies(wanted, config_name, bls=False)
+    require_startable(binary)
+    if models:
+        # What a Python model seems to call is not worth refusing to start for.
+        optional = repository.readable(repository.with_dependencies(models, config_name), progress)
+        export_missing(repository, map(repository.owner, optional), progress)
+        for model in optional:
+            for warning in repository.callee_warnings(model, config_name):
+                progress(f"warning: {warning}")
+    else:
+        export_missing(repository, map(repository.owner, required), progress)
+        optional = repository.ready_models(progress)
+    if not required and not optional:
+        raise BadInput(f"{repository.root} has no model that is ready to load; check --repository")
+    refresh_plans(repository, dict.fromkeys([*required, *optional]), progress)
+    if history:
+        history.drop_superseded(repository, config_name)
+    progress("starting Triton")
+    return Supervisor(repository, required, optional, config_name, binary, history, load_timeout_s)
+
+
+def _show_log() -> None:
+    class ToProgress(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            progress(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+
+    logger = logging.getLogger("control_plane")
+    logger.addHandler(ToProgress())
+    logger.setLevel(logging.INFO)

@@ -14,8 +14,8 @@ from control_plane.cli.common import (
     WorkloadOption,
     print_json,
     progress,
+    with_groups,
 )
-from control_plane.cli.groups import with_groups
 from control_plane.cli.workload import chosen_workload, trace_options
 from control_plane.errors import BadInput, brief, suggest
 from control_plane.machine import die_with_parent, usable_cores
@@ -54,7 +54,8 @@ def simulate(
     as_json: JsonOption = False,
 ) -> None:
     """Compare an LLM's step policies in simulation, with no server."""
-    from control_plane.report.policies import policies_document, policies_table
+    from control_plane.report.documents import policies_document
+    from control_plane.report.terminal import policies_table
     from control_plane.tuning.commands.compare_policies import PolicyComparison
     from control_plane.tuning.request import check_rate
     from control_plane.tuning.storage.profiles import find_profile

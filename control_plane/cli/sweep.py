@@ -5,10 +5,9 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 import typer
 from rich.console import Console
 
-from control_plane.cli.common import JsonOption, parse_option, print_json, progress
+from control_plane.cli.common import JsonOption, parse_option, print_json, progress, with_groups
 from control_plane.cli.cost import pricing
-from control_plane.cli.groups import with_groups
-from control_plane.cli.order import KeyVariableOption, UrlOption, api_key, api_url, order_options
+from control_plane.cli.tune_request import KeyVariableOption, UrlOption, api_key, api_url, tuning_options
 from control_plane.errors import BadInput, brief
 from control_plane.spec.prices import Pricing
 from control_plane.spec.units import parse_duration_s
@@ -19,7 +18,7 @@ if TYPE_CHECKING:
 Number = TypeVar("Number", int, float)
 
 
-@with_groups(order=order_options, prices=pricing)
+@with_groups(request=tuning_options, prices=pricing)
 def sweep(
     *,
     rate: Annotated[
@@ -36,7 +35,7 @@ def sweep(
     url: UrlOption = None,
     key_variable: KeyVariableOption = None,
     csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the table here too.")] = None,
-    order: "TuneRequest",
+    request: "TuneRequest",
     prices: Pricing,
     as_json: JsonOption = False,
 ) -> None:
@@ -56,9 +55,9 @@ def sweep(
     from control_plane.tuning.commands.url_sweep import sweep_url
 
     if url is None:
-        result = run_sweep(order, grid, progress)
+        result = run_sweep(request, grid, progress)
     else:
-        result = sweep_url(order, grid, api_url(url), api_key(key_variable), progress)
+        result = sweep_url(request, grid, api_url(url), api_key(key_variable), progress)
     document = publish_sweep(result, prices, csv)
     Console(stderr=as_json, soft_wrap=True).print(sweep_summary(result, prices))
     if as_json:

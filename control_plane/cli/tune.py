@@ -4,10 +4,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.console import Console
 
-from control_plane.cli.common import JsonOption, parse_option, print_json, progress
+from control_plane.cli.common import JsonOption, parse_option, print_json, progress, with_groups
 from control_plane.cli.cost import pricing
-from control_plane.cli.groups import with_groups
-from control_plane.cli.order import order_options, raise_gravest
+from control_plane.cli.tune_request import raise_gravest, tuning_options
 from control_plane.spec.prices import Pricing
 from control_plane.spec.units import parse_duration_s
 
@@ -15,14 +14,14 @@ if TYPE_CHECKING:
     from control_plane.tuning.request import TuneRequest
 
 
-@with_groups(order=order_options, prices=pricing)
+@with_groups(request=tuning_options, prices=pricing)
 def tune(
     *,
     context: typer.Context,
     budget: Annotated[
         str | None, typer.Option(metavar="TIME", help="The most time to spend on each model. Default: 4m.")
     ] = None,
-    order: "TuneRequest",
+    request: "TuneRequest",
     lower_max_batch_size: Annotated[
         bool, typer.Option("--lower-max-batch-size", help="Allow a max_batch_size below the present one.")
     ] = False,
@@ -42,7 +41,7 @@ def tune(
     from control_plane.report.terminal import tune_summary
     from control_plane.tuning.commands.tune import tune_models
 
-    request = replace(order, lower_max_batch_size=lower_max_batch_size, together=together)
+    request = replace(request, lower_max_batch_size=lower_max_batch_size, together=together)
     # As they were typed, since a result does not know an SLA's file, and `serve` needs it.
     sla_options = context.params["sla"]
     documents, failures = [], []
@@ -51,5 +50,5 @@ def tune(
         Console(stderr=as_json, soft_wrap=True).print(tune_summary(result, prices, sla_options))
         failures += [failure] if (failure := tune_failure(result)) else []
     if as_json:
-        print_json(sla=order.agreements.name, models=documents)
+        print_json(sla=request.agreements.name, models=documents)
     raise_gravest(failures)

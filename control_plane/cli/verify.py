@@ -3,9 +3,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.console import Console
 
-from control_plane.cli.common import JsonOption, parse_option, print_json, progress
-from control_plane.cli.groups import with_groups
-from control_plane.cli.order import (
+from control_plane.cli.common import JsonOption, parse_option, print_json, progress, with_groups
+from control_plane.cli.tune_request import (
     KeyVariableOption,
     UrlOption,
     api_key,
@@ -43,8 +42,8 @@ def verify(
     url, key = None if url is None else api_url(url), api_key(key_variable)
     # Imported here, so that other commands and bad options need not wait for SciPy and plotly.
     from control_plane.report.documents import verify_document
+    from control_plane.report.findings import verify_failure
     from control_plane.report.terminal import verify_summary
-    from control_plane.report.verdict import verify_failure
     from control_plane.tuning.commands.verify import verify_models
 
     documents, failures = [], []

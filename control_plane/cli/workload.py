@@ -5,8 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from control_plane.cli.common import JsonOption, print_json
-from control_plane.cli.groups import with_groups
+from control_plane.cli.common import JsonOption, print_json, with_groups
 from control_plane.errors import BadInput, brief
 from control_plane.spec.trace_options import TraceOptions, flag
 from control_plane.spec.units import format_duration

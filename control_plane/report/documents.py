@@ -5,15 +5,18 @@ import io
 import json
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from control_plane.report import answer, findings
+from control_plane.report import findings
 from control_plane.report.formats import keys_of, printable
 from control_plane.report.stored import SCHEMA
 from control_plane.spec.prices import Pricing
+from control_plane.tuning.commands.compare_policies import PolicyComparison, PolicyResult
 from control_plane.tuning.result import (
     ClassResult,
     LiveTrial,
@@ -24,6 +27,7 @@ from control_plane.tuning.result import (
     TuneResult,
     VerifyResult,
 )
+from control_plane.tuning.storage.profiles import NamedProfile
 
 _POINT_COLUMNS = ("rate_rps", "concurrency", "throughput_rps", "requests", "met", "attainment", "passed")
 # Some spreadsheets split a line at semicolons or tabs, whatever its quotes, and so start a cell there.
@@ -35,7 +39,7 @@ def result_path(setup: Setup, suffix: str) -> Path:
 
 
 def tune_document(result: TuneResult, pricing: Pricing) -> dict[str, object]:
-    proof, goodputs = result.proof, answer.goodputs_rps(result)
+    proof, goodputs = result.proof, findings.goodputs_rps(result)
     cost = findings.tune_cost(result, pricing)
     return _plain_mapping(
         {
@@ -48,14 +52,14 @@ def tune_document(result: TuneResult, pricing: Pricing) -> dict[str, object]:
             "settings": result.settings,
             "goodput_rps": proof.rate_rps if proof else 0.0,
             **_certainty(result),
-            "previous_rps": goodputs.get(answer.PREVIOUS, result.previous_rps),
+            "previous_rps": goodputs.get(findings.PREVIOUS, result.previous_rps),
             "previous_is_live": result.previous_is_live,
             "last_tuned_rps": result.last_tuned_rps,
             "together_with": result.together_with,
             "predicted_rps": result.predicted_rps,
             **_sample_json(proof),
             "small_sample": result.small_sample,
-            "unbatched": {"goodput_rps": goodputs.get(answer.NO_BATCHING, 0.0), "simulated": True},
+            "unbatched": {"goodput_rps": goodputs.get(findings.NO_BATCHING, 0.0), "simulated": True},
             "comparisons": {
                 name: {"settings": each.settings, "goodput_rps": goodputs[name], "simulated": True}
                 for name, each in result.comparisons.items()
@@ -104,6 +108,26 @@ def sweep_document(result: SweepResult, pricing: Pricing, csv_path: Path) -> dic
             **_circumstances(result),
         }
     )
+
+
+def policies_document(
+    results: list[PolicyResult], profile: NamedProfile, comparison: PolicyComparison, notes: Sequence[str]
+) -> dict[str, Any]:
+    return {
+        "profile": profile.name,
+        "estimate": profile.is_estimate,
+        "requests": len(comparison.schedule),
+        "bound_rps": max(each.bound_rps for each in results),
+        "notes": list(notes),
+        "policies": list(map(_policy_fields, results)),
+    }
+
+
+def _policy_fields(result: PolicyResult) -> dict[str, Any]:
+    fields = asdict(result)
+    fields |= fields.pop("point") | {"attainment": result.point.attainment}
+    latencies = {f"{name}_ms": ms for name, ms in fields.pop("latencies_ms").items()}
+    return fields | latencies
 
 
 def sweep_csv(result: SweepResult) -> str:

@@ -1,19 +1,28 @@
 """Writes a result's files: the report, its JSON, and a sweep's CSV."""
 
+import base64
+import hashlib
 import json
 from collections.abc import Sequence
+from importlib.resources import files
 from pathlib import Path
+
+import jinja2
+from plotly.offline import get_plotlyjs
 
 from control_plane.errors import HeadwayError, Infeasible
 from control_plane.files import write_atomically
+from control_plane.report.blocks import Page
 from control_plane.report.documents import result_path, sweep_csv, sweep_document, tune_document
 from control_plane.report.findings import infeasible_message
-from control_plane.report.html import render
+from control_plane.report.formats import printable
 from control_plane.report.stored import SCHEMA
 from control_plane.report.sweep_page import sweep_page
 from control_plane.report.tune_page import tune_page
 from control_plane.spec.prices import Pricing
 from control_plane.tuning.result import Setup, SweepResult, TuneResult
+
+_PACKAGE = "control_plane.report"
 
 
 def publish_tune(result: TuneResult, pricing: Pricing, sla_options: Sequence[str] = ()) -> dict[str, object]:
@@ -57,3 +66,35 @@ def _write_copy(path: Path, text: str) -> None:
         path.write_text(text, encoding="utf-8")
     else:
         write_atomically(path, text)
+
+
+def render(page: Page) -> str:
+    """As one HTML file that needs no network."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(_PACKAGE),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=_printable,
+    )
+    environment.policies["json.dumps_kwargs"] = {"allow_nan": False}
+    scripts = []
+    if any(section.charts for section in page.sections):
+        scripts = [get_plotlyjs(), (files(_PACKAGE) / "templates/report.js").read_text(encoding="utf-8")]
+    # Scripts are allowed by their hashes, so none could run even if a name slipped past the escaping.
+    allowed = " ".join(map(_hash_source, scripts)) or "'none'"
+    policy = (
+        f"default-src 'none'; script-src {allowed}; style-src 'unsafe-inline'; img-src data:; "
+        "base-uri 'none'; form-action 'none'"
+    )
+    return environment.get_template("report.html.jinja").render(page=page, policy=policy, scripts=scripts)
+
+
+def _printable(value: object) -> object:
+    # Markup is a subclass of str, and must stay as it is.
+    return printable(value) if type(value) is str else value
+
+
+def _hash_source(script: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'"

@@ -3,18 +3,20 @@
 from collections.abc import Sequence
 
 from rich.console import Group, RenderableType
+from rich.table import Table
 from rich.text import Text
 
 from control_plane.load.statistics import CONFIDENCE
-from control_plane.report import answer, findings, verdict
+from control_plane.report import findings
 from control_plane.report.cost import Estimate
 from control_plane.report.cost_text import cost_line, terminal_table, terms_line
-from control_plane.report.deploy import deploy_commands
 from control_plane.report.documents import result_path
+from control_plane.report.findings import deploy_commands
 from control_plane.report.formats import (
     counted,
     duration,
     latencies,
+    latency_name,
     percent,
     printable,
     rate,
@@ -22,19 +24,23 @@ from control_plane.report.formats import (
     varying_keys,
 )
 from control_plane.report.sweep_page import brief_table
+from control_plane.scheduling.steps.policies import POLICIES
 from control_plane.spec.prices import Pricing
+from control_plane.tuning.commands.compare_policies import PolicyComparison, PolicyResult
 from control_plane.tuning.result import Setup, SweepResult, Trial, TuneResult, VerifyResult
+from control_plane.tuning.storage.profiles import NamedProfile
 
 Rows = list[tuple[str, str]]
+_POLICY_LATENCIES = ("ttft_p50", "ttft_p99", "tpot_p50", "tpot_p99")
 
 
 def tune_summary(result: TuneResult, pricing: Pricing, sla_options: Sequence[str] = ()) -> Group:
     setup, proof = result.setup, result.proof
     rows: Rows = [("targets", str(setup.mix))]
     if proof:
-        sureness = f"{result.evidence}; {answer.interval(result.goodput_interval_rps)}"
+        sureness = f"{result.evidence}; {findings.interval(result.goodput_interval_rps)}"
         headline = f"{rate(proof.rate_rps)} within the SLA '{setup.sla}' ({sureness})"
-        leading = [*answer.facts(result), *deploy_commands(result, sla_options)]
+        leading = [*findings.facts(result), *deploy_commands(result, sla_options)]
         rows = [
             *((label.lower(), text) for label, text in leading),
             *rows,
@@ -50,7 +56,7 @@ def tune_summary(result: TuneResult, pricing: Pricing, sla_options: Sequence[str
     else:
         headline = f"the SLA '{setup.sla}' cannot be met"
         rows.append(("nearest target", findings.nearest_targets(result)))
-        rows += [(label.lower(), text) for label, text in answer.facts(result)]
+        rows += [(label.lower(), text) for label, text in findings.facts(result)]
     rows.append(("report", str(result_path(setup, ".html"))))
     return _summary(result, headline, proof is not None, rows, findings.tune_warnings(result))
 
@@ -59,14 +65,14 @@ def verify_summary(result: VerifyResult) -> Group:
     rows: Rows = []
     if not result.error:
         rows = [
-            ("evidence", verdict.evidence(result)),
-            ("goodput", verdict.goodput(result)),
-            ("limited by", answer.limit(result.limited_by)),
+            ("evidence", findings.verify_evidence(result)),
+            ("goodput", findings.verify_goodput(result)),
+            ("limited by", findings.limit(result.limited_by)),
         ]
     rows += [("targets", str(result.setup.mix)), ("settings", settings(result.settings))]
     rows += _trial_rows(result.setup, result.sample) if result.sample else []
     rows.append(("config", str(result.config or "")))
-    return _summary(result, verdict.verdict(result), verdict.verify_failure(result) is None, rows, [])
+    return _summary(result, findings.verdict(result), findings.verify_failure(result) is None, rows, [])
 
 
 def sweep_summary(result: SweepResult, pricing: Pricing) -> Group:
@@ -94,6 +100,41 @@ def sweep_summary(result: SweepResult, pricing: Pricing) -> Group:
             tables.append(Text(printable(name), "bold"))
         tables.append(terminal_table(brief_table(setup, config.points, best)))
     return Group(*tables, _summary(result, headline, went_well, rows, findings.sweep_warnings(result)))
+
+
+def policies_table(
+    results: list[PolicyResult],
+    profile: NamedProfile,
+    comparison: PolicyComparison,
+    rate_rps: float | None,
+    notes: Sequence[str],
+) -> Group:
+    table = Table("policy", box=None, pad_edge=False)
+    times = (f"{latency_name(key)} ms" for key in _POLICY_LATENCIES)
+    for name in ("goodput/s", "bound/s", "attainment", *times, "cap", "budget", "preempts"):
+        table.add_column(name, justify="right")
+    for each in sorted(results, key=lambda each: -each.goodput_rps):
+        table.add_row(
+            each.policy,
+            f"{each.goodput_rps:.3g}",
+            f"{each.bound_rps:.3g}",
+            f"{each.point.attainment:.1%}",
+            *(f"{each.point.latencies_ms[name]:,.0f}" for name in _POLICY_LATENCIES),
+            str(each.settings["max_running_requests"]),
+            str(each.settings["step_token_budget"]) if POLICIES[each.policy].cuts_prompts else "-",
+            "no" if "preemption" in each.settings else "yes",
+        )
+    source = "an estimate from published figures" if profile.is_estimate else "a measured profile"
+    where = f"{rate_rps:g} requests/s" if rate_rps else "each policy's goodput"
+    return Group(
+        Text(f"Simulated: {len(comparison.schedule):,} requests on {profile.name}, {source}"),
+        Text(f"Targets: {comparison.mix}\n"),
+        table,
+        Text(
+            f"\nAttainment and latencies are at {where}. No policy is stable above the bound of its budget."
+        ),
+        *map(Text, notes),
+    )
 
 
 def _summary(
@@ -140,11 +181,11 @@ def _trial_rows(setup: Setup, trial: Trial) -> Rows:
 
 
 def _unbatched(result: TuneResult) -> str:
-    if not (unbatched := result.comparisons.get(answer.NO_BATCHING)):
+    if not (unbatched := result.comparisons.get(findings.NO_BATCHING)):
         return ""
     if unbatched.settings == result.settings:
         return "the same settings"
-    return f"{answer.carried(answer.goodputs_rps(result)[answer.NO_BATCHING])} (simulated)"
+    return f"{findings.carried(findings.goodputs_rps(result)[findings.NO_BATCHING])} (simulated)"
 
 
 def _cost_rows(cost: Estimate | None) -> Rows:

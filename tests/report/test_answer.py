@@ -10,11 +10,9 @@ from dataclasses import replace
 import pytest
 
 from control_plane.errors import HeadwayError, Infeasible
-from control_plane.report.answer import budget_option
-from control_plane.report.deploy import deploy_commands
 from control_plane.report.documents import verify_document
+from control_plane.report.findings import budget_option, deploy_commands, verify_failure
 from control_plane.report.terminal import verify_summary
-from control_plane.report.verdict import verify_failure
 from control_plane.spec.units import parse_duration_s
 from tests.support.foreign import add_fixed_cost
 from tests.support.reports import printed, publish

@@ -22,8 +22,8 @@ from control_plane.cli.common import (
     parse_option,
     progress,
     triton_address,
+    with_groups,
 )
-from control_plane.cli.groups import with_groups
 from control_plane.cli.workload import chosen_workload, trace_options
 from control_plane.errors import BadInput, HeadwayError, brief
 from control_plane.spec.input_data import load_input_data
@@ -79,7 +79,7 @@ def measuring_options(
     if output and output.exists() and not output.is_dir():
         raise BadInput(f"--output: {output} is a file; name a folder")
     has_default = DEFAULT_ROOT.is_dir() and any(DEFAULT_ROOT.iterdir())
-    order = TuneRequest(
+    request = TuneRequest(
         agreements,
         chosen_workload(workload, trace),
         tuple(models or ()),
@@ -93,13 +93,13 @@ def measuring_options(
         load_timeout_s=parse_option("--load-timeout", parse_duration_s, load_timeout),
         repository=Repository.open(repository) if repository or has_default else None,
     )
-    if order.triton:
-        _warn_of_traffic(order.triton)
-    return order
+    if request.triton:
+        _warn_of_traffic(request.triton)
+    return request
 
 
 @with_groups(request=measuring_options)
-def order_options(
+def tuning_options(
     *,
     request: "TuneRequest",
     fresh: Annotated[
