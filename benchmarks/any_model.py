@@ -17,7 +17,7 @@ from benchmarks.rig import RESULTS, Row, headway_json, machine_gflops, repositor
 from control_plane.export.install import export_missing, export_model
 from control_plane.load.schedule import Schedule, draw_schedule
 from control_plane.spec.input_data import load_input_data
-from control_plane.spec.mix import load_agreements
+from control_plane.spec.mix import load_sla_mix
 from control_plane.spec.workload import Workload
 from control_plane.triton.configs import config_text
 from control_plane.triton.repository import Repository
@@ -72,7 +72,7 @@ class Case:
 
     def job(self, tool: str) -> Job:
         order = TuneRequest(
-            load_agreements([str(self.folder / "sla.yaml")]),
+            load_sla_mix([str(self.folder / "sla.yaml")]),
             repository=Repository(self.folder / tool),
             input_data=load_input_data(self.data) if self.data else None,
         )

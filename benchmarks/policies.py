@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.rig import Row, chat_in, headway_json, machine_gflops
 from control_plane.scheduling.steps.policies import POLICIES
-from control_plane.spec.mix import load_agreements
+from control_plane.spec.mix import load_sla_mix
 from control_plane.spec.trace_options import TraceOptions
 from control_plane.spec.workload import Workload, load_workload
 from control_plane.tuning.budget import Budget
@@ -47,7 +47,7 @@ def simulated() -> Iterator[Row]:
 def simulator_speed() -> Iterator[Row]:
     """One pass over the trace under the mix, at about half the bound, and one over ten times as much."""
     workload = clipped_trace()
-    twin, mix = find_profile("a100-7b", None).twin, load_agreements(MIX).mix("chat", streaming=True)
+    twin, mix = find_profile("a100-7b", None).twin, load_sla_mix(MIX).mix("chat", streaming=True)
     for policy, laps in (*((each, 1) for each in POLICIES), ("headway", 10)):
         schedule = PolicyComparison.of(twin, workload, mix, {}, laps * len(workload.replay), 0).schedule
         started_at = time.perf_counter()
@@ -56,7 +56,7 @@ def simulator_speed() -> Iterator[Row]:
 
 
 def _job(workload: Workload) -> Job:
-    return Job(TuneRequest(load_agreements(["chat"]), workload, repository=chat_in("fp32")), "chat")
+    return Job(TuneRequest(load_sla_mix(["chat"]), workload, repository=chat_in("fp32")), "chat")
 
 
 def _rehearsed(subject):

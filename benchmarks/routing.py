@@ -15,7 +15,7 @@ from control_plane.scheduling.admission.request import QueuedRequest
 from control_plane.scheduling.admission.routing import ReplicaLoad, choose
 from control_plane.scheduling.steps.policies import POLICIES
 from control_plane.scheduling.steps.step import Request
-from control_plane.spec.mix import load_agreements
+from control_plane.spec.mix import load_sla_mix
 from control_plane.tuning.kinds.llm.performance import urgencies
 from control_plane.tuning.simulation.steps import SimulatedEngine
 from control_plane.tuning.storage.profiles import find_profile
@@ -29,7 +29,7 @@ RULES: dict[str, Rule] = {
     "headway": lambda loads, ticket, _: choose(loads, ticket, ticket.arrived_at, generates=True),
 }
 _TWIN = find_profile("a100-7b", None).twin
-_MIX = load_agreements(["chat"]).mix("chat", streaming=True)
+_MIX = load_sla_mix(["chat"]).mix("chat", streaming=True)
 
 
 def _simulate(rule: Rule, replicas: int, schedule: Schedule) -> Timings:

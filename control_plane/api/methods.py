@@ -96,7 +96,7 @@ def _simulate(order: TuneRequest, request: Message, send: Send) -> None:
 
 def _order(task: Task, request: Message) -> TuneRequest:
     return TuneRequest(
-        task.agreements,
+        task.sla_mix,
         _workload(request.workload),
         task.models,
         Repository(task.repository) if task.repository else None,

@@ -6,7 +6,7 @@ from control_plane.api.schema import Message
 from control_plane.errors import BadInput, brief, suggest
 from control_plane.gateway.models.catalog import Catalog
 from control_plane.spec.documents import parse_mapping
-from control_plane.spec.mix import MAX_CLASSES, Agreements
+from control_plane.spec.mix import MAX_CLASSES, SlaMix
 from control_plane.spec.names import checked_name
 from control_plane.spec.sla import Sla
 from control_plane.triton.repository import DEFAULT_MODELS
@@ -21,10 +21,10 @@ def safe_name(field: str, written: str) -> str:
         raise BadInput(f"{field}: {error}") from None
 
 
-def named_agreements(slas: Sequence[Message], classes: dict[str, Sla]) -> Agreements:
+def named_sla_mix(slas: Sequence[Message], classes: dict[str, Sla]) -> SlaMix:
     if len(slas) > MAX_CLASSES:
         raise BadInput(f"slas: give at most {MAX_CLASSES}, not {len(slas)}")
-    return Agreements.weighted(
+    return SlaMix.weighted(
         [
             (_sla(each, f"slas[{index}]", classes), each.share if each.HasField("share") else None)
             for index, each in enumerate(slas)
@@ -46,11 +46,11 @@ def _sla(written: Message, field: str, classes: dict[str, Sla]) -> Sla:
     return sla
 
 
-async def served_models(asked: Iterable[str], agreements: Agreements, catalog: Catalog) -> tuple[str, ...]:
+async def served_models(asked: Iterable[str], sla_mix: SlaMix, catalog: Catalog) -> tuple[str, ...]:
     served = catalog.names()
     names = (
         list(asked)
-        or [model for sla in agreements.slas for model in sla.models or ()]
+        or [model for sla in sla_mix.slas for model in sla.models or ()]
         or [model for model in DEFAULT_MODELS if model in served]
         or (served if len(served) == 1 else [])
     )

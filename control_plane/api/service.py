@@ -173,17 +173,15 @@ class ControlPlane:
 
     async def _task(self, method: str, raw: bytes) -> Task:
         pipeline, request = self._pipeline, read_request(method, raw)
-        agreements, config_name = self._started.agreements, self._started.config_name
+        sla_mix, config_name = self._started.sla_mix, self._started.config_name
         if request.slas:
-            agreements = await asyncio.to_thread(
-                naming.named_agreements, request.slas, pipeline.config.classes
-            )
-            config_name = agreements.name
+            sla_mix = await asyncio.to_thread(naming.named_sla_mix, request.slas, pipeline.config.classes)
+            config_name = sla_mix.name
         if written := getattr(request, "config_name", ""):
             config_name = naming.safe_name("config_name", written)
         takes_several = hasattr(request, "models")
         asked = request.models if takes_several else filter(None, [request.model])
-        models = await naming.served_models(asked, agreements, pipeline.catalog)
+        models = await naming.served_models(asked, sla_mix, pipeline.catalog)
         if not takes_several and len(models) > 1:
             raise Invalid(f"{method} takes one model: name one of {', '.join(models)}")
         # A job measures one replica, and so gives the goodput of one.
@@ -193,7 +191,7 @@ class ControlPlane:
             method,
             raw,
             models,
-            agreements,
+            sla_mix,
             config_name,
             self._started.repository,
             str(replica.address),

@@ -9,7 +9,7 @@ import struct
 from dataclasses import dataclass
 from pathlib import Path
 
-from control_plane.spec.mix import Agreements
+from control_plane.spec.mix import SlaMix
 
 FRAME_HEADER = struct.Struct("!Q")
 
@@ -21,7 +21,7 @@ class Task:
     method: str
     request: bytes
     models: tuple[str, ...]
-    agreements: Agreements
+    sla_mix: SlaMix
     config_name: str
     repository: Path | None
     triton: str

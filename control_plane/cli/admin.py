@@ -52,11 +52,11 @@ def apply(
     if config_name is not None:
         name = parse_option("--config-name", checked_name, config_name)
     elif sla:
-        from control_plane.spec.mix import load_agreements
+        from control_plane.spec.mix import load_sla_mix
 
         # Only its name is needed, so a tuned config may be named without its SLA's file at hand.
         is_a_name = len(sla) == 1 and not Path(sla[0]).is_file() and ":" not in sla[0] and "/" not in sla[0]
-        name = _name_of(sla[0]) if is_a_name else load_agreements(sla).name
+        name = _name_of(sla[0]) if is_a_name else load_sla_mix(sla).name
     if bool(name) + bool(file) + recommended > 1 or not (name or file or recommended or version):
         raise BadInput(
             "say what to apply: one of --sla, --config-name, --file and --recommended, or --version"

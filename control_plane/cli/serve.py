@@ -27,7 +27,7 @@ from control_plane.cli.common import (
 )
 from control_plane.errors import BadInput, HeadwayError
 from control_plane.spec.gateway import load_gateway
-from control_plane.spec.mix import Agreements, load_agreements
+from control_plane.spec.mix import SlaMix, load_sla_mix
 from control_plane.spec.names import checked_name
 from control_plane.spec.units import parse_duration_s
 from control_plane.triton.server.host import check_port, require
@@ -110,11 +110,11 @@ def serve(
     from control_plane.triton.server.process import Ports
 
     _show_log()
-    written = load_agreements(sla or ["chat"])
+    written = load_sla_mix(sla or ["chat"])
     settings = load_gateway(config, written.slas)
     # The settings file may have a class of its own under a preset's name.
-    agreements = Agreements(tuple((settings.classes[each.name.lower()], n) for each, n in written.shares))
-    name = _config_name_of(config_name, agreements)
+    sla_mix = SlaMix(tuple((settings.classes[each.name.lower()], n) for each, n in written.shares))
+    name = _config_name_of(config_name, sla_mix)
     if not (settings.file.tenants or allow_anonymous or _is_loopback(host)):
         raise BadInput(f"--host {host} would let anyone in: add tenants with keys, or pass --allow-anonymous")
     tls = _server_tls(tls_cert, tls_key)
@@ -142,7 +142,7 @@ def serve(
             backend = server.Backend((seed_of(supervisor.start()),), opened.root, frozenset(), supervisor)
         else:
             backend = _running_tritons(triton or [], triton_metrics or [], opened, models or [])
-        started = Started(agreements, name, backend.repository, history, feedback)
+        started = Started(sla_mix, name, backend.repository, history, feedback)
         ports = Ports(host, http_port, grpc_port, metrics_port)
         front = server.Front(ports, tls, config, functools.partial(load_gateway, config, written.slas))
         uvloop.run(
@@ -179,7 +179,7 @@ def replica(
         ready_file.unlink(missing_ok=True)
     checked = _server_tls(tls_cert, tls_key)
     tls = TritonTls(checked.certificate, checked.key, tls_name) if checked else None
-    name = _config_name_of(config_name, load_agreements(sla))
+    name = _config_name_of(config_name, load_sla_mix(sla))
     flags = {"--http-port": http_port, "--grpc-port": grpc_port, "--metrics-port": metrics_port}
     require([check_port(host, port, flag) for flag, port in flags.items()])
     supervisor = _own_triton(
@@ -230,8 +230,8 @@ def _is_loopback(host: str) -> bool:
         return False
 
 
-def _config_name_of(written: str | None, agreements: Agreements) -> str:
-    return agreements.name if written is None else parse_option("--config-name", checked_name, written)
+def _config_name_of(written: str | None, sla_mix: SlaMix) -> str:
+    return sla_mix.name if written is None else parse_option("--config-name", checked_name, written)
 
 
 def _server_tls(certificate: Path | None, key: Path | None) -> "ServerTls | None":

@@ -20,7 +20,7 @@ from control_plane.cli.workload import chosen_workload, trace_options
 from control_plane.errors import BadInput, brief, suggest
 from control_plane.machine import die_with_parent, usable_cores
 from control_plane.scheduling.steps.policies import POLICIES
-from control_plane.spec.mix import load_agreements
+from control_plane.spec.mix import load_sla_mix
 from control_plane.spec.trace_options import TraceOptions
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ def simulate(
     if rate is not None:
         check_rate(rate)
     found = find_profile(profile, repository)
-    mix = load_agreements(sla).checked_mix(found.model, streaming=True)
+    mix = load_sla_mix(sla).checked_mix(found.model, streaming=True)
     traffic = chosen_workload(workload, trace).for_model(found.model)
     found.twin.limits.refuse_oversized(traffic, profile)
     comparison = PolicyComparison.of(found.twin, traffic, mix, fixed, requests, seed)

@@ -50,5 +50,5 @@ def tune(
         Console(stderr=as_json, soft_wrap=True).print(tune_summary(result, prices, sla_options))
         failures += [failure] if (failure := tune_failure(result)) else []
     if as_json:
-        print_json(sla=request.agreements.name, models=documents)
+        print_json(sla=request.sla_mix.name, models=documents)
     raise_gravest(failures)

@@ -27,7 +27,7 @@ from control_plane.cli.common import (
 from control_plane.cli.workload import chosen_workload, trace_options
 from control_plane.errors import BadInput, HeadwayError, brief
 from control_plane.spec.input_data import load_input_data
-from control_plane.spec.mix import load_agreements
+from control_plane.spec.mix import load_sla_mix
 from control_plane.spec.names import checked_name
 from control_plane.spec.trace_options import TraceOptions
 from control_plane.spec.units import parse_duration_s
@@ -75,12 +75,12 @@ def measuring_options(
     from control_plane.triton.repository import DEFAULT_ROOT, Repository
     from control_plane.tuning.request import TuneRequest
 
-    agreements = load_agreements(sla)
+    sla_mix = load_sla_mix(sla)
     if output and output.exists() and not output.is_dir():
         raise BadInput(f"--output: {output} is a file; name a folder")
     has_default = DEFAULT_ROOT.is_dir() and any(DEFAULT_ROOT.iterdir())
     request = TuneRequest(
-        agreements,
+        sla_mix,
         chosen_workload(workload, trace),
         tuple(models or ()),
         triton=None if triton is None else triton_address(triton),

@@ -52,7 +52,7 @@ def verify(
         Console(stderr=as_json, soft_wrap=True).print(verify_summary(result))
         failures += [failure] if (failure := verify_failure(result)) else []
     if as_json:
-        print_json(sla=request.agreements.name, models=documents)
+        print_json(sla=request.sla_mix.name, models=documents)
     raise_gravest(failures)
 
 

@@ -20,7 +20,7 @@ from control_plane.operations.operations import Operations
 from control_plane.operations.status import status_of
 from control_plane.report import cost
 from control_plane.spec.documents import Settings
-from control_plane.spec.mix import Agreements
+from control_plane.spec.mix import SlaMix
 from control_plane.spec.prices import Pricing
 from control_plane.spec.sla import Sla
 from control_plane.spec.workload import Workload
@@ -95,10 +95,10 @@ class Dashboard:
             raise Invalid(f"a design request may have {_MAX_DESIGN_BYTES:,} bytes")
         asked = _DesignRequest.from_mapping(parse_json_object(body), "the request")
         pricing = Pricing(asked.price_per_hour, asked.daily_requests, asked.peak_factor)
-        agreements = Agreements.weighted([(Sla.from_mapping({"name": "designed", **asked.sla}, "sla"), None)])
+        sla_mix = SlaMix.weighted([(Sla.from_mapping({"name": "designed", **asked.sla}, "sla"), None)])
         workload = Workload.from_mapping(asked.workload, "workload")
         try:
-            design = await self._operations.designer.design(asked.model, agreements, workload)
+            design = await self._operations.designer.design(asked.model, sla_mix, workload)
         except Overloaded as error:
             raise Shed(str(error), retry_after_s=1) from None
         except HeadwayError as error:

@@ -12,7 +12,7 @@ from control_plane.errors import HeadwayError, Overloaded
 from control_plane.gateway.models.catalog import describe
 from control_plane.gateway.pipeline.pipeline import Pipeline
 from control_plane.machine import die_with_parent
-from control_plane.spec.mix import Agreements
+from control_plane.spec.mix import SlaMix
 from control_plane.spec.workload import Workload
 from control_plane.triton.configs import config_text
 from control_plane.triton.repository import CONFIG_FILE, PROFILE_PATH, bundled_root
@@ -35,11 +35,11 @@ class Designer:
         return [name for name in self._pipeline.catalog.names() if self._profile(name).is_file()]
 
     async def design(
-        self, model: str, agreements: Agreements, workload: Workload, thoroughness: int = 1
+        self, model: str, sla_mix: SlaMix, workload: Workload, thoroughness: int = 1
     ) -> "Design":
         if model == BUNDLED and model not in self._pipeline.catalog.models:
             question = "chat", BUNDLED, {"chat": (bundled_root() / "chat" / CONFIG_FILE).read_text()}
-            return await self._ask(*question, agreements, workload, thoroughness)
+            return await self._ask(*question, sla_mix, workload, thoroughness)
         info = (await self._pipeline.catalog.get(model)).info
         if model not in self.profiled():
             raise HeadwayError(f"'{model}' has no profile to simulate it by: run 'headway tune'")
@@ -49,7 +49,7 @@ class Designer:
         order = [*dict.fromkeys([*(each.name for each in info.members), *sorted(info.needs)])]
         configs = {name: config_text((await describe(replica, name)).config) for name in order}
         configs[model] = config_text(info.config)
-        return await self._ask(model, self._profile(model), configs, agreements, workload, thoroughness)
+        return await self._ask(model, self._profile(model), configs, sla_mix, workload, thoroughness)
 
     def close(self) -> None:
         if self._pool:

@@ -15,7 +15,7 @@ from control_plane.operations.engines import Engines
 from control_plane.operations.pulse import Pulse
 from control_plane.operations.rollouts import Rollouts
 from control_plane.operations.steering import Steering
-from control_plane.spec.mix import Agreements
+from control_plane.spec.mix import SlaMix
 from control_plane.triton.history import History, fingerprint_on_disk
 from control_plane.triton.repository import DEFAULT_OUTPUT, Repository
 
@@ -27,7 +27,7 @@ _log = logging.getLogger(__name__)
 class Started:
     """What the gateway was started with."""
 
-    agreements: Agreements
+    sla_mix: SlaMix
     config_name: str
     repository: Path | None
     history: History

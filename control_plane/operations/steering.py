@@ -19,7 +19,7 @@ from control_plane.scheduling.control.drift import Drift
 from control_plane.scheduling.control.feedback import WINDOW_S, Feedback, Setting
 from control_plane.scheduling.control.observations import Served
 from control_plane.scheduling.sla import percentile
-from control_plane.spec.mix import MAX_CLASSES, Agreements
+from control_plane.spec.mix import MAX_CLASSES, SlaMix
 from control_plane.spec.workload import Lengths, Workload
 from control_plane.triton.configs import parameters, parse_config
 from control_plane.triton.history import Entry
@@ -114,9 +114,7 @@ class Steering:
         shares = [
             (classes[sla], float(n)) for sla, n in counts.most_common(MAX_CLASSES) if n > len(recent) / 200
         ]
-        design = await self._designer.design(
-            name, Agreements.weighted(shares), _workload(recent), _THOROUGHNESS
-        )
+        design = await self._designer.design(name, SlaMix.weighted(shares), _workload(recent), _THOROUGHNESS)
         predicted = (
             f"predicted {design.goodput_rps:.3g} requests/s, against {design.present_rps:.3g} as it is"
         )

@@ -60,13 +60,13 @@ class Mix:
 
 
 @dataclass(frozen=True)
-class Agreements:
+class SlaMix:
     """SLAs with their shares of the traffic, which sum to 1."""
 
     shares: tuple[tuple[Sla, float], ...]
 
     @classmethod
-    def weighted(cls, weights: Sequence[tuple[Sla, float | None]]) -> "Agreements":
+    def weighted(cls, weights: Sequence[tuple[Sla, float | None]]) -> "SlaMix":
         """With no weights at all, the shares are equal."""
         if not 0 < len(weights) <= MAX_CLASSES:
             raise BadInput(f"give from 1 to {MAX_CLASSES} SLAs, not {len(weights)}")
@@ -106,7 +106,7 @@ class Agreements:
         return mix
 
 
-def load_agreements(options: Sequence[str]) -> Agreements:
+def load_sla_mix(options: Sequence[str]) -> SlaMix:
     """Each is a preset or a file, with or without `:SHARE`."""
     weights: list[tuple[Sla, float | None]] = []
     for written in options:
@@ -118,4 +118,4 @@ def load_agreements(options: Sequence[str]) -> Agreements:
         except ValueError:
             raise BadInput(f"--sla: {brief(match[2])} is not a share: write it like chat:30") from None
         weights.append((load_sla(match[1]), weight))
-    return Agreements.weighted(weights)
+    return SlaMix.weighted(weights)

@@ -69,7 +69,7 @@ class Job:
         return lambda message: progress(f"{self.model}: {message}")
 
     def mix(self, *, streaming: bool) -> Mix:
-        return self.request.agreements.checked_mix(self.model, streaming=streaming)
+        return self.request.sla_mix.checked_mix(self.model, streaming=streaming)
 
 
 def choose_jobs(request: TuneRequest) -> list[Job]:
@@ -79,7 +79,7 @@ def choose_jobs(request: TuneRequest) -> list[Job]:
         if request.triton
         else request.repository and request.repository.root
     )
-    slas = request.agreements.slas
+    slas = request.sla_mix.slas
     named = list(dict.fromkeys(request.models or [model for sla in slas for model in sla.models or ()]))
     for model in named:
         if model not in configs:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from control_plane.errors import BadInput
 from control_plane.spec.input_data import InputData
-from control_plane.spec.mix import Agreements
+from control_plane.spec.mix import SlaMix
 from control_plane.spec.workload import Workload
 from control_plane.triton.repository import Repository
 
@@ -24,7 +24,7 @@ MAX_REQUESTS = 1_000_000
 
 @dataclass(frozen=True)
 class TuneRequest:
-    agreements: Agreements
+    sla_mix: SlaMix
     workload: Workload = field(default_factory=Workload)
     models: tuple[str, ...] = ()
     # With `triton`, it may be None. It then only supplies tokenizers, and takes the results.
@@ -46,7 +46,7 @@ class TuneRequest:
 
     @property
     def name(self) -> str:
-        return self.config_name or self.agreements.name
+        return self.config_name or self.sla_mix.name
 
 
 def check_budget(budget_s: float) -> None:

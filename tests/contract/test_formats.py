@@ -11,7 +11,7 @@ from control_plane.model_contract.manifest import Manifest
 from control_plane.report.documents import sweep_csv
 from control_plane.report.stored import read_results
 from control_plane.spec.gateway import load_gateway
-from control_plane.spec.mix import load_agreements
+from control_plane.spec.mix import load_sla_mix
 from control_plane.spec.workload import Workload, load_workload
 from control_plane.triton.configs import read_config
 from control_plane.triton.history import History
@@ -41,7 +41,7 @@ def test_an_export_a_plan_and_a_tuned_config():
 )
 def test_a_profile_can_still_be_simulated(name, kind):
     twin = read_performance(SAMPLES / f"profile-{name}.json")
-    mix = load_agreements(["documents"]).mix("m", streaming=twin.streams)
+    mix = load_sla_mix(["documents"]).mix("m", streaming=twin.streams)
     assert type(twin).__name__ == kind
     assert Simulator(twin, Workload(), mix).forecast(twin.base, 200).goodput_rps > 0
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from control_plane.spec.mix import Mix, load_agreements
+from control_plane.spec.mix import Mix, load_sla_mix
 from control_plane.tuning.result import (
     Candidate,
     ClassResult,
@@ -23,11 +23,11 @@ AFTER = BEFORE.replace("0\n}", "2000\n  preferred_batch_size: 16\n}")
 
 
 def setup(folder, *, streaming=False, slas=("chat",), tokens=True):
-    agreements, model = load_agreements(slas), "chat" if streaming else "embed"
+    sla_mix, model = load_sla_mix(slas), "chat" if streaming else "embed"
     lengths = (40.0, 10.0 if streaming else None) if tokens else (None, None)
     traffic = TrafficFacts("Poisson arrivals", streaming, *lengths, None, None)
-    mix = agreements.mix(model, streaming=streaming)
-    return Setup(model, agreements.name, mix, traffic, "Some CPU, 2 cores", 2, "2.51.0", folder / "chat.v2")
+    mix = sla_mix.mix(model, streaming=streaming)
+    return Setup(model, sla_mix.name, mix, traffic, "Some CPU, 2 cores", 2, "2.51.0", folder / "chat.v2")
 
 
 def settings(size, delay_us=2000):

@@ -4,7 +4,7 @@ import pytest
 
 from control_plane.errors import BadInput
 from control_plane.load.schedule import LengthLimits
-from control_plane.spec.mix import Mix, load_agreements
+from control_plane.spec.mix import Mix, load_sla_mix
 from control_plane.spec.sla import Targets
 from control_plane.spec.workload import Workload, parse_workload
 from control_plane.triton.configs import follows_classes, may_stall, parameter, parse_config
@@ -145,7 +145,7 @@ def test_the_promised_batch_size_is_lowered_only_on_request():
 def test_a_mix_is_held_to_its_strictest_class_and_gains_from_its_patient_one():
     performance, goodputs_rps = performance_of(0.02, 0.05, most_rows=8), []
     for slas in (["chat"], ["chat:20", "documents:80"], ["documents"]):
-        mix = load_agreements(slas).mix("m", streaming=False)
+        mix = load_sla_mix(slas).mix("m", streaming=False)
         goodputs_rps.append(best(performance, mix)[1])
     assert goodputs_rps[0] < goodputs_rps[1] < 1.03 * goodputs_rps[2]
 
@@ -169,7 +169,7 @@ def test_only_tuned_fields_change():
 
 def test_priority_levels_follow_the_classes():
     performance, parts = performance_of(0.1, 0.002), parts_of()
-    mix = load_agreements(["chat:1", "analytics:1"]).mix("m", streaming=False)
+    mix = load_sla_mix(["chat:1", "analytics:1"]).mix("m", streaming=False)
     (variant,) = performance.variants(performance.base, mix)
     config = configs_with(parts, variant, mix)["m"]
     assert (config.dynamic_batching.priority_levels, list(config.dynamic_batching.priority_queue_policy)) == (

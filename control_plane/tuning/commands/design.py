@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from control_plane.spec.mix import Agreements
+from control_plane.spec.mix import SlaMix
 from control_plane.spec.workload import Workload
 from control_plane.triton.configs import config_text, parameters, parse_config, set_parameters
 from control_plane.triton.provenance import portable
@@ -30,7 +30,7 @@ class Question:
     model: str
     profile: Path | str  # or the name of a bundled one
     configs: dict[str, str]  # as now served, the model's own last
-    agreements: Agreements
+    sla_mix: SlaMix
     workload: Workload
     thoroughness: int  # 1 takes about a second
 
@@ -50,7 +50,7 @@ class Design:
 def design(question: Question) -> Design:
     profile = question.profile
     performance: Any = _read_profile(profile, profile.stat().st_mtime_ns if isinstance(profile, Path) else 0)
-    mix = question.agreements.checked_mix(question.model, streaming=performance.streams)
+    mix = question.sla_mix.checked_mix(question.model, streaming=performance.streams)
     performance.limits.refuse_oversized(question.workload, question.model)
     configs = {name: portable(parse_config(text, name)) for name, text in question.configs.items()}
     parts, own = Parts(configs, configs), configs[question.model]

@@ -50,8 +50,8 @@ def setup_of(job: Job, live_model: LiveModel[Any] | None, report_name: str) -> S
     )
     return Setup(
         job.model,
-        job.request.agreements.name,
-        live_model.mix if live_model else job.request.agreements.mix(job.model, streaming=False),
+        job.request.sla_mix.name,
+        live_model.mix if live_model else job.request.sla_mix.mix(job.model, streaming=False),
         traffic,
         job.hardware,
         job.cores,

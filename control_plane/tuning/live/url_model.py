@@ -53,7 +53,7 @@ class UrlModel:
             f"the server at {self.server.address}",
             job.folder(job.model) / "reports" / report_name,
         )
-        return Setup(job.model, job.request.agreements.name, self.mix, traffic, hardware, None, "", stem)
+        return Setup(job.model, job.request.sla_mix.name, self.mix, traffic, hardware, None, "", stem)
 
     def draw(self, count: int, rate_rps: float) -> Schedule:
         shares = [own.share for own in self.mix.classes]

@@ -18,7 +18,7 @@ def write_configs(live_model: LiveModel[Settings], settings: Settings, result: T
         facts = provenance(job.repository, model, live_model.triton_version) | {
             "tuned_hardware": job.hardware
         }
-        set_parameters(config, tuned_sla=job.request.agreements.name, **facts)
+        set_parameters(config, tuned_sla=job.request.sla_mix.name, **facts)
         if model == job.model:
             set_parameters(config, tuned_goodput_rps=f"{proof.rate_rps:.4g}", tuned_requests=proof.requests)
             set_parameters(config, tuned_evidence=result.evidence, tuned_workload=job.workload.fingerprint)
