@@ -12,7 +12,7 @@ from benchmarks.rig import Row
 from control_plane.load.schedule import Schedule, draw_schedule
 from control_plane.load.statistics import Timings
 from control_plane.scheduling.admission.request import QueuedRequest
-from control_plane.scheduling.admission.routing import ReplicaLoad, choose
+from control_plane.scheduling.admission.routing import ReplicaLoad, choose_replica
 from control_plane.scheduling.steps.policies import POLICIES
 from control_plane.scheduling.steps.step import Request
 from control_plane.spec.mix import load_sla_mix
@@ -26,7 +26,7 @@ RULES: dict[str, Rule] = {
     "least requests": lambda loads, *_: min(
         range(len(loads)), key=lambda n: (loads[n].rows, loads[n].sent_at)
     ),
-    "headway": lambda loads, ticket, _: choose(loads, ticket, ticket.arrived_at, generates=True),
+    "headway": lambda loads, ticket, _: choose_replica(loads, ticket, ticket.arrived_at, generates=True),
 }
 _TWIN = find_profile("a100-7b", None).twin
 _MIX = load_sla_mix(["chat"]).mix("chat", streaming=True)

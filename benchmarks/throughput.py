@@ -15,8 +15,8 @@ from tokenizers import Tokenizer
 from benchmarks import llm_peers
 from benchmarks.llm_peers import Measure
 from benchmarks.rig import Row, Traffic, chat_in, triton
-from control_plane.engine.runner import DecoderRunner, Feed
-from control_plane.engine.session import open_session
+from control_plane.engine.runtimes.onnx import OnnxRuntime, SequenceChunk
+from control_plane.engine.runtimes.onnx_session import open_session
 from control_plane.load.driver import Server, closed_loop
 from control_plane.model_contract.manifest import ONNX_FILE, TOKENIZER_FILE
 from control_plane.spec.workload import Workload
@@ -97,10 +97,12 @@ def perplexity() -> Iterator[Row]:
         tokenizer = Tokenizer.from_file(str(folder / TOKENIZER_FILE))
         texts = [" ".join(each.split()) for each in sorted(set(topics.values()), key=len)[-16:]]
         ids = np.array([each.ids[:256] for each in tokenizer.encode_batch(texts)])
-        runner = DecoderRunner(open_session(folder / ONNX_FILE), models.manifest("chat").decoder, *ids.shape)
+        runner = OnnxRuntime(open_session(folder / ONNX_FILE), models.manifest("chat").decoder, *ids.shape)
         losses = []
         for position, (tokens, following) in enumerate(itertools.pairwise(ids.T.tolist())):
-            logits = runner.run([Feed(row, [token], position, True) for row, token in enumerate(tokens)], [])
+            logits = runner.run(
+                [SequenceChunk(row, [token], position, True) for row, token in enumerate(tokens)], []
+            )
             losses.append(-log_softmax(logits, axis=1)[range(len(ids)), following])
         results[precision] = float(np.exp(np.mean(losses)))
     yield {"tokens": np.size(losses), **results, "int8_over_fp32": results["int8"] / results["fp32"]}

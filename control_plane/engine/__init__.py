@@ -1,1 +1,1 @@
-"""The code that runs inside Triton."""
+"""The code that runs inside Triton. Stored `model.py` files import this folder's own modules by name."""

@@ -6,14 +6,13 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from control_plane.engine.backend import LoadedModel, input_array, utf8_text
-from control_plane.engine.chat_metrics import ChatMetrics
-from control_plane.engine.chat_reply import ChatReply, flag
-from control_plane.engine.decoder import Decoder
-from control_plane.engine.session import has_cuda
+from control_plane.engine.llm.engine import LlmEngine
+from control_plane.engine.runtimes.onnx_session import has_cuda
+from control_plane.engine.triton_models.backend import LoadedModel, input_array, utf8_text
+from control_plane.engine.triton_models.chat_metrics import ChatMetrics
+from control_plane.engine.triton_models.chat_reply import ChatReply, flag
 from control_plane.errors import BadInput
-from control_plane.model_contract.adjustment import Adjustment
-from control_plane.model_contract.hints import SchedulingHints
+from control_plane.model_contract.hints import Adjustment, SchedulingHints
 from control_plane.model_contract.manifest import Manifest
 from control_plane.model_contract.sampling import parse_sampling, written_sampling
 
@@ -23,7 +22,7 @@ class ChatModel:
         model = LoadedModel.from_arguments(arguments)
         is_half = Manifest.read(model.folder).precision == "fp16"
         gpu = model.gpu_if(is_half and has_cuda(), "a GPU needs onnxruntime-gpu, and --precision fp16")
-        self._decoder = decoder = Decoder(model.folder, model.parameters, model.instances, gpu)
+        self._decoder = decoder = LlmEngine(model.folder, model.parameters, model.instances, gpu)
         kv_tokens = decoder.scheduler.limits.kv_tokens
         if kv_tokens < decoder.wanted_kv_tokens:
             pb_utils.Logger.log_warn(

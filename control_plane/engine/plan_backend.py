@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from control_plane.engine.backend import LoadedModel
 from control_plane.engine.onnx_backend import OnnxModel
-from control_plane.engine.plan_session import PlanSession
+from control_plane.engine.runtimes.tensorrt_session import PlanSession
+from control_plane.engine.triton_models.backend import LoadedModel
 from control_plane.errors import BadInput
 from control_plane.model_contract.manifest import PLAN_FILE
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from tokenizers import Encoding
 
-from control_plane.engine.backend import input_array, row_name
-from control_plane.engine.text_model import TextModel
+from control_plane.engine.triton_models.backend import input_array, row_name
+from control_plane.engine.triton_models.text_model import TextModel
 
 
 class RerankModel(TextModel):

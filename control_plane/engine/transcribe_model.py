@@ -11,10 +11,15 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 from tokenizers import Tokenizer
 
-from control_plane.engine.audio import Samples, cut_at_pauses, decode_audio, log_mel
-from control_plane.engine.backend import LoadedModel, error_response, input_array, row_name
-from control_plane.engine.encoder_client import EncoderClient
-from control_plane.engine.whisper import MEL_FILTERS_FILE, Options, WhisperDecoder
+from control_plane.engine.speech.audio import Samples, cut_at_pauses, decode_audio, log_mel
+from control_plane.engine.speech.whisper import MEL_FILTERS_FILE, Options, WhisperDecoder
+from control_plane.engine.triton_models.backend import (
+    EncoderClient,
+    LoadedModel,
+    error_response,
+    input_array,
+    row_name,
+)
 from control_plane.errors import BadInput, HeadwayError
 from control_plane.model_contract.manifest import TOKENIZER_FILE, Manifest
 from control_plane.model_contract.parameters import thread_count, whole_number

@@ -9,8 +9,8 @@ import transformers
 from numpy.typing import NDArray
 from scipy.special import log_softmax
 
-from control_plane.engine.runner import DecoderRunner, Feed
-from control_plane.engine.session import open_session
+from control_plane.engine.runtimes.onnx import OnnxRuntime, SequenceChunk
+from control_plane.engine.runtimes.onnx_session import open_session
 from control_plane.errors import BadInput, HeadwayError
 from control_plane.export.checkpoint import fingerprint, load_weights, save_tokenizer
 from control_plane.export.int8 import sample_text
@@ -97,10 +97,12 @@ def _exactness(
 def _loss(
     folder: Path, shape: DecoderShape, sequences: list[list[int]], expected: NDArray[np.float32]
 ) -> str:
-    runner = DecoderRunner(open_session(folder / ONNX_FILE), shape, len(sequences), len(sequences[0]))
+    runner = OnnxRuntime(open_session(folder / ONNX_FILE), shape, len(sequences), len(sequences[0]))
     rises, divergences, agreements = [], [], []
     for position, following in enumerate(np.array(sequences).T[1:]):
-        feeds = [Feed(row, [tokens[position]], position, True) for row, tokens in enumerate(sequences)]
+        feeds = [
+            SequenceChunk(row, [tokens[position]], position, True) for row, tokens in enumerate(sequences)
+        ]
         ours, theirs = (log_softmax(each, axis=1) for each in (runner.run(feeds, []), expected[:, position]))
         rises.append((theirs - ours)[range(len(sequences)), following])
         divergences.append((np.exp(theirs) * (theirs - ours)).sum(axis=1))
@@ -120,7 +122,7 @@ def _largest_error(
     """Runs every kind of step: chunks alone, chunks beside a decode, and decodes around an idle slot."""
     length = len(sequences[0])
     third = length // 3
-    runner = DecoderRunner(open_session(folder / ONNX_FILE), shape, len(sequences), length)
+    runner = OnnxRuntime(open_session(folder / ONNX_FILE), shape, len(sequences), length)
     steps: list[tuple[list[int], list[tuple[int, int]]]] = [
         ([], [(0, third), (1, third), (2, third)]),
         ([0], [(1, third), (2, third)]),
@@ -130,9 +132,9 @@ def _largest_error(
     positions = [0] * len(sequences)
     errors = []
 
-    def feed(row: int, count: int) -> Feed:
+    def feed(row: int, count: int) -> SequenceChunk:
         positions[row] += count
-        return Feed(
+        return SequenceChunk(
             row, sequences[row][positions[row] - count : positions[row]], positions[row] - count, True
         )
 

@@ -9,7 +9,7 @@ import onnx
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from control_plane.engine.session import open_session
+from control_plane.engine.runtimes.onnx_session import open_session
 from control_plane.errors import HeadwayError
 from control_plane.export.int8 import sample_sentences
 from control_plane.model_contract.manifest import ONNX_FILE, TOKENIZER_FILE

@@ -9,7 +9,7 @@ import onnx
 from numpy.typing import NDArray
 from scipy.linalg import hadamard
 
-from control_plane.engine.session import open_session
+from control_plane.engine.runtimes.onnx_session import open_session
 from control_plane.export.graph import MICROSOFT, GraphWriter
 
 # 7 bits, because a CPU without VNNI adds two products in 16 bits, which full weights could overflow.

@@ -1,4 +1,4 @@
-"""Writes a Llama, Mistral, Qwen2 or Qwen3 model as the packed step graph that `engine/runner.py` drives."""
+"""Writes a Llama, Mistral, Qwen2 or Qwen3 model as the packed step graph that `OnnxRuntime` drives."""
 
 from pathlib import Path
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from onnx import TensorProto
 
-from control_plane.engine.runner import cache_names
+from control_plane.engine.runtimes.onnx import cache_names
 from control_plane.export.graph import MICROSOFT, GraphWriter
 from control_plane.export.int8 import Int8Products
 from control_plane.model_contract.manifest import DecoderShape

@@ -6,8 +6,8 @@ The draft holds the `plan.json` to build by. The last line of output is the outc
 import sys
 from pathlib import Path
 
-from control_plane.engine.plan_session import PlanSession
-from control_plane.engine.session import open_session
+from control_plane.engine.runtimes.onnx_session import open_session
+from control_plane.engine.runtimes.tensorrt_session import PlanSession
 from control_plane.errors import HeadwayError
 from control_plane.export.half import expected_answers, require_close, write_half
 from control_plane.export.worker import report

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import transformers
 
-from control_plane.engine.session import open_session
+from control_plane.engine.runtimes.onnx_session import open_session
 from control_plane.errors import HeadwayError
 from control_plane.export.checkpoint import fingerprint, load_weights, save_tokenizer, token_limit
 from control_plane.export.int8 import quantize_and_compare, sample_sentences

@@ -9,9 +9,9 @@ import torch
 import transformers
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
-from control_plane.engine.audio import FFT_SAMPLES, HOP_SAMPLES, SAMPLE_RATE, log_mel
-from control_plane.engine.session import open_session
-from control_plane.engine.whisper import MEL_FILTERS_FILE, Options, WhisperDecoder
+from control_plane.engine.runtimes.onnx_session import open_session
+from control_plane.engine.speech.audio import FFT_SAMPLES, HOP_SAMPLES, SAMPLE_RATE, log_mel
+from control_plane.engine.speech.whisper import MEL_FILTERS_FILE, Options, WhisperDecoder
 from control_plane.errors import BadInput, HeadwayError
 from control_plane.export.checkpoint import fingerprint, load_weights, save_tokenizer
 from control_plane.export.decoder import LOGIT_TOLERANCE

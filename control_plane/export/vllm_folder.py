@@ -71,5 +71,7 @@ def write_vllm_model(
         folder / CONFIG_FILE, _CONFIG.format(checkpoint=json.dumps(checkpoint, ensure_ascii=False))
     )
     write_atomically(folder / "1/model.json", json.dumps(arguments, indent=2) + "\n")
-    write_atomically(folder / "1/model.py", (files("control_plane.engine") / "vllm_model.py").read_text())
+    write_atomically(
+        folder / "1/model.py", (files("control_plane.engine.triton_models") / "vllm_model.py").read_text()
+    )
     return folder / "1"

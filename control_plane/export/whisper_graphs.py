@@ -1,11 +1,11 @@
-"""Writes Whisper as three graphs: the encoder, and the two that `engine/whisper.py` drives."""
+"""Writes Whisper as three graphs: the encoder, and the two that `engine/speech/whisper.py` drives."""
 
 from pathlib import Path
 from typing import Any
 
 from onnx import TensorProto
 
-from control_plane.engine.whisper import CROSS_FILE, STEP_FILE, layer_names
+from control_plane.engine.speech.whisper import CROSS_FILE, STEP_FILE, layer_names
 from control_plane.export.graph import MICROSOFT, GraphWriter
 from control_plane.model_contract.manifest import ONNX_FILE, WhisperShape
 

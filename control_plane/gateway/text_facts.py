@@ -8,7 +8,7 @@ from control_plane.errors import HeadwayError
 from control_plane.gateway.models.tokenizer import TextCodec
 from control_plane.gateway.upstreams.model_info import ModelInfo
 from control_plane.model_contract.manifest import MANIFEST_FILE, Manifest
-from control_plane.model_contract.parameters import DecoderSettings, truncates
+from control_plane.model_contract.parameters import LlmSettings, truncates
 from control_plane.spec.gateway import GatewayConfig
 from control_plane.triton.configs import parameter, parameters
 from control_plane.triton.metrics import model_metrics
@@ -27,7 +27,7 @@ def read_text_facts(
             source = source or str(exported)
             limits.append(Manifest.read(exported).max_tokens)
     if info.is_own_decoder:
-        limits.append(DecoderSettings.read(parameters(info.config)).max_context_tokens)
+        limits.append(LlmSettings.read(parameters(info.config)).max_context_tokens)
         with contextlib.suppress(OSError, KeyError, ValueError):
             # A small KV cache shortens the context, and only the engine knows by how much.
             limits.append(int(model_metrics(metrics_url or "", info.name)["headway_llm_context_tokens"]))

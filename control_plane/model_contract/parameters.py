@@ -45,7 +45,7 @@ def thread_count(parameters: dict[str, str]) -> int:
 
 
 @dataclass(frozen=True)
-class DecoderSettings:
+class LlmSettings:
     policy: str
     max_running_requests: int
     step_token_budget: int
@@ -56,7 +56,7 @@ class DecoderSettings:
     preemption: bool
 
     @classmethod
-    def read(cls, parameters: dict[str, str]) -> "DecoderSettings":
+    def read(cls, parameters: dict[str, str]) -> "LlmSettings":
         policy = parameters.get("policy", DEFAULT_POLICY)
         if policy not in POLICIES:
             raise BadInput(f"unknown policy {brief(policy)}: {suggest(policy, POLICIES)}")
@@ -93,7 +93,7 @@ class DecoderSettings:
         slot_bytes = shape.slot_tokens(context_tokens) * shape.kv_bytes_per_token
         return slots_for(self.max_running_requests) * slot_bytes
 
-    def within(self, shape: DecoderShape, context_tokens: int, gpu_bytes: int) -> "DecoderSettings":
+    def within(self, shape: DecoderShape, context_tokens: int, gpu_bytes: int) -> "LlmSettings":
         fitting = gpu_bytes * self.max_running_requests // self.gpu_pool_bytes(shape, context_tokens)
         return replace(self, max_running_requests=min(self.max_running_requests, fitting))
 

@@ -13,7 +13,7 @@ from control_plane.gateway.models.model import Model
 from control_plane.gateway.pipeline.pipeline import Pipeline
 from control_plane.gateway.telemetry.metrics import page_of
 from control_plane.gateway.upstreams.replica import Replica
-from control_plane.model_contract.adjustment import LEASE_S, Adjustment
+from control_plane.model_contract.hints import LEASE_S, Adjustment
 from control_plane.scheduling.control.feedback import EngineReading
 from control_plane.triton.metrics import samples
 

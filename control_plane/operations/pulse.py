@@ -11,8 +11,8 @@ from control_plane.gateway.pipeline.pipeline import Pipeline
 from control_plane.operations.engines import Engines
 from control_plane.operations.steering import Steering
 from control_plane.scheduling.admission.request import OUTPUT_TOKEN_WORK
-from control_plane.scheduling.control.demand import Tuned, replicas_for
-from control_plane.scheduling.control.observations import Served, mean
+from control_plane.scheduling.control.observations import RequestRecord, mean
+from control_plane.scheduling.control.traffic import TunedCapacity, replicas_for
 from control_plane.scheduling.sla import percentile
 from control_plane.triton.provenance import tuned_goodput_rps, tuned_lengths
 
@@ -58,7 +58,7 @@ class Pulse:
             recent[-1].ended_at if len(recent) == _MAX_LOOKED_AT else max(now - WINDOW_S, self._started_at)
         )
         window_s, goodput_rps = max(now - since, 1e-3), tuned_goodput_rps(info.config)
-        tuned = Tuned(goodput_rps, tuned_lengths(info.config)) if goodput_rps else None
+        tuned = TunedCapacity(goodput_rps, tuned_lengths(info.config)) if goodput_rps else None
         replicas = sum(each.serves(name) for each in self._pipeline.fleet.replicas)
         if info.is_own_decoder:
             rows, runs = (self._engines.gained(name, each) for each in ("step_requests_total", "steps_total"))
@@ -82,7 +82,7 @@ class Pulse:
         }
 
 
-def _summary(served: list[Served], window_s: float) -> Json:
+def _summary(served: list[RequestRecord], window_s: float) -> Json:
     judged = [each.met for each in served if each.met is not None]
     cacheable = [each.cache != "miss" for each in served if each.cache]
     first_s = [each.first_output_s for each in served if each.first_output_s]

@@ -9,7 +9,7 @@ from control_plane.gateway.errors import RequestError
 from control_plane.gateway.models.catalog import describe
 from control_plane.gateway.upstreams.model_info import ModelInfo
 from control_plane.gateway.upstreams.replica import Replica
-from control_plane.model_contract.parameters import DecoderSettings
+from control_plane.model_contract.parameters import LlmSettings
 from control_plane.triton.configs import (
     Engine,
     ModelConfig,
@@ -39,7 +39,7 @@ def new_release(name: str, info: ModelInfo, configs: dict[str, ModelConfig], ver
                 f"the config for '{model}' has the name '{config.name[:100]}': is it another model's?"
             )
         if engine_of(config) is Engine.DECODER:
-            DecoderSettings.read(parameters(config))
+            LlmSettings.read(parameters(config))
         if version and model == info.name:
             _pin(config, [str(version)])
         set_parameters(config, **{APPLIED_PARAMETER: identity})

@@ -9,7 +9,7 @@ from control_plane.gateway.telemetry.metrics import page_of
 from control_plane.gateway.upstreams.replica import Replica
 from control_plane.machine import available_memory_bytes
 from control_plane.model_contract.manifest import MANIFEST_FILE, Manifest
-from control_plane.model_contract.parameters import MEMORY_HEADROOM, DecoderSettings
+from control_plane.model_contract.parameters import MEMORY_HEADROOM, LlmSettings
 from control_plane.triton.configs import Engine, ModelConfig, engine_of, instance_count, is_vllm, parameters
 from control_plane.triton.metrics import free_memory_bytes
 
@@ -75,7 +75,7 @@ def estimated_bytes(folder: Path, config: ModelConfig, on_gpu: bool) -> int:
     weights = sum(each.stat().st_size for each in version.rglob("*") if each.is_file())
     size_bytes = round(_WEIGHTS_FACTOR * weights) + _PROCESS_BYTES
     if engine_of(config) is Engine.DECODER and (version / MANIFEST_FILE).exists():
-        settings, manifest = DecoderSettings.read(parameters(config)), Manifest.read(version)
+        settings, manifest = LlmSettings.read(parameters(config)), Manifest.read(version)
         shape = manifest.decoder
         if shape and on_gpu:
             size_bytes += settings.gpu_pool_bytes(

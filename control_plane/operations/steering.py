@@ -10,14 +10,14 @@ from control_plane.errors import HeadwayError
 from control_plane.gateway.errors import RequestError
 from control_plane.gateway.models.model import Model
 from control_plane.gateway.pipeline.pipeline import Pipeline
-from control_plane.model_contract.parameters import DecoderSettings
+from control_plane.model_contract.parameters import LlmSettings
 from control_plane.operations.designer import Designer
 from control_plane.operations.engines import Engines
 from control_plane.operations.releases import new_release
 from control_plane.operations.rollouts import Rollouts
-from control_plane.scheduling.control.drift import Drift
 from control_plane.scheduling.control.feedback import WINDOW_S, Feedback, Setting
-from control_plane.scheduling.control.observations import Served
+from control_plane.scheduling.control.observations import RequestRecord
+from control_plane.scheduling.control.traffic import Drift
 from control_plane.scheduling.sla import percentile
 from control_plane.spec.mix import MAX_CLASSES, SlaMix
 from control_plane.spec.workload import Lengths, Workload
@@ -42,7 +42,7 @@ class Steering:
         self._pipeline, self._engines, self._rollouts, self._designer = pipeline, engines, rollouts, designer
         self._history = rollouts.history
         self._loops: dict[str, _Loop] = {}
-        self._drifted: asyncio.Queue[tuple[str, str, list[Served]]] = asyncio.Queue()
+        self._drifted: asyncio.Queue[tuple[str, str, list[RequestRecord]]] = asyncio.Queue()
         self.is_allowed = True
 
     @property
@@ -84,7 +84,7 @@ class Steering:
     def _configured(self, model: Model) -> dict[Setting, int] | None:
         """A limit that the settings file states is the user's last word."""
         if model.info.is_own_decoder:
-            settings = DecoderSettings.read(parameters(model.info.config))
+            settings = LlmSettings.read(parameters(model.info.config))
             return {
                 "step_token_budget": settings.step_token_budget,
                 "max_running_requests": settings.max_running_requests,
@@ -93,7 +93,7 @@ class Steering:
             return None
         return {"max_in_flight": model.info.capacity().limit_rows}
 
-    def _adjust(self, model: Model, feedback: Feedback, now: float, recent: list[Served]) -> None:
+    def _adjust(self, model: Model, feedback: Feedback, now: float, recent: list[RequestRecord]) -> None:
         name = model.info.name
         if change := feedback.observe(now, recent, self._engines.reading(name)):
             model.adjusted = {key: n for key, n in feedback.values.items() if n != feedback.configured[key]}
@@ -108,7 +108,7 @@ class Steering:
             self._pipeline.catalog.resize()
             self._history.record(Entry(model.info.name, "feedback", "adjusted", summary, reason))
 
-    async def _replan(self, name: str, how: str, recent: list[Served]) -> None:
+    async def _replan(self, name: str, how: str, recent: list[RequestRecord]) -> None:
         classes = self._pipeline.config.classes
         counts = Counter(each.sla.lower() for each in recent if each.sla.lower() in classes)
         shares = [
@@ -132,7 +132,7 @@ class Steering:
             await self._rollouts.apply(name, release, None, lambda _: None)
 
 
-def _workload(recent: list[Served]) -> Workload:
+def _workload(recent: list[RequestRecord]) -> Workload:
     lengths = {}
     for key in ("prompt_tokens", "output_tokens"):
         if seen := [tokens for each in recent if each.outcome == "ok" and (tokens := getattr(each, key))]:

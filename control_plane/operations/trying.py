@@ -7,7 +7,7 @@ from collections.abc import Callable
 from control_plane.errors import HeadwayError
 from control_plane.gateway.pipeline.pipeline import Pipeline
 from control_plane.gateway.upstreams.replica import Replica
-from control_plane.scheduling.control.probation import Tally, has_failed
+from control_plane.scheduling.control.probation import MissCount, has_failed
 
 _BEFORE_S, _LOOK_S = 60.0, 0.5
 # A model's first runs are slow, and a backlog may be left from the load.
@@ -29,7 +29,7 @@ async def try_out(
     """Whether attainment held, and that in words. `began_at` is from before the load."""
     observer, loaded_at, joins = pipeline.observer, time.monotonic(), replica.joins
     since = loaded_at + min(_WARM_UP_SHARE * seconds, _MAX_WARM_UP_S)
-    before = Tally.of(
+    before = MissCount.of(
         [each for each in observer.ended_since(model, began_at - _BEFORE_S) if each.ended_at < began_at]
     )
     moved_before = replica.moved_off[model]
@@ -47,14 +47,14 @@ async def try_out(
         served = [each for each in observer.ended_since(model, since) if each.arrived_at >= since]
         reference, against = before, "before"
         if any(each.serves(model) for each in pipeline.fleet.replicas if each is not replica):
-            others = Tally.of([each for each in served if each.replica not in ("", replica.name)])
+            others = MissCount.of([each for each in served if each.replica not in ("", replica.name)])
             reference, against = (others, "on the other replicas") if others.requests else (before, against)
             served = [each for each in served if each.replica == replica.name]
         waiting = [each for each in replica.loads[model].unanswered if each.streams or not each.output_tokens]
         overdue = sum(now - each.sent_at > each.first_output_target_s for each in waiting)
         # Another replica's answer would otherwise hide this one's failure.
         moved = replica.moved_off[model] - moved_before
-        tried, at_the_end = Tally.of(served, overdue + moved), now >= loaded_at + seconds
+        tried, at_the_end = MissCount.of(served, overdue + moved), now >= loaded_at + seconds
         words = f"{tried} requests met their targets"
         words += f", against {reference} {against}" if reference.requests else ""
         if has_failed(tried, reference, at_the_end=at_the_end):

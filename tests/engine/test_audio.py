@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import transformers
 
-from control_plane.engine.audio import cut_at_pauses, decode_audio, log_mel
+from control_plane.engine.speech.audio import cut_at_pauses, decode_audio, log_mel
 from control_plane.errors import BadInput
 from control_plane.model_contract.parameters import MAX_AUDIO_BYTES
 from tests.support.audio import audio_file, noise, tone

@@ -7,9 +7,9 @@ import random
 import psutil
 import pytest
 
-from control_plane.engine import decoder as decoder_module
-from control_plane.engine.decoder import Decoder
-from control_plane.engine.kv_pool import KvPool
+from control_plane.engine.llm import engine as engine_module
+from control_plane.engine.llm.engine import LlmEngine
+from control_plane.engine.runtimes.kv_pool import KvPool
 from control_plane.errors import BadInput, Overloaded
 from control_plane.model_contract.hints import SchedulingHints
 from control_plane.model_contract.manifest import DecoderShape
@@ -43,7 +43,7 @@ class Recorder:
 
 @pytest.fixture
 def open_decoder(tiny_repository):
-    return lambda **parameters: Decoder(
+    return lambda **parameters: LlmEngine(
         tiny_repository.weights_folder("chat"), {key: str(value) for key, value in parameters.items()}
     )
 
@@ -99,7 +99,7 @@ def test_a_request_may_fill_the_whole_context(open_decoder, reference):
 
 @pytest.mark.parametrize("size", ["auto", "100GB"])
 def test_the_cache_leaves_a_fifth_of_the_available_memory(open_decoder, monkeypatch, size):
-    monkeypatch.setattr(decoder_module, "available_memory_bytes", lambda: 10_000_000)
+    monkeypatch.setattr(engine_module, "available_memory_bytes", lambda: 10_000_000)
     kv_tokens = open_decoder(kv_cache_size=size).scheduler.limits.kv_tokens
     assert 5_000_000 < kv_tokens * KV_BYTES_PER_TOKEN <= 8_000_000
 

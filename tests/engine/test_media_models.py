@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tritonclient.grpc as grpcclient
 
-from control_plane.engine.audio import cut_at_pauses, decode_audio
+from control_plane.engine.speech.audio import cut_at_pauses, decode_audio
 from control_plane.triton.server.process import TritonServer
 from tests.support.audio import audio_file, noise, tone
 from tests.support.batching import batches, infer_together, load_waiting_for

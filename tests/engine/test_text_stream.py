@@ -2,12 +2,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
-from control_plane.engine.text_stream import TextStream
+from control_plane.engine.llm.detokenizer import Detokenizer
 
 
 def stream_of(token_bytes, stop=()):
     """Each token is the bytes at its index."""
-    stream = TextStream(lambda ids: b"".join(token_bytes[i] for i in ids).decode(errors="replace"), [], stop)
+    stream = Detokenizer(lambda ids: b"".join(token_bytes[i] for i in ids).decode(errors="replace"), [], stop)
     pieces = []
     for token in range(len(token_bytes)):
         pieces.append(stream.push(token))
@@ -50,5 +50,5 @@ def test_a_character_cut_off_by_the_end_becomes_a_replacement_mark():
 def test_the_first_words_leading_space_survives_a_sentencepiece_decoder():
     tokenizer = Tokenizer(models.WordLevel({"▁the": 0, "▁bus": 1}, unk_token="▁the"))
     tokenizer.decoder = decoders.Metaspace()
-    stream = TextStream(tokenizer.decode, [0], ())
+    stream = Detokenizer(tokenizer.decode, [0], ())
     assert [stream.push(1), stream.push(0)] == [" bus", " the"]

@@ -9,13 +9,13 @@ import onnx
 import pytest
 from tokenizers import Tokenizer, processors
 
-from control_plane.engine.session import open_session
+from control_plane.engine.runtimes.onnx_session import open_session
 from control_plane.export import half
 from control_plane.export.plans import plan_shapes
 from control_plane.gateway.models.tokenizer import TextCodec
 from control_plane.gpus import Gpu, gpus
 from control_plane.model_contract.manifest import ONNX_FILE, PLAN_FILE
-from control_plane.model_contract.parameters import DecoderSettings
+from control_plane.model_contract.parameters import LlmSettings
 from control_plane.operations.room import estimated_bytes
 from control_plane.spec.workload import Workload
 from control_plane.triton import plans
@@ -45,7 +45,7 @@ def with_gpus(monkeypatch):
         for module in (devices, plans):
             monkeypatch.setattr(module, "gpus", lambda: (Gpu(name, "8.0"),) * 2 if name else ())
         monkeypatch.setattr(plans, "tensorrt_version", lambda: tensorrt)
-        monkeypatch.setattr("control_plane.engine.session.has_cuda", lambda: True)
+        monkeypatch.setattr("control_plane.engine.runtimes.onnx_session.has_cuda", lambda: True)
 
     return pretend
 
@@ -90,9 +90,7 @@ def test_an_fp16_llm_also_runs_on_the_cpu_and_fits_its_cap_to_a_gpu(
         answers = [generate(gateway.grpc_address, list(range(5, 45)), greedy(4)).ids for _ in range(2)]
     assert answers == [reference.greedy(list(range(5, 45)), 4)] * 2
     assert (
-        DecoderSettings.read({})
-        .within(shape, 1023, 11 * 1024 * shape.kv_bytes_per_token)
-        .max_running_requests
+        LlmSettings.read({}).within(shape, 1023, 11 * 1024 * shape.kv_bytes_per_token).max_running_requests
         == 5
     )
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 import transformers
 
-from control_plane.engine.runner import DecoderRunner, Feed
-from control_plane.engine.session import open_session
+from control_plane.engine.runtimes.onnx import OnnxRuntime, SequenceChunk
+from control_plane.engine.runtimes.onnx_session import open_session
 from control_plane.errors import BadInput, HeadwayError
 from control_plane.export import int8, worker
 from control_plane.export.rotation import rotate
@@ -38,11 +38,14 @@ def test_logits_are_the_same_bits_whatever_the_batch_mates_and_the_chunks(tiny_l
     prompt, mate = np.random.default_rng(0).integers(2, 300, (2, 90)).tolist()
 
     def logits(cuts, crowded):
-        runner = DecoderRunner(session, shape, 3, 200)
+        runner = OnnxRuntime(session, shape, 3, 200)
         for step, (start, end) in enumerate(zip([0, *cuts], [*cuts, 90], strict=True)):
-            mates = [Feed("mate", mate[9 * step : 9 * step + 9], 9 * step, False)] * crowded
-            rows = [runner.run([], [*mates, Feed("own", prompt[start:end], start, True)])[0].copy()]
-        decodes = [Feed("own", [7], 90, True), *[Feed("mate", [9], 9 * step + 9, True)] * crowded]
+            mates = [SequenceChunk("mate", mate[9 * step : 9 * step + 9], 9 * step, False)] * crowded
+            rows = [runner.run([], [*mates, SequenceChunk("own", prompt[start:end], start, True)])[0].copy()]
+        decodes = [
+            SequenceChunk("own", [7], 90, True),
+            *[SequenceChunk("mate", [9], 9 * step + 9, True)] * crowded,
+        ]
         return [*rows, runner.run(decodes, [])[0].copy()]
 
     assert np.array_equal(logits([], False), logits([13, 50, 77], True))

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import transformers
 
-from control_plane.engine.audio import log_mel
-from control_plane.engine.session import open_session
-from control_plane.engine.whisper import MEL_FILTERS_FILE, STEP_FILE, Options, WhisperDecoder
+from control_plane.engine.runtimes.onnx_session import open_session
+from control_plane.engine.speech.audio import log_mel
+from control_plane.engine.speech.whisper import MEL_FILTERS_FILE, STEP_FILE, Options, WhisperDecoder
 from control_plane.errors import BadInput, HeadwayError
 from control_plane.export import whisper_graphs, worker
 from control_plane.export.checkpoint import fingerprint

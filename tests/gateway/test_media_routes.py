@@ -10,7 +10,7 @@ import openai
 import pytest
 import transformers
 
-from control_plane.engine.audio import decode_audio
+from control_plane.engine.speech.audio import decode_audio
 from control_plane.model_contract.parameters import MAX_AUDIO_BYTES
 from tests.support.audio import audio_file, noise
 from tests.support.checkpoints import CORPUS, ReferenceWhisper, reference_scores

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import transformers
 
-from control_plane.engine.runner import DecoderRunner, Feed
-from control_plane.engine.session import has_cuda, open_session
+from control_plane.engine.runtimes.onnx import OnnxRuntime, SequenceChunk
+from control_plane.engine.runtimes.onnx_session import has_cuda, open_session
 from control_plane.gpus import affordable_gpu_bytes, gpus
 from control_plane.model_contract.manifest import ONNX_FILE
 from control_plane.triton.configs import read_config
@@ -86,12 +86,12 @@ def test_every_kind_of_step_matches_the_cpu_with_the_kv_pool_on_the_gpu(architec
     checkpoint = save_llama(tmp_path / "checkpoint", architecture=architecture, **settings)
     export_here(repository, "chat", checkpoint, "fp16")
     path, shape = repository.weights_folder("chat") / ONNX_FILE, repository.manifest("chat").decoder
-    runners = [DecoderRunner(open_session(path, gpu=each), shape, 4, 128, each) for each in (None, 0)]
+    runners = [OnnxRuntime(open_session(path, gpu=each), shape, 4, 128, each) for each in (None, 0)]
     tokens, done = np.random.default_rng(0).integers(shape.vocabulary, size=(4, 100)).tolist(), [0] * 4
 
     def feed(row, count, wants_logits=True):
         done[row] += count
-        return Feed(row, tokens[row][done[row] - count : done[row]], done[row] - count, wants_logits)
+        return SequenceChunk(row, tokens[row][done[row] - count : done[row]], done[row] - count, wants_logits)
 
     for decodes, chunks in [
         ([], [(0, 20, False)]),
@@ -119,7 +119,7 @@ def test_a_kv_pool_takes_the_gpus_memory(half):
     shape = replace(half.manifest("chat").decoder, layers=32)
     session = open_session(half.weights_folder("chat") / ONNX_FILE, gpu=0)
     before = affordable_gpu_bytes(0, 0)
-    runner = DecoderRunner(session, shape, 16, 4096, 0)
+    runner = OnnxRuntime(session, shape, 16, 4096, 0)
     assert runner and before - affordable_gpu_bytes(0, 0) >= 16 * 4096 * shape.kv_bytes_per_token
 
 

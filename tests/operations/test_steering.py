@@ -12,7 +12,7 @@ import yaml
 from playwright.sync_api import expect, sync_playwright
 
 from control_plane.load.schedule import LengthLimits
-from control_plane.model_contract.adjustment import Adjustment
+from control_plane.model_contract.hints import Adjustment
 from control_plane.scheduling.steps.step import Request, Urgency
 from control_plane.triton.configs import parameter, parse_config, set_parameters
 from control_plane.triton.repository import PROFILE_PATH, Repository

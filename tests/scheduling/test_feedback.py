@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from control_plane.scheduling.control.drift import Drift
 from control_plane.scheduling.control.feedback import BOUNDS, WINDOW_S, EngineReading, Feedback
-from control_plane.scheduling.control.observations import Served
-from control_plane.scheduling.control.probation import Tally, has_failed
+from control_plane.scheduling.control.observations import RequestRecord
+from control_plane.scheduling.control.probation import MissCount, has_failed
+from control_plane.scheduling.control.traffic import Drift
 from control_plane.scheduling.steps.policies import POLICIES
 from control_plane.scheduling.steps.step import Request, StepLimits, Urgency
 from control_plane.tuning.simulation.costs import Curve, StepCost
@@ -20,7 +20,7 @@ COST = StepCost(Curve((0.0, 512.0), (0.03, 0.3)), 0.001, 0.0, 0.0, [1.0])
 def served(now, first_slo_ratio, tpot_slo_ratio=0.0, queue_share=0.0, tokens=100):
     met = max(first_slo_ratio, tpot_slo_ratio) <= 1
     first_s = first_slo_ratio / 2
-    return Served(
+    return RequestRecord(
         now - 1,
         now,
         "chat",
@@ -142,13 +142,19 @@ def test_drift_is_told_once_and_only_when_it_lasts():
 def test_probation_blames_only_misses_beyond_chance_and_the_config_before(
     misses, reference_misses, early, at_the_end
 ):
-    tried, reference = Tally(100, misses, 1), Tally(100, reference_misses, 1)
+    tried, reference = MissCount(100, misses, 1), MissCount(100, reference_misses, 1)
     assert has_failed(tried, reference, at_the_end=False) is early
     assert has_failed(tried, reference, at_the_end=True) is at_the_end
 
 
 def test_probation_counts_invalid_and_failed_requests_but_not_late_best_effort_ones():
-    late_bulk, failed_bulk = Served(0, 1, "bulk", "ok", False), Served(0, 1, "bulk", "failed", False)
-    invalid, left = Served(0, 0, "chat", "invalid", None), Served(0, 1, "chat", "cancelled", None, 0.01)
-    tally = Tally.of([late_bulk, failed_bulk, invalid, left], overdue=2)
+    late_bulk, failed_bulk = (
+        RequestRecord(0, 1, "bulk", "ok", False),
+        RequestRecord(0, 1, "bulk", "failed", False),
+    )
+    invalid, left = (
+        RequestRecord(0, 0, "chat", "invalid", None),
+        RequestRecord(0, 1, "chat", "cancelled", None, 0.01),
+    )
+    tally = MissCount.of([late_bulk, failed_bulk, invalid, left], overdue=2)
     assert (tally.requests, tally.misses) == (5, 4)

@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from control_plane.scheduling.admission.request import QueuedRequest
-from control_plane.scheduling.admission.routing import ReplicaLoad, RetryBudget, choose
-from control_plane.scheduling.control.demand import Tuned, replicas_for
-from control_plane.scheduling.control.observations import Served
+from control_plane.scheduling.admission.routing import ReplicaLoad, RetryBudget, choose_replica
+from control_plane.scheduling.control.observations import RequestRecord
+from control_plane.scheduling.control.traffic import TunedCapacity, replicas_for
 
 
 def chat(prompt_tokens, priority=1, **more):
@@ -38,16 +38,18 @@ def test_work_counts_and_not_requests():
         loaded(QueuedRequest("a", 1, 1, 0, 500)),
         loaded(*(QueuedRequest("a", 1, 1, 0, 10) for _ in range(3))),
     ]
-    assert choose(loads, QueuedRequest("a", 1, 1, 0, 10), 0, generates=False) == 1
+    assert choose_replica(loads, QueuedRequest("a", 1, 1, 0, 10), 0, generates=False) == 1
 
 
 def test_a_waiting_prompt_weighs_more_than_several_streams():
     loads = [loaded(chat(400)), loaded(chat(400), chat(400), chat(400), answered=True)]
-    assert choose(loads, chat(100), 0, generates=True) == 1
+    assert choose_replica(loads, chat(100), 0, generates=True) == 1
 
 
 def test_a_less_urgent_prompt_is_not_in_the_way():
-    assert choose([loaded(chat(100)), loaded(chat(2000, priority=3))], chat(100), 0, generates=True) == 1
+    assert (
+        choose_replica([loaded(chat(100)), loaded(chat(2000, priority=3))], chat(100), 0, generates=True) == 1
+    )
 
 
 def test_a_conversation_stays_with_its_prefix_until_that_replica_is_busier_than_the_saving():
@@ -55,9 +57,9 @@ def test_a_conversation_stays_with_its_prefix_until_that_replica_is_busier_than_
     home.remove(first)
     home.add(chat(200), 0)
     turn = chat(400, prefix_keys=(1, 2, 3, 4))
-    assert choose([away, home], turn, 0, generates=True) == 1
+    assert choose_replica([away, home], turn, 0, generates=True) == 1
     home.add(chat(200), 0)
-    assert choose([away, home], turn, 0, generates=True) == 0
+    assert choose_replica([away, home], turn, 0, generates=True) == 0
 
 
 @given(
@@ -69,7 +71,7 @@ def test_no_replica_passes_its_limit_while_another_has_room(limits, prompts, gen
     loads, placed = [ReplicaLoad(each) for each in limits], []
     for now, tokens in enumerate(prompts[: sum(limits)]):
         ticket = chat(tokens, prefix_keys=(7,))
-        placed.append((load := loads[choose(loads, ticket, now, generates=generates)], ticket))
+        placed.append((load := loads[choose_replica(loads, ticket, now, generates=generates)], ticket))
         load.add(ticket, now)
         assert load.rows <= load.limit_rows
     for load, ticket in placed:
@@ -80,7 +82,7 @@ def test_no_replica_passes_its_limit_while_another_has_room(limits, prompts, gen
 def test_idle_replicas_take_turns():
     loads, chosen = [ReplicaLoad(4) for _ in range(3)], []
     for now in range(6):
-        chosen.append(choose(loads, ticket := chat(0.1 + now), now, generates=True))
+        chosen.append(choose_replica(loads, ticket := chat(0.1 + now), now, generates=True))
         loads[chosen[-1]].add(ticket, now)
         loads[chosen[-1]].remove(ticket)
     assert chosen == [0, 1, 2, 0, 1, 2]
@@ -96,10 +98,10 @@ def test_in_a_long_outage_retries_are_a_fifth_of_the_traffic():
 
 
 def test_the_replicas_needed_follow_the_rate_the_lengths_and_what_is_shed():
-    done = Served(0, 0.5, "chat", "ok", True, prompt_tokens=100, output_tokens=25, replica="a")
-    shed = Served(0, 0, "chat", "would_miss", False)
-    assert replicas_for([done] * 80, 10, Tuned(5, (100, 25)), 8, 1) == 2
-    assert replicas_for([done] * 80, 10, Tuned(5, (25, 25)), 8, 1) == 4
+    done = RequestRecord(0, 0.5, "chat", "ok", True, prompt_tokens=100, output_tokens=25, replica="a")
+    shed = RequestRecord(0, 0, "chat", "would_miss", False)
+    assert replicas_for([done] * 80, 10, TunedCapacity(5, (100, 25)), 8, 1) == 2
+    assert replicas_for([done] * 80, 10, TunedCapacity(5, (25, 25)), 8, 1) == 4
     assert replicas_for([done] * 128, 10, None, 8, 1) == 1
     assert replicas_for([done, shed] * 8, 10, None, 8, 2) == 5
     assert replicas_for([], 10, None, 8, 2) == 0

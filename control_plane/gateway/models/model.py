@@ -8,7 +8,7 @@ from control_plane.gateway.models.queue import ModelQueue
 from control_plane.gateway.models.sequences import Sequences
 from control_plane.gateway.models.tokenizer import TextCodec
 from control_plane.gateway.upstreams.model_info import ModelInfo
-from control_plane.scheduling.admission.queue import Capacity, decoder_in_flight
+from control_plane.scheduling.admission.queue import Capacity, llm_in_flight
 from control_plane.scheduling.admission.request import QueuedRequest
 from control_plane.scheduling.control.feedback import Setting
 
@@ -58,7 +58,7 @@ class Model:
             return capacity
         limit = self.adjusted.get("max_in_flight", capacity.limit_rows)
         if (cap := self.adjusted.get("max_running_requests")) and not max_in_flight:
-            limit = decoder_in_flight(cap)
+            limit = llm_in_flight(cap)
         return Capacity(limit, min(cap or capacity.parallel_rows, limit), capacity.streams, capacity.preempts)
 
     def turnstile_for(self, pools: list[int], ticket: QueuedRequest) -> ModelQueue:

@@ -7,7 +7,7 @@ from control_plane.gateway.upstreams.fleet import Fleet
 from control_plane.gateway.upstreams.model_info import ModelInfo
 from control_plane.gateway.upstreams.replica import SHARED, Replica
 from control_plane.scheduling.admission.request import QueuedRequest
-from control_plane.scheduling.admission.routing import choose
+from control_plane.scheduling.admission.routing import choose_replica
 
 
 class Placement:
@@ -43,7 +43,9 @@ class Placement:
             replicas = [each for each in replicas if self._device_admits(each, ticket, now)] or replicas
         if not replicas:
             return
-        index = choose([each.loads[model] for each in replicas], ticket, now, generates=self._info.is_llm)
+        index = choose_replica(
+            [each.loads[model] for each in replicas], ticket, now, generates=self._info.is_llm
+        )
         self._placed[ticket] = replica = replicas[index]
         ticket.sent_at = now
         replica.loads[model].add(ticket, now)

@@ -40,7 +40,7 @@ class ModelQueue:
             return
         loop = asyncio.get_running_loop()
         turn = self._turns[ticket] = loop.create_future()
-        lost_in_s = self.gate.lost_at(ticket) - time.monotonic()
+        lost_in_s = self.gate.send_by(ticket) - time.monotonic()
         timer = loop.call_later(lost_in_s, self._give_up, ticket) if lost_in_s < math.inf else None
         try:
             async with asyncio.timeout(timeout_s):

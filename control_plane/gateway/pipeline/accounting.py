@@ -16,7 +16,7 @@ from control_plane.gateway.telemetry.recent import RecentRequests
 from control_plane.gateway.telemetry.recorder import Recorder, Row
 from control_plane.gateway.telemetry.tracing import Tracer
 from control_plane.scheduling.admission.quota import Exceeded
-from control_plane.scheduling.control.observations import Served
+from control_plane.scheduling.control.observations import RequestRecord
 from control_plane.spec.sla import Targets
 
 # A gRPC client cancels at its deadline, which the gateway then sees a moment before its own timer.
@@ -113,7 +113,7 @@ class Account:
         # A client's own mistake or change of mind says nothing of the service.
         if is_judged := error is None or error.http_status >= 500 or (error.http_status == 429 and refused):
             self._metrics.judge(labels, met)
-        served = Served(
+        served = RequestRecord(
             caller.arrived_at,
             now,
             caller.sla.name,

@@ -23,7 +23,7 @@ from control_plane.gateway.telemetry.recent import RecentRequests
 from control_plane.gateway.telemetry.recorder import Recorder
 from control_plane.gateway.telemetry.tracing import Tracer
 from control_plane.gateway.upstreams.fleet import Fleet
-from control_plane.scheduling.control.observations import Served
+from control_plane.scheduling.control.observations import RequestRecord
 from control_plane.spec.gateway import GatewayConfig
 
 
@@ -161,7 +161,7 @@ class Pipeline:
         self.metrics.series("requests", *labels, "refused").inc()
         if known_model and error.http_status == 400:
             now = time.monotonic()
-            self.observer.note(model, Served(now, now, labels[1], error.reason, None))
+            self.observer.note(model, RequestRecord(now, now, labels[1], error.reason, None))
         return error
 
     async def drain(self, timeout_s: float) -> None:

@@ -3,22 +3,22 @@
 import itertools
 from collections import defaultdict, deque
 
-from control_plane.scheduling.control.observations import Served
+from control_plane.scheduling.control.observations import RequestRecord
 
 MAX_KEPT, KEPT_S = 20_000, 300.0
 
 
 class RecentRequests:
     def __init__(self) -> None:
-        self._served: defaultdict[str, deque[Served]] = defaultdict(lambda: deque(maxlen=MAX_KEPT))
+        self._served: defaultdict[str, deque[RequestRecord]] = defaultdict(lambda: deque(maxlen=MAX_KEPT))
 
-    def note(self, model: str, served: Served) -> None:
+    def note(self, model: str, served: RequestRecord) -> None:
         kept = self._served[model]
         kept.append(served)
         while kept[0].ended_at < served.ended_at - KEPT_S:
             kept.popleft()
 
-    def ended_since(self, model: str, since: float, most: int = MAX_KEPT) -> list[Served]:
+    def ended_since(self, model: str, since: float, most: int = MAX_KEPT) -> list[RequestRecord]:
         """The newest first."""
         newest = itertools.islice(reversed(self._served[model]), most)
         return list(itertools.takewhile(lambda each: each.ended_at >= since, newest))

@@ -11,8 +11,8 @@ from tritonclient.grpc import model_config_pb2
 from control_plane.errors import brief, suggest
 from control_plane.gateway.errors import Invalid
 from control_plane.gateway.tensors import InferRequest
-from control_plane.model_contract.parameters import DecoderSettings
-from control_plane.scheduling.admission.queue import Capacity, batcher_in_flight, decoder_in_flight
+from control_plane.model_contract.parameters import LlmSettings
+from control_plane.scheduling.admission.queue import Capacity, batcher_in_flight, llm_in_flight
 from control_plane.triton import configs
 from control_plane.triton.configs import (
     Engine,
@@ -161,11 +161,11 @@ class ModelInfo:
     def capacity(self, max_in_flight: int | None = None) -> Capacity:
         instances = instance_count(self.config)
         if self.is_own_decoder:
-            parallel = instances * DecoderSettings.read(parameters(self.config)).max_running_requests
-            limit = decoder_in_flight(parallel)
+            parallel = instances * LlmSettings.read(parameters(self.config)).max_running_requests
+            limit = llm_in_flight(parallel)
         elif is_vllm(self.config) and (sequences := parameter(self.config, "max_num_seqs")).isdecimal():
             parallel = instances * max(int(sequences), 1)
-            limit = decoder_in_flight(parallel)
+            limit = llm_in_flight(parallel)
         elif self.decoupled:
             parallel = limit = _DECOUPLED_IN_FLIGHT
         else:

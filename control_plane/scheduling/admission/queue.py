@@ -31,7 +31,7 @@ def batcher_in_flight(parallel_rows: int) -> int:
     return 2 * parallel_rows
 
 
-def decoder_in_flight(max_running: int) -> int:
+def llm_in_flight(max_running: int) -> int:
     """With two to spare, an LLM has its next request at hand when a slot frees."""
     return max_running + 2
 
@@ -100,7 +100,7 @@ class AdmissionQueue:
         ahead = sum(each.queue.work for priority, each in self._levels.items() if priority < ticket.priority)
         return level.forecast.behind_s(ticket, ahead + level.queue.work_ahead_of(ticket))
 
-    def lost_at(self, ticket: QueuedRequest) -> float:
+    def send_by(self, ticket: QueuedRequest) -> float:
         """When a ticket still queued can no longer meet its target; never, if it never could."""
         alone_s = self._levels[ticket.priority].forecast.alone_s(ticket)
         if alone_s >= ticket.first_output_target_s:

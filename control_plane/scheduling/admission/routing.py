@@ -85,7 +85,9 @@ class ReplicaLoad:
         return float(bool(ticket.prefix_keys))
 
 
-def choose(loads: Sequence[ReplicaLoad], ticket: QueuedRequest, now: float, *, generates: bool) -> int:
+def choose_replica(
+    loads: Sequence[ReplicaLoad], ticket: QueuedRequest, now: float, *, generates: bool
+) -> int:
     def rank(index: int) -> tuple[bool, float, float]:
         load = loads[index]
         is_full = load.rows + ticket.rows > load.limit_rows

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from control_plane.scheduling.control.observations import Served, mean
+from control_plane.scheduling.control.observations import RequestRecord, mean
 from control_plane.scheduling.sla import percentile
 
 Setting = Literal["max_in_flight", "step_token_budget", "max_running_requests"]
@@ -67,7 +67,9 @@ class Feedback:
     def values(self) -> dict[Setting, int]:
         return {setting: dial.value for setting, dial in self._dials.items()}
 
-    def observe(self, now: float, recent: Sequence[Served], engine: EngineReading | None) -> Change | None:
+    def observe(
+        self, now: float, recent: Sequence[RequestRecord], engine: EngineReading | None
+    ) -> Change | None:
         """`recent` are the model's requests that ended in the last `WINDOW_S`."""
         judged = [
             each
@@ -132,17 +134,17 @@ class Feedback:
 Wish = tuple[Setting, int, str]
 
 
-def _usual_slo_ratio(judged: Sequence[Served]) -> float:
+def _usual_slo_ratio(judged: Sequence[RequestRecord]) -> float:
     return percentile([each.first_output_slo_ratio for each in judged], 0.5)
 
 
-def _is_too_many(misses: int, judged: Sequence[Served]) -> bool:
+def _is_too_many(misses: int, judged: Sequence[RequestRecord]) -> bool:
     """At its goodput, a model uses all the misses that it is allowed, and they come in bunches."""
     return misses >= 2 and misses > 3 * sum(each.allowed_misses or 0 for each in judged)
 
 
 def _llm_wishes(
-    judged: Sequence[Served], engine: EngineReading | None, values: dict[Setting, int], is_rising: bool
+    judged: Sequence[RequestRecord], engine: EngineReading | None, values: dict[Setting, int], is_rising: bool
 ) -> list[Wish]:
     late = sum(each.was_shed or each.first_output_slo_ratio > 1 for each in judged)
     slow = sum(each.tpot_slo_ratio > 1 for each in judged)
@@ -178,7 +180,7 @@ def _llm_wishes(
     return wishes
 
 
-def _batch_wishes(judged: Sequence[Served]) -> list[Wish]:
+def _batch_wishes(judged: Sequence[RequestRecord]) -> list[Wish]:
     misses = sum(not each.met for each in judged)
     timed = [each for each in judged if each.first_output_slo_ratio]
     if not (timed and _is_too_many(misses, judged)):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 
-class Served(NamedTuple):
+class RequestRecord(NamedTuple):
     arrived_at: float
     ended_at: float
     sla: str

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from control_plane.scheduling.control.observations import Served
+from control_plane.scheduling.control.observations import RequestRecord
 
 # How unlikely the misses must be by chance. The first is asked again and again, and so is stricter.
 _EARLY_CHANCE, _FINAL_CHANCE = 1e-6, 1e-3
@@ -15,13 +15,13 @@ _BEST_EFFORT_FAILURES = 0.01
 
 
 @dataclass(frozen=True)
-class Tally:
+class MissCount:
     requests: int
     misses: int
     allowed: float  # misses, by the classes' targets
 
     @classmethod
-    def of(cls, served: Sequence[Served], overdue: int = 0) -> "Tally":
+    def of(cls, served: Sequence[RequestRecord], overdue: int = 0) -> "MissCount":
         """A config can make good requests invalid, so those count. Best-effort work need only succeed."""
         counted = [each for each in served if each.met is not None or each.outcome in _INVALID]
         misses = sum(
@@ -42,7 +42,7 @@ class Tally:
 _INVALID = ("invalid", "context_length_exceeded")
 
 
-def has_failed(tried: Tally, reference: Tally, *, at_the_end: bool) -> bool:
+def has_failed(tried: MissCount, reference: MissCount, *, at_the_end: bool) -> bool:
     """A config is not blamed for an overload that the one before it met no better."""
     if not tried.misses:
         return False
@@ -56,7 +56,7 @@ def has_failed(tried: Tally, reference: Tally, *, at_the_end: bool) -> bool:
     return _chance(tried, tolerated) < (_FINAL_CHANCE if at_the_end else _EARLY_CHANCE)
 
 
-def _chance(tally: Tally, share: float) -> float:
+def _chance(tally: MissCount, share: float) -> float:
     """Chernoff's bound on so many misses or more, if each request missed with this probability."""
     seen = tally.miss_share
     surprise = seen * math.log(seen / share)

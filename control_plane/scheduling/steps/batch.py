@@ -10,8 +10,7 @@ import math
 from collections.abc import Iterable
 from typing import Protocol
 
-from control_plane.scheduling.steps.ledger import KvLedger
-from control_plane.scheduling.steps.pool import Pool
+from control_plane.scheduling.steps.pool import KvLedger, Pool
 from control_plane.scheduling.steps.step import Request, Step, StepLimits
 from control_plane.scheduling.steps.timer import StepTimer
 

@@ -18,9 +18,8 @@ from dataclasses import dataclass, field, replace
 
 from control_plane.scheduling.shares import earned
 from control_plane.scheduling.steps.batch import Batch
-from control_plane.scheduling.steps.ledger import KvLedger, held_tokens
 from control_plane.scheduling.steps.policies.policy import Policy
-from control_plane.scheduling.steps.pool import Pool
+from control_plane.scheduling.steps.pool import KvLedger, Pool, held_tokens
 from control_plane.scheduling.steps.step import Request, Step, StepLimits
 from control_plane.scheduling.steps.timer import StepTimer, spare_step_s
 

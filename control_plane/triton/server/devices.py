@@ -80,6 +80,6 @@ def _runs_on_cuda(manifest: Manifest, binary: Path | None) -> bool:
         return False
     if own_binary(binary) and not manifest.decoder:
         return True
-    from control_plane.engine.session import has_cuda
+    from control_plane.engine.runtimes.onnx_session import has_cuda
 
     return has_cuda()

@@ -92,7 +92,7 @@ def simulate_gateway(
             for ticket in gate.dispatch(now):
                 server.add(indices[ticket], now)
         if newcomer and newcomer.stage is Stage.QUEUED:
-            heapq.heappush(hopeless, (gate.lost_at(newcomer), arrived - 1))
+            heapq.heappush(hopeless, (gate.send_by(newcomer), arrived - 1))
     ends = np.array(ended_at)
     if not capacity.streams:
         # A batch's answers leave the gateway one at a time.

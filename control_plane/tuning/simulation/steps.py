@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from control_plane.engine.prefix_cache import BLOCK_TOKENS
+from control_plane.engine.llm.prefix_cache import BLOCK_TOKENS
 from control_plane.load.schedule import Schedule
 from control_plane.load.statistics import Timings
 from control_plane.scheduling.sla import is_met, slo_ratio, time_per_token_s

@@ -10,7 +10,7 @@ from control_plane.errors import BadInput
 from control_plane.load.calls import Outcome
 from control_plane.load.driver import Run
 from control_plane.load.makers import GenerationMaker
-from control_plane.model_contract.parameters import DecoderSettings, whole_number
+from control_plane.model_contract.parameters import LlmSettings, whole_number
 from control_plane.triton.configs import (
     ModelConfig,
     copy_of,
@@ -39,7 +39,7 @@ _UNKNOWN_CONTEXT_TOKENS = 131_072
 def read_sequences(config: ModelConfig) -> SequenceSettings:
     written = parameters(config)
     if not is_vllm(config):
-        own = DecoderSettings.read(written)
+        own = LlmSettings.read(written)
         return SequenceSettings(own.max_running_requests, own.step_token_budget)
     names = ("max_num_seqs", "max_num_batched_tokens")
     return SequenceSettings(128, 2048).changed({name: written[name] for name in names if name in written})

@@ -8,7 +8,7 @@ from control_plane.errors import BadInput
 from control_plane.load.schedule import LengthLimits, Schedule
 from control_plane.load.statistics import Timings
 from control_plane.model_contract.parameters import whole_number
-from control_plane.scheduling.admission.queue import Capacity, decoder_in_flight
+from control_plane.scheduling.admission.queue import Capacity, llm_in_flight
 from control_plane.scheduling.steps.policies import POLICIES
 from control_plane.scheduling.steps.step import StepLimits
 from control_plane.spec.mix import Mix
@@ -33,7 +33,7 @@ class SequenceSettings:
     max_num_batched_tokens: int
 
     def describe(self) -> Described:
-        return {**asdict(self), "max_in_flight": decoder_in_flight(self.max_num_seqs)}
+        return {**asdict(self), "max_in_flight": llm_in_flight(self.max_num_seqs)}
 
     def changed(self, values: Mapping[str, str]) -> Self:
         if unknown := values.keys() - self.describe().keys():
@@ -97,14 +97,14 @@ class ExternalLlmPerformance(PerformanceModel[SequenceSettings]):
     def simulate(
         self, settings: SequenceSettings, schedule: Schedule, mix: Mix, speed: Speed, request_s: float
     ) -> Timings:
-        capacity = Capacity(decoder_in_flight(settings.max_num_seqs), settings.max_num_seqs, streams=True)
+        capacity = Capacity(llm_in_flight(settings.max_num_seqs), settings.max_num_seqs, streams=True)
         server = self._server(settings, schedule, mix, speed)
         prompts, outputs = schedule.prompt_tokens, schedule.output_tokens
         return simulate_gateway(schedule, mix, server, capacity, request_s, prompts, outputs)
 
     def capacity_rps(self, settings: SequenceSettings, schedule: Schedule, mix: Mix) -> float:
         server = self._server(settings, schedule, mix, Speed())
-        return llm_capacity_rps(server, len(schedule), decoder_in_flight(settings.max_num_seqs))
+        return llm_capacity_rps(server, len(schedule), llm_in_flight(settings.max_num_seqs))
 
     def _server(self, settings: SequenceSettings, schedule: Schedule, mix: Mix, speed: Speed) -> SimulatedLlm:
         sequences, context = settings.max_num_seqs, self.limits.total_tokens

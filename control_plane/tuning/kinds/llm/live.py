@@ -11,7 +11,7 @@ from control_plane.load.driver import Run
 from control_plane.load.makers import GenerationMaker
 from control_plane.load.schedule import LengthLimits
 from control_plane.model_contract.manifest import CHUNK_LANES
-from control_plane.model_contract.parameters import DecoderSettings
+from control_plane.model_contract.parameters import LlmSettings
 from control_plane.triton.configs import copy_of, parameters, set_instance_count, set_parameters
 from control_plane.triton.metrics import model_metrics
 from control_plane.tuning.budget import Budget
@@ -40,7 +40,7 @@ class LiveLlm(LiveModel[StepSettings]):
         self.base = StepSettings.read(written)
         self.previous = StepSettings.read(parameters(self.earlier_configs().get(model, parts.written[model])))
         context_tokens, self._chunk_lanes = (
-            DecoderSettings.read(written).max_context_tokens,
+            LlmSettings.read(written).max_context_tokens,
             CHUNK_LANES,
         )
         if self.job.exported and (manifest := self.job.exported.manifest(model)).decoder:
@@ -62,7 +62,7 @@ class LiveLlm(LiveModel[StepSettings]):
         )
         performance = LlmPerformance(limits, self.base, kv_tokens, self._chunk_lanes)
         if (repository := self.job.exported) and (shape := repository.manifest(self.job.model).decoder):
-            engine = DecoderSettings.read(parameters(self.parts.written[self.job.model]))
+            engine = LlmSettings.read(parameters(self.parts.written[self.job.model]))
             performance.cache_tokens = engine.prefix_cache_tokens(shape, limits.total_tokens)
         ends_at = time.monotonic() + _PROFILE_SHARE * budget.total_s
         size, seconds_each = 1, 0.0

@@ -11,8 +11,8 @@ from control_plane.errors import BadInput
 from control_plane.load.driver import Run
 from control_plane.load.schedule import LengthLimits, Schedule
 from control_plane.load.statistics import Timings
-from control_plane.model_contract.parameters import DecoderSettings
-from control_plane.scheduling.admission.queue import Capacity, decoder_in_flight
+from control_plane.model_contract.parameters import LlmSettings
+from control_plane.scheduling.admission.queue import Capacity, llm_in_flight
 from control_plane.scheduling.steps.policies import DEFAULT_POLICY, POLICIES
 from control_plane.scheduling.steps.step import StepLimits, Urgency
 from control_plane.scheduling.steps.timer import urgency_of
@@ -41,20 +41,20 @@ class StepSettings:
 
     @classmethod
     def read(cls, parameters: dict[str, str]) -> Self:
-        read = DecoderSettings.read(parameters)
+        read = LlmSettings.read(parameters)
         return cls(read.policy, read.max_running_requests, read.step_token_budget, read.preemption)
 
     def describe(self) -> Described:
         named = {key: value for key, value in asdict(self).items() if key != "preemption"}
         named |= {} if self.preemption else {"preemption": "false"}
-        return {**named, "max_in_flight": decoder_in_flight(self.max_running_requests)}
+        return {**named, "max_in_flight": llm_in_flight(self.max_running_requests)}
 
     def changed(self, values: Mapping[str, str]) -> Self:
         own = {name: str(value) for name, value in asdict(self).items()}
         if unknown := values.keys() - own.keys() - {"max_in_flight"}:
             raise unknown_setting(min(unknown), own)
         changed = self.read({**own, **values})
-        follows = str(decoder_in_flight(changed.max_running_requests))
+        follows = str(llm_in_flight(changed.max_running_requests))
         if values.get("max_in_flight", follows).strip() != follows:
             raise BadInput("an LLM's max_in_flight follows from max_running_requests: set that instead")
         return changed
@@ -162,7 +162,7 @@ class LlmPerformance(PerformanceModel[StepSettings]):
         self, settings: StepSettings, schedule: Schedule, mix: Mix, speed: Speed, request_s: float
     ) -> Timings:
         cap, max_tokens = settings.max_running_requests, schedule.max_tokens(self.limits)
-        capacity = Capacity(decoder_in_flight(cap), cap, streams=True, preempts=True)
+        capacity = Capacity(llm_in_flight(cap), cap, streams=True, preempts=True)
         server = self._server(settings, schedule, mix, speed)
         return simulate_gateway(
             schedule, mix, server, capacity, request_s, schedule.prompt_tokens, max_tokens
@@ -170,7 +170,7 @@ class LlmPerformance(PerformanceModel[StepSettings]):
 
     def capacity_rps(self, settings: StepSettings, schedule: Schedule, mix: Mix) -> float:
         server = self._server(settings, schedule, mix, Speed())
-        return llm_capacity_rps(server, len(schedule), decoder_in_flight(settings.max_running_requests))
+        return llm_capacity_rps(server, len(schedule), llm_in_flight(settings.max_running_requests))
 
     def simulate_engine(
         self, settings: StepSettings, schedule: Schedule, mix: Mix, allowed_misses: Sequence[int] = ()

@@ -7,20 +7,20 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from control_plane.engine.generation import Generation, Listener, StepRecord
-from control_plane.engine.prefix_cache import BLOCK_TOKENS, Block, PrefixCache, restore
-from control_plane.engine.runner import DecoderRunner, Feed
-from control_plane.engine.session import open_session
+from control_plane.engine.llm.prefix_cache import BLOCK_TOKENS, Block, PrefixCache, restore
+from control_plane.engine.llm.sequence import Generation, Listener, StepRecord
+from control_plane.engine.runtimes.onnx import OnnxRuntime, SequenceChunk
+from control_plane.engine.runtimes.onnx_session import open_session
 from control_plane.errors import BadInput, HeadwayError, Overloaded
 from control_plane.gpus import affordable_gpu_bytes
 from control_plane.machine import available_memory_bytes
-from control_plane.model_contract.adjustment import LEASE_S, Adjustment
-from control_plane.model_contract.hints import SchedulingHints
+from control_plane.model_contract.error_tags import ErrorTag, tagged
+from control_plane.model_contract.hints import LEASE_S, Adjustment, SchedulingHints
 from control_plane.model_contract.manifest import ONNX_FILE, TOKENIZER_FILE, Manifest
-from control_plane.model_contract.parameters import MEMORY_HEADROOM, DecoderSettings, thread_count
+from control_plane.model_contract.parameters import MEMORY_HEADROOM, LlmSettings, thread_count
 from control_plane.model_contract.sampling import Sampling
-from control_plane.scheduling.steps.ledger import held_tokens
 from control_plane.scheduling.steps.policies import POLICIES
+from control_plane.scheduling.steps.pool import held_tokens
 from control_plane.scheduling.steps.scheduler import StepScheduler
 from control_plane.scheduling.steps.step import Request, Step, StepLimits
 
@@ -32,7 +32,7 @@ _MAX_PAUSE_S = 0.05
 _MAX_WARM_TOKENS = 256
 
 
-class Decoder:
+class LlmEngine:
     """`submit` may be called from another thread than `step`."""
 
     def __init__(
@@ -42,7 +42,7 @@ class Decoder:
         if manifest.decoder is None:
             raise HeadwayError(f"{folder} holds an encoder, not a language model: export one there")
         self._shape = shape = manifest.decoder
-        self.settings = settings = DecoderSettings.read(parameters)
+        self.settings = settings = LlmSettings.read(parameters)
         self._tokenizer = Tokenizer.from_file(str(folder / TOKENIZER_FILE))
         # A thread that spins loses its turn to any other busy process, and then holds the step up. Only
         # int8's operators are so short that waking a thread for each costs more.
@@ -87,7 +87,7 @@ class Decoder:
         self.busy_s = 0.0
         self._adjustment, self._adjusted_until = Adjustment(), 0.0
         self._rests_until = 0.0
-        self._runner = DecoderRunner(session, shape, limits.slots, self.context_tokens, gpu)
+        self._runner = OnnxRuntime(session, shape, limits.slots, self.context_tokens, gpu)
         spare_tokens = affordable - kv_tokens if settings.kv_cache_size == "auto" else 0
         self._warm_tokens = min(_MAX_WARM_TOKENS, spare_tokens // limits.slots)
         self._arrivals: deque[Generation] = deque()
@@ -100,7 +100,9 @@ class Decoder:
 
     def tokenize(self, text: str) -> list[int]:
         if len(text) > self.max_prompt_bytes:
-            raise BadInput(f"the prompt is far too long: {self._limit()}; shorten it")
+            raise BadInput(
+                tagged(f"the prompt is far too long: {self._limit()}; shorten it", ErrorTag.TOO_LONG)
+            )
         # The batch call, unlike the single one, lets the stepping thread run meanwhile.
         return list(self._tokenizer.encode_batch_fast([text])[0].ids) if text else []
 
@@ -111,7 +113,11 @@ class Decoder:
         if not prompt:
             raise BadInput("the prompt is empty: it needs at least 1 token")
         if len(prompt) >= self.context_tokens:
-            raise BadInput(f"the prompt has {len(prompt)} tokens, but {self._limit()}; shorten it")
+            raise BadInput(
+                tagged(
+                    f"the prompt has {len(prompt)} tokens, but {self._limit()}; shorten it", ErrorTag.TOO_LONG
+                )
+            )
         if min(prompt) < 0 or max(prompt) >= self._shape.vocabulary:
             raise BadInput(f"input_ids must be from 0 to {self._shape.vocabulary - 1}")
 
@@ -123,15 +129,22 @@ class Decoder:
         max_tokens = sampling.max_tokens or room
         if max_tokens > room:
             raise BadInput(
-                f"the prompt has {len(prompt)} tokens and max_tokens is {max_tokens}, but {self._limit()}; "
-                f"shorten the prompt, or set max_tokens to at most {room}"
+                tagged(
+                    f"the prompt has {len(prompt)} tokens and max_tokens is {max_tokens}, "
+                    f"but {self._limit()}; shorten the prompt, or set max_tokens to at most {room}",
+                    ErrorTag.TOO_LONG,
+                )
             )
         if (
             len(self._generations) - self.scheduler.ledger.owners + len(self._arrivals)
             >= self.settings.max_waiting_requests
         ):
             raise Overloaded(
-                f"the queue is full at {self.settings.max_waiting_requests} requests (max_waiting_requests)"
+                tagged(
+                    f"the queue is full at {self.settings.max_waiting_requests} requests "
+                    "(max_waiting_requests)",
+                    ErrorTag.QUEUE_FULL,
+                )
             )
         self._arrivals.append(
             Generation(
@@ -248,9 +261,9 @@ class Decoder:
         if ends:
             self._remove(request)
 
-    def _feed(self, request: Request, count: int) -> Feed:
+    def _feed(self, request: Request, count: int) -> SequenceChunk:
         tokens = self._generations[request].tokens[request.computed : request.computed + count]
-        return Feed(request, tokens, request.computed, count == request.uncomputed)
+        return SequenceChunk(request, tokens, request.computed, count == request.uncomputed)
 
     def _fail(self, generations: list[Generation], error: Exception) -> None:
         for generation in generations:

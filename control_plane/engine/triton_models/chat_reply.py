@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from control_plane.engine.backend import error_response, input_array
-from control_plane.engine.generation import Output, StepRecord
+from control_plane.engine.llm.sequence import Output, StepRecord
+from control_plane.engine.triton_models.backend import error_response, input_array
 
 
 def flag(request: Any, name: str, default: bool = False) -> bool:

@@ -12,12 +12,11 @@ import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
 
-from control_plane.engine.gpu_pool import GpuKvPool
-from control_plane.engine.kv_pool import Cache, KvPool
+from control_plane.engine.runtimes.kv_pool import Cache, GpuKvPool, KvPool
 from control_plane.model_contract.manifest import DecoderShape
 
 
-class Feed(NamedTuple):
+class SequenceChunk(NamedTuple):
     """The next tokens of one sequence."""
 
     owner: Hashable
@@ -30,7 +29,7 @@ def cache_names(lane: int, layers: int) -> list[str]:
     return [f"{part}.{layer}.{lane}" for layer in range(layers) for part in ("key", "value")]
 
 
-class DecoderRunner:
+class OnnxRuntime:
     def __init__(
         self,
         session: onnxruntime.InferenceSession,
@@ -59,7 +58,7 @@ class DecoderRunner:
         if owner in self._slots:
             self._pool.give_back(self._slots.pop(owner), keep_pages=keep_pages)
 
-    def run(self, decodes: Sequence[Feed], chunks: Sequence[Feed]) -> NDArray[np.float32]:
+    def run(self, decodes: Sequence[SequenceChunk], chunks: Sequence[SequenceChunk]) -> NDArray[np.float32]:
         """A row of logits for each feed that wants one, in order, valid until the next run."""
         tokens = [feed.tokens[0] for feed in decodes]
         logit_rows = list(range(len(decodes)))

@@ -8,8 +8,8 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from control_plane.engine.prefix_cache import block_keys
-from control_plane.engine.text_stream import TextStream
+from control_plane.engine.llm.detokenizer import Detokenizer
+from control_plane.engine.llm.prefix_cache import block_keys
 from control_plane.model_contract.hints import SchedulingHints
 from control_plane.model_contract.sampling import Sampler, Sampling
 from control_plane.scheduling.steps.step import Request
@@ -57,7 +57,7 @@ class Generation:
         self.tokens = list(prompt)
         self.listener = listener
         self._sampler = Sampler(sampling)
-        self._text = TextStream(decode, prompt, sampling.stop)
+        self._text = Detokenizer(decode, prompt, sampling.stop)
         self._eos_token_ids = () if sampling.ignore_eos else eos_token_ids
         self._eos_at = len(prompt) + sampling.eos_after if sampling.eos_after else None
 

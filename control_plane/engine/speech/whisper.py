@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from control_plane.engine.session import open_session
+from control_plane.engine.runtimes.onnx_session import open_session
 from control_plane.errors import BadInput, brief, suggest
 from control_plane.model_contract.manifest import WhisperShape
 

@@ -8,9 +8,9 @@ import triton_python_backend_utils as pb_utils
 from numpy.typing import NDArray
 from tokenizers import Encoding, Tokenizer
 
-from control_plane.engine.backend import LoadedModel, error_response, utf8_text
-from control_plane.engine.encoder_client import EncoderClient
+from control_plane.engine.triton_models.backend import EncoderClient, LoadedModel, error_response, utf8_text
 from control_plane.errors import BadInput
+from control_plane.model_contract.error_tags import ErrorTag, tagged
 from control_plane.model_contract.manifest import TOKENIZER_FILE, Manifest
 from control_plane.model_contract.parameters import truncates
 from control_plane.scheduling.grouping import group_by_length
@@ -60,9 +60,8 @@ class TextModel(ABC):
         if not raw:
             raise BadInput(f"{name} is empty: it needs at least 1 character")
         if len(raw) > MAX_TEXT_BYTES:
-            raise BadInput(
-                f"{name} has {len(raw)} bytes, but the limit is {MAX_TEXT_BYTES} bytes "
-                f"and {self._max_tokens} tokens: split it"
+            raise _too_long(
+                name, f"{len(raw)} bytes", f"{MAX_TEXT_BYTES} bytes and {self._max_tokens} tokens"
             )
         return utf8_text(raw, name)
 
@@ -70,7 +69,7 @@ class TextModel(ABC):
         """Of one text, or of a pair."""
         tokens = self._tokenizer.encode(*texts)
         if not 0 < len(tokens) <= self._max_tokens:
-            raise BadInput(f"{name} has {len(tokens)} tokens, but the limit is {self._max_tokens}: split it")
+            raise _too_long(name, f"{len(tokens)} tokens", str(self._max_tokens))
         return tokens
 
     def _run(self, rows: list[Encoding]) -> list[NDArray[np.float32]]:
@@ -85,3 +84,7 @@ class TextModel(ABC):
             for index, row in enumerate(rows):
                 padded[index, : len(row)] = getattr(row, _FIELDS[name])
         return self._encoder.run(inputs, self.encoder_output)
+
+
+def _too_long(name: str, size: str, limit: str) -> BadInput:
+    return BadInput(tagged(f"{name} has {size}, but the limit is {limit}: split it", ErrorTag.TOO_LONG))

@@ -6,7 +6,7 @@ _INCOMPLETE = "\ufffd"
 _MAX_CHARACTER_TOKENS = 4
 
 
-class TextStream:
+class Detokenizer:
     def __init__(
         self, decode: Callable[[list[int]], str], prompt: Sequence[int], stop: Sequence[str]
     ) -> None:

@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 import triton_python_backend_utils as pb_utils
 
-from control_plane.engine.backend import LoadedModel
-from control_plane.engine.decoder import Decoder
+from control_plane.engine.llm.engine import LlmEngine
+from control_plane.engine.triton_models.backend import LoadedModel
 
 # Each update is a call to another process, too slow for every step.
 _INTERVAL_S = 0.25
-_READINGS: dict[str, tuple[str, Callable[[Decoder], float]]] = {
+_READINGS: dict[str, tuple[str, Callable[[LlmEngine], float]]] = {
     "steps_total": ("Steps run", lambda d: d.steps_run),
     "full_steps_total": ("Steps that used their whole token budget", lambda d: d.full_steps),
     "step_seconds_total": ("Time spent in steps", lambda d: d.busy_s),
@@ -29,7 +29,7 @@ _READINGS: dict[str, tuple[str, Callable[[Decoder], float]]] = {
 
 
 class ChatMetrics:
-    def __init__(self, model: LoadedModel, decoder: Decoder) -> None:
+    def __init__(self, model: LoadedModel, decoder: LlmEngine) -> None:
         self._decoder = decoder
         kinds = pb_utils.MetricFamily
         # A family must outlive its metrics.

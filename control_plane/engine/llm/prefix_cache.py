@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from control_plane.engine.kv_pool import Cache
+from control_plane.engine.runtimes.kv_pool import Cache
 
 BLOCK_TOKENS = 16
 Block = NDArray[Any]

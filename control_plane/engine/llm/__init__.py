@@ -1,0 +1,1 @@
+"""The LLM engine. It knows nothing of Triton, and leaves the arithmetic to a `Runtime`."""
