@@ -9,8 +9,9 @@ from control_plane.api.naming import safe_name
 from control_plane.api.schema import Message, write_response
 from control_plane.errors import BadInput
 from control_plane.gateway.frontends.grpc import Context
+from control_plane.gateway.upstreams.upstream import ModelInfo
 from control_plane.operations.operations import Operations
-from control_plane.operations.releases import new_release
+from control_plane.operations.rollout.releases import new_release
 from control_plane.spec.units import parse_duration_s
 from control_plane.triton.configs import MAX_CONFIG_BYTES, parse_config
 from control_plane.triton.history import Entry, Release
@@ -21,8 +22,8 @@ Say = Callable[[str], None]
 _running: set[asyncio.Task[Entry]] = set()
 
 
-async def apply(operations: Operations, request: Message, context: Context) -> None:
-    release = await _release(operations, request)
+async def apply(operations: Operations, info: ModelInfo, request: Message, context: Context) -> None:
+    release = await _release(operations, info, request)
     try:
         probation_s = parse_duration_s(request.probation) if request.probation else None
     except ValueError as error:
@@ -30,18 +31,16 @@ async def apply(operations: Operations, request: Message, context: Context) -> N
     if probation_s is not None and not 0 < probation_s <= MAX_PROBATION_S:
         raise BadInput("probation: must be more than zero, and at most 1h")
     await _relay(
-        "Apply", context, lambda say: operations.rollouts.apply(request.model, release, probation_s, say)
+        "Apply", context, lambda say: operations.rollouts.apply(info.name, release, probation_s, say)
     )
 
 
-async def rollback(operations: Operations, request: Message, context: Context) -> None:
-    await operations.pipeline.catalog.get(safe_name("model", request.model))
-    await _relay("Rollback", context, lambda say: operations.rollouts.roll_back(request.model, say))
+async def rollback(operations: Operations, info: ModelInfo, request: Message, context: Context) -> None:
+    await _relay("Rollback", context, lambda say: operations.rollouts.roll_back(info.name, say))
 
 
-async def _release(operations: Operations, request: Message) -> Release:
-    model = safe_name("model", request.model)
-    info = (await operations.pipeline.catalog.get(model)).info
+async def _release(operations: Operations, info: ModelInfo, request: Message) -> Release:
+    model = info.name
     if request.recommended:
         if request.config_name or request.configs or request.version:
             raise BadInput("the recommended config takes no other config or version")

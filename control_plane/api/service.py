@@ -15,14 +15,14 @@ from control_plane.api.job import Job
 from control_plane.api.schema import SERVICE, read_request, write_response
 from control_plane.api.task import Failure, Progress, Task
 from control_plane.errors import BadInput, HeadwayError
-from control_plane.gateway import control
 from control_plane.gateway.errors import Invalid, RequestError, Shed, Unavailable, as_request_error
+from control_plane.gateway.frontends.exchange import Routes
 from control_plane.gateway.frontends.grpc import Context
-from control_plane.gateway.frontends.http import Table
-from control_plane.gateway.pipeline.pipeline import Pipeline
-from control_plane.operations.dashboard import Dashboard
+from control_plane.gateway.frontends.kserve import control
+from control_plane.gateway.gateway import Gateway
+from control_plane.operations.dashboard.routes import Dashboard
 from control_plane.operations.operations import Operations, Started
-from control_plane.operations.rollouts import Busy
+from control_plane.operations.rollout.rollouts import Busy
 from control_plane.operations.status import status_of
 from control_plane.triton.metrics import is_taking_traffic
 
@@ -48,9 +48,9 @@ class _Busy(RequestError):
 
 
 class ControlPlane:
-    def __init__(self, pipeline: Pipeline, *, started: Started) -> None:
-        self._pipeline, self._started = pipeline, started
-        self._operations = Operations(pipeline, started)
+    def __init__(self, gateway: Gateway, *, started: Started) -> None:
+        self._gateway, self._pipeline, self._started = gateway, gateway.pipeline, started
+        self._operations = Operations(gateway, started)
         self._load_test: Job | None = None
         self._simulations: set[Job] = set()
         self.name: str = SERVICE.full_name
@@ -68,7 +68,7 @@ class ControlPlane:
             )
         }
 
-    def routes(self) -> Table:
+    def routes(self) -> Routes:
         return Dashboard(self._operations).routes()
 
     def background_tasks(self) -> list[Coroutine[Any, Any, None]]:
@@ -90,17 +90,19 @@ class ControlPlane:
         context: Context,
     ) -> bytes | None:
         try:
-            control.authorize(self._pipeline, method, dict(context.invocation_metadata()))
+            control.authorize(self._gateway, method, dict(context.invocation_metadata()))
             return await answer(method, raw, context)
         except DecodeError:
             error: RequestError = Invalid(f"the request is not a valid {method}Request")
-        except (RequestError, BadInput, grpc.aio.AioRpcError) as failure:
+        except (RequestError, BadInput) as failure:
             error = as_request_error(failure)
         return await _abort(context, Failure(error.grpc_code.name, str(error)))
 
     async def _get_status(self, method: str, raw: bytes, context: Context) -> bytes:
         job = self._load_test
-        fields = await status_of(self._operations, read_request(method, raw).most_changes or _CHANGES_SHOWN)
+        fields = await status_of(
+            self._gateway, self._operations, read_request(method, raw).most_changes or _CHANGES_SHOWN
+        )
         return write_response(
             method, fields | {"taking_traffic": self._taking_traffic, "job": job and job.status}
         )
@@ -108,8 +110,10 @@ class ControlPlane:
     async def _roll_out(self, method: str, raw: bytes, context: Context) -> None:
         self._refuse_if_busy(rollouts_too=False)
         call = rollout_calls.apply if method == "Apply" else rollout_calls.rollback
+        request = read_request(method, raw)
+        model = await self._gateway.catalog.get(naming.safe_name("model", request.model))
         try:
-            await call(self._operations, read_request(method, raw), context)
+            await call(self._operations, model.info, request, context)
         except BadInput:
             raise
         except HeadwayError as error:
@@ -165,28 +169,30 @@ class ControlPlane:
     async def _after_load_test(self, job: Job) -> None:
         try:
             for model in job.task.models:
-                await self._pipeline.reloaded(model)
+                await self._gateway.reloaded(model)
         finally:
             self._load_test = None
         ending = job.failure or job.stopped
         _log.info("the %s has ended%s", job.task.method, f" with {ending.code}" if ending else "")
 
     async def _task(self, method: str, raw: bytes) -> Task:
-        pipeline, request = self._pipeline, read_request(method, raw)
+        gateway, request = self._gateway, read_request(method, raw)
         sla_mix, config_name = self._started.sla_mix, self._started.config_name
         if request.slas:
-            sla_mix = await asyncio.to_thread(naming.named_sla_mix, request.slas, pipeline.config.classes)
+            sla_mix = await asyncio.to_thread(
+                naming.named_sla_mix, request.slas, gateway.settings.config.classes
+            )
             config_name = sla_mix.name
         if written := getattr(request, "config_name", ""):
             config_name = naming.safe_name("config_name", written)
         takes_several = hasattr(request, "models")
         asked = request.models if takes_several else filter(None, [request.model])
-        models = await naming.served_models(asked, sla_mix, pipeline.catalog)
+        models = await naming.served_models(asked, sla_mix, gateway.catalog)
         if not takes_several and len(models) > 1:
             raise Invalid(f"{method} takes one model: name one of {', '.join(models)}")
         # A job measures one replica, and so gives the goodput of one.
-        replicas = pipeline.fleet.reachable()
-        replica = next((each for each in replicas if models[0] in each.models), replicas[0])
+        replicas = gateway.fleet.reachable()
+        replica = next((replica for replica in replicas if models[0] in replica.models), replicas[0])
         return Task(
             method,
             raw,

@@ -127,7 +127,7 @@ def status(
 ) -> None:
     """Show a running gateway's models, replicas and latest changes."""
     from control_plane.api.client import call
-    from control_plane.gateway.message_json import message_json
+    from control_plane.gateway.frontends.kserve.message_json import message_json
 
     (answer,) = call(
         triton_address(server, "--server"), "GetStatus", most_changes=1000 if models else changes

@@ -33,7 +33,7 @@ from control_plane.spec.units import parse_duration_s
 from control_plane.triton.server.host import check_port, require
 
 if TYPE_CHECKING:
-    from control_plane.gateway.server import Backend
+    from control_plane.gateway.gateway import Backend
     from control_plane.gateway.tls import ServerTls
     from control_plane.triton.history import History
     from control_plane.triton.repository import Repository
@@ -102,7 +102,9 @@ def serve(
 
     from control_plane.api.service import ControlPlane
     from control_plane.gateway import server
-    from control_plane.gateway.restarting import seed_of
+    from control_plane.gateway.gateway import Backend
+    from control_plane.gateway.models.own_triton import address_of
+    from control_plane.gateway.settings import LiveSettings
     from control_plane.gateway.telemetry.recorder import Recorder
     from control_plane.operations.operations import Started
     from control_plane.triton.history import History
@@ -139,14 +141,16 @@ def serve(
         if opened and not triton:
             supervisor = _own_triton(opened, models or [], name, triton_binary, history, load_timeout)
             stack.callback(supervisor.stop)
-            backend = server.Backend((seed_of(supervisor.start()),), opened.root, frozenset(), supervisor)
+            backend = Backend((address_of(supervisor.start()),), opened.root, frozenset(), supervisor)
         else:
             backend = _running_tritons(triton or [], triton_metrics or [], opened, models or [])
         started = Started(sla_mix, name, backend.repository, history, feedback)
         ports = Ports(host, http_port, grpc_port, metrics_port)
-        front = server.Front(ports, tls, config, functools.partial(load_gateway, config, written.slas))
+        live = LiveSettings(settings, config, functools.partial(load_gateway, config, written.slas))
         uvloop.run(
-            server.serve(settings, backend, front, recorder, functools.partial(ControlPlane, started=started))
+            server.serve(
+                live, backend, ports, tls, recorder, functools.partial(ControlPlane, started=started)
+            )
         )
 
 
@@ -209,7 +213,7 @@ def replica(
 def _running_tritons(
     written: list[str], metrics: list[str], repository: "Repository | None", models: list[str]
 ) -> "Backend":
-    from control_plane.gateway.server import Backend
+    from control_plane.gateway.gateway import Backend
     from control_plane.gateway.upstreams.replica import ReplicaAddress
     from control_plane.triton.connection import Address
 

@@ -5,6 +5,7 @@ import hmac
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from control_plane.errors import brief, suggest
 from control_plane.gateway.errors import Forbidden, Invalid, Unauthenticated
@@ -28,6 +29,15 @@ class Tenant:
     is_admin: bool = False
 
 
+class Arrival(NamedTuple):
+    """What a front end knows of a request, beside its content."""
+
+    tenant: Tenant
+    headers: Headers
+    at: float
+    timeout_s: float | None = None
+
+
 @dataclass(frozen=True, slots=True)
 class Caller:
     tenant: Tenant
@@ -42,18 +52,18 @@ class Caller:
         return "no-cache" in directives or "no-store" in directives
 
 
-class Callers:
-    def __init__(self, config: GatewayConfig, earlier: "Callers | None" = None) -> None:
+class Authenticator:
+    def __init__(self, config: GatewayConfig, earlier: "Authenticator | None" = None) -> None:
         file = config.file
         quotas = {tenant.name: tenant.quota for _, tenant in earlier._by_digest.values()} if earlier else {}
         self._config = config
         every = tuple(config.classes.values())
         self._by_digest: dict[bytes, tuple[bytes, Tenant]] = {}
-        for name, each in file.tenants.items():
-            classes = tuple(config.classes[sla.lower()] for sla in each.slas) if each.slas else every
+        for name, written in file.tenants.items():
+            classes = tuple(config.classes[sla.lower()] for sla in written.slas) if written.slas else every
             quota = quotas.get(name) or Quota(None, None, None)
-            quota.set_limits(each.requests_per_minute, each.tokens_per_minute, each.max_concurrent)
-            self._by_digest[each.key] = each.key, Tenant(name, each.weight, classes, quota)
+            quota.set_limits(written.requests_per_minute, written.tokens_per_minute, written.max_concurrent)
+            self._by_digest[written.key] = written.key, Tenant(name, written.weight, classes, quota)
         if file.admin_key:
             admin = Tenant(ADMIN_TENANT, 1, every, Quota(None, None, None), is_admin=True)
             self._by_digest[file.admin_key] = file.admin_key, admin
@@ -79,10 +89,11 @@ class Callers:
             error = Unauthenticated if tenant is self._open else Forbidden
             raise error(f"{action} needs the admin key")
 
-    def caller(
-        self, tenant: Tenant, headers: Headers, now: float, priority: int = 0, timeout_s: float | None = None
-    ) -> Caller:
+    def caller(self, arrival: Arrival, priority: object) -> Caller:
         """`priority` is what the protocol's own field asked for, or 0."""
+        if type(priority) is not int or priority < 0:
+            raise Invalid(f"the priority parameter must be a whole number, not {brief(priority)}")
+        tenant, headers, now, timeout_s = arrival
         deadline_at = math.inf if timeout_s is None else now + timeout_s
         if (written := headers.get("x-headway-timeout-ms")) is not None:
             deadline_at = min(deadline_at, now + _timeout_ms(written) / 1e3)
@@ -100,22 +111,22 @@ class Callers:
             preferred = (default, *classes.values())
             sla = min(
                 preferred,
-                key=lambda each: (
-                    each.priority < priority,
-                    abs(each.priority - priority),
-                    not _allows(tenant, each),
+                key=lambda sla: (
+                    sla.priority < priority,
+                    abs(sla.priority - priority),
+                    not _allows(tenant, sla),
                 ),
             )
         else:
             return default if _allows(tenant, default) else tenant.classes[0]
         if not _allows(tenant, sla):
-            allowed = ", ".join(each.name for each in tenant.classes)
+            allowed = ", ".join(sla.name for sla in tenant.classes)
             raise Forbidden(f"the tenant '{tenant.name}' may not use the class '{sla.name}', only: {allowed}")
         return sla
 
 
 def _allows(tenant: Tenant, sla: Sla) -> bool:
-    return any(each.name == sla.name for each in tenant.classes)
+    return any(allowed.name == sla.name for allowed in tenant.classes)
 
 
 def _timeout_ms(written: str) -> float:

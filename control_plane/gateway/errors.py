@@ -98,40 +98,12 @@ class DeadlinePassed(Failed):
     http_status, grpc_code, reason = 504, Code.DEADLINE_EXCEEDED, "deadline"
 
 
-_BY_CODE = {
-    kind.grpc_code: kind
-    for kind in (Invalid, Unauthenticated, Forbidden, NotFound, Unsupported, Unavailable, DeadlinePassed)
-}
-# Headway's engines, then vLLM and OpenAI.
-TOO_LONG = re.compile(r"of prompt and answer together|but the limit is \d+|maximum (model|context) length")
-
-
-def from_triton(error: grpc.aio.AioRpcError) -> RequestError:
-    """Triton says UNAVAILABLE for a full queue, an expired request and an outage alike."""
-    code, message = error.code(), error.details() or ""
-    if code is Code.UNAVAILABLE and re.search("Exceeds maximum queue size|queue is full", message):
-        return QueueFull(message, retry_after_s=1)
-    if code is Code.UNAVAILABLE and "timeout expired" in message:
-        return DeadlinePassed(message)
-    if code is Code.RESOURCE_EXHAUSTED:
-        retry_after = (error.trailing_metadata() or {}).get("retry-after", "")
-        return Shed(message, retry_after_s=int(retry_after)) if retry_after.isdecimal() else TooLarge(message)
-    if re.search(r"Stub process '.*' is not healthy", message):
-        return ModelDied(f"the model's process has died or hangs: {message[:300]}", retry_after_s=1)
-    if "Request for unknown model" in message:
-        return NotFound(message)
-    if code in (Code.UNAVAILABLE, Code.CANCELLED):
-        return Unavailable(f"Triton is not available: {message[:300]}", retry_after_s=1)
-    if code in (Code.ALREADY_EXISTS, Code.INVALID_ARGUMENT):
-        return (TooLong if TOO_LONG.search(message) else Invalid)(message)
-    return _BY_CODE.get(code, Failed)(message)
+TOO_LONG_FOR_VLLM = re.compile("maximum (model|context) length")
 
 
 def as_request_error(error: BaseException) -> RequestError:
     if isinstance(error, RequestError):
         return error
-    if isinstance(error, grpc.aio.AioRpcError):
-        return from_triton(error)
     if isinstance(error, BadInput):
         return Invalid(str(error))
     # Only the kind is told: the message could hold another tenant's text.

@@ -2,13 +2,13 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import resource
 import signal
 import socket
+import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from pathlib import Path
 
 import grpc
 import uvicorn
@@ -17,39 +17,22 @@ from starlette.types import ASGIApp
 from control_plane.errors import HeadwayError
 from control_plane.gateway.frontends.grpc import Service, grpc_server
 from control_plane.gateway.frontends.http import http_app, metrics_app
-from control_plane.gateway.garbage import collect_garbage
-from control_plane.gateway.pipeline.pipeline import Pipeline
-from control_plane.gateway.reloading import keep_reloading
-from control_plane.gateway.restarting import keep_alive
+from control_plane.gateway.gateway import Backend, Gateway
+from control_plane.gateway.settings import LiveSettings
 from control_plane.gateway.telemetry.recorder import Recorder
 from control_plane.gateway.tls import ServerTls
-from control_plane.gateway.upstreams.fleet import Fleet
-from control_plane.gateway.upstreams.replica import ReplicaAddress
-from control_plane.spec.gateway import GatewayConfig
 from control_plane.triton.connection import Address
 from control_plane.triton.server.host import listen
 from control_plane.triton.server.process import Ports
-from control_plane.triton.server.supervisor import Supervisor
 
 # For answers that are complete, but that their clients have yet to read.
 _FLUSH_S = 3
+_YOUNG_OBJECTS = 5000
+_NEVER = 2**30
+_GARBAGE_CHECK_S = 2.0
+# A request takes about 30 µs to walk, so full collections get a third of a percent of the time.
+_PAUSE_S_PER_REQUEST = 0.01
 _log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Backend:
-    seeds: tuple[ReplicaAddress, ...]
-    repository: Path | None  # where the models' tokenizers are
-    only: frozenset[str]
-    supervisor: Supervisor | None
-
-
-@dataclass(frozen=True)
-class Front:
-    ports: Ports
-    tls: ServerTls | None
-    settings_path: Path | None
-    read_settings: Callable[[], GatewayConfig]
 
 
 class _HttpServer(uvicorn.Server):
@@ -80,53 +63,42 @@ class _HttpServer(uvicorn.Server):
 
 
 async def serve(
-    config: GatewayConfig,
+    settings: LiveSettings,
     backend: Backend,
-    front: Front,
+    ports: Ports,
+    tls: ServerTls | None,
     recorder: Recorder | None,
-    make_service: Callable[[Pipeline], Service],
+    make_service: Callable[[Gateway], Service],
 ) -> None:
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    ports, fleet = front.ports, Fleet(backend.seeds, config.file)
-    pipeline = Pipeline(config, fleet, backend.repository, backend.only, recorder)
-    service = make_service(pipeline)
+    _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
+    gateway = Gateway(settings, backend, recorder)
+    service = make_service(gateway)
     async with contextlib.AsyncExitStack() as stack:
         if recorder:
             # Entered first and so left last, when no request can end any more.
             await stack.enter_async_context(recorder.writing())
-        stack.push_async_callback(pipeline.close)
-        if pipeline.sharing:
-            await pipeline.sharing.store.connect()
-        await fleet.start()
-        await pipeline.catalog.refresh()
-        for seed in backend.seeds:
-            if not any(each.seed == seed for each in fleet.up):
-                _log.warning("no Triton answers at %s; serving without it until one does", seed.address)
-        await _open_grpc(grpc_server(pipeline, service), front, stack)
-        await _open_http(
-            http_app(pipeline, service.routes()), listen(ports.host, ports.http), front.tls, stack
-        )
+        stack.push_async_callback(gateway.close)
+        await gateway.start()
+        for named in backend.addresses:
+            if not any(replica.named == named for replica in gateway.fleet.up):
+                _log.warning("no Triton answers at %s; serving without it until one does", named.address)
+        await _open_grpc(grpc_server(gateway, service), ports, tls, stack)
+        await _open_http(http_app(gateway, service.routes()), listen(ports.host, ports.http), tls, stack)
         if ports.metrics:
-            await _open_http(metrics_app(pipeline), listen(ports.host, ports.metrics), None, stack)
-        background_tasks = [
-            fleet.keep_current(),
-            pipeline.catalog.keep_current(),
-            keep_reloading(pipeline, front.settings_path, front.read_settings),
-            collect_garbage(lambda: pipeline.open_requests),
-            *service.background_tasks(),
-        ]
-        background_tasks += [pipeline.sharing.keep_alive()] if pipeline.sharing else []
-        background_tasks += [keep_alive(backend.supervisor, pipeline)] if backend.supervisor else []
-        tasks = [asyncio.create_task(chore) for chore in background_tasks]
+            await _open_http(metrics_app(gateway), listen(ports.host, ports.metrics), None, stack)
+        garbage = _pace_garbage_collection(lambda: gateway.pipeline.open_requests)
+        tasks = list(
+            map(asyncio.create_task, [*gateway.background_tasks(), *service.background_tasks(), garbage])
+        )
         for task in tasks:
             stack.callback(task.cancel)
         stop = _stop_signal()
-        models = ", ".join(pipeline.catalog.names()) or "no models"
+        models = ", ".join(gateway.catalog.names()) or "no models"
         _log.info(
             "serving %s on %s://%s and gRPC %s",
             models,
-            "https" if front.tls else "http",
+            "https" if tls else "http",
             ports.address(ports.http),
             ports.address(ports.grpc),
         )
@@ -136,13 +108,13 @@ async def serve(
                 task.result()
 
         _log.info("finishing the requests under way; signal again to stop at once")
-        drain = asyncio.create_task(_drain(pipeline, service))
+        drain = asyncio.create_task(_drain(gateway, service))
         await asyncio.wait([drain, _stop_signal()], return_when=asyncio.FIRST_COMPLETED)
         drain.cancel()
 
 
-async def _drain(pipeline: Pipeline, service: Service) -> None:
-    await asyncio.gather(pipeline.drain(pipeline.config.file.limits.drain_timeout), service.drain())
+async def _drain(gateway: Gateway, service: Service) -> None:
+    await asyncio.gather(gateway.pipeline.drain(gateway.settings.file.limits.drain_timeout), service.drain())
 
 
 def _stop_signal() -> asyncio.Future[None]:
@@ -153,12 +125,13 @@ def _stop_signal() -> asyncio.Future[None]:
     return received
 
 
-async def _open_grpc(server: grpc.aio.Server, front: Front, stack: contextlib.AsyncExitStack) -> None:
-    ports = front.ports
+async def _open_grpc(
+    server: grpc.aio.Server, ports: Ports, tls: ServerTls | None, stack: contextlib.AsyncExitStack
+) -> None:
     target = Address(ports.host, ports.grpc).target
     try:
-        if front.tls:
-            server.add_secure_port(target, front.tls.grpc_credentials())
+        if tls:
+            server.add_secure_port(target, tls.grpc_credentials())
         else:
             server.add_insecure_port(target)
     except RuntimeError:
@@ -180,3 +153,19 @@ async def _open_http(
         await task
 
     stack.push_async_callback(stop)
+
+
+async def _pace_garbage_collection(open_requests: Callable[[], int]) -> None:
+    """A full collection walks every waiting request, while all the others stall."""
+    # Otherwise each full collection also walks all that was imported.
+    gc.freeze()
+    gc.set_threshold(_YOUNG_OBJECTS, 10, _NEVER)
+    collected_at = time.monotonic()
+    while True:
+        await asyncio.sleep(_GARBAGE_CHECK_S)
+        if (
+            any(gc.get_count()[1:])
+            and time.monotonic() - collected_at > _PAUSE_S_PER_REQUEST * open_requests()
+        ):
+            gc.collect()
+            collected_at = time.monotonic()

@@ -3,23 +3,25 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from control_plane.errors import BadInput
-from control_plane.gateway.pipeline.pipeline import Pipeline
-from control_plane.operations.designer import Designer
-from control_plane.operations.engines import Engines
-from control_plane.operations.pulse import Pulse
-from control_plane.operations.rollouts import Rollouts
-from control_plane.operations.steering import Steering
+from control_plane.gateway.gateway import Gateway
+from control_plane.operations.feedback.controller import Controller
+from control_plane.operations.feedback.designer import Designer
+from control_plane.operations.feedback.engines import Engines
+from control_plane.operations.feedback.sampler import Sampler
+from control_plane.operations.rollout.canary import Canary
+from control_plane.operations.rollout.rollouts import Rollouts
 from control_plane.spec.mix import SlaMix
 from control_plane.triton.history import History, fingerprint_on_disk
 from control_plane.triton.repository import DEFAULT_OUTPUT, Repository
 
-_PAUSE_S = 5
+_SAMPLE_S, _PAUSE_S = 2.0, 5
 _log = logging.getLogger(__name__)
 
 
@@ -39,24 +41,42 @@ class Started:
 
 
 class Operations:
-    def __init__(self, pipeline: Pipeline, started: Started) -> None:
-        self.pipeline, self.started, self.history = pipeline, started, started.history
-        self.designer = Designer(pipeline, started.results)
-        self.rollouts = Rollouts(pipeline, self.history, self._on_disk)
-        self._engines = Engines(pipeline)
-        self.steering = Steering(pipeline, self._engines, self.rollouts, self.designer)
-        self.steering.is_allowed = started.feedback
-        self.pulse = Pulse(pipeline, self._engines, self.steering)
-        series = pipeline.metrics.series
+    def __init__(self, gateway: Gateway, started: Started) -> None:
+        self.started, self.history = started, started.history
+        settings, fleet, catalog, recent = gateway.settings, gateway.fleet, gateway.catalog, gateway.recent
+        self.designer = Designer(fleet, catalog, started.results)
+        canary = Canary(settings, fleet, recent)
+        self.rollouts = Rollouts(
+            fleet, catalog, gateway.sharing, canary, self.history, gateway.reloaded, self._on_disk
+        )
+        self._engines = Engines(fleet, catalog)
+        self.controller = Controller(settings, catalog, recent, self._engines, self.rollouts, self.designer)
+        self.controller.is_allowed = started.feedback
+        self.sampler = Sampler(
+            settings, fleet, catalog, recent, gateway.metrics, gateway.sharing, self._engines
+        )
+        series = gateway.metrics.series
         self.history.on_entry = lambda entry: series("changes", entry.model, entry.kind, entry.outcome).inc()
 
     def background_tasks(self) -> list[Coroutine[Any, Any, None]]:
-        background_tasks = self.pulse.keep_beating, self._engines.keep_told, self.steering.keep_replanning
-        return [_persistently(each) for each in (*background_tasks, self.rollouts.keep_in_force)]
+        tasks = (
+            self._keep_sampling,
+            self._engines.keep_told,
+            self.controller.keep_replanning,
+            self.rollouts.keep_in_force,
+        )
+        return [_persistently(task) for task in tasks]
 
     async def drain(self) -> None:
         self.designer.close()
         await self.rollouts.drain()
+
+    async def _keep_sampling(self) -> None:
+        while True:
+            await asyncio.sleep(_SAMPLE_S)
+            await self._engines.read()
+            self.controller.turn(time.monotonic())
+            await self.sampler.sample()
 
     def _on_disk(self, model: str) -> str:
         with contextlib.suppress(BadInput, OSError):
@@ -65,11 +85,11 @@ class Operations:
         return ""
 
 
-async def _persistently(chore: Callable[[], Awaitable[None]]) -> None:
+async def _persistently(task: Callable[[], Awaitable[None]]) -> None:
     """Requests can be served without any of these, so a failure here must not end the gateway."""
     while True:
         try:
-            await chore()
+            await task()
         except Exception as error:
-            _log.warning("%s failed, and starts again: %s: %s", chore.__name__, type(error).__name__, error)
+            _log.warning("%s failed, and starts again: %s: %s", task.__name__, type(error).__name__, error)
             await asyncio.sleep(_PAUSE_S)

@@ -4,7 +4,7 @@ import importlib.metadata
 from dataclasses import asdict
 from typing import Any
 
-from control_plane.gateway import control
+from control_plane.gateway.gateway import Gateway
 from control_plane.gateway.models.model import Model
 from control_plane.gateway.upstreams.replica import Replica
 from control_plane.operations.operations import Operations
@@ -17,29 +17,28 @@ _VERSION = importlib.metadata.version("headway")
 Json = dict[str, Any]
 
 
-async def status_of(operations: Operations, most_changes: int) -> Json:
-    pipeline, rollout = operations.pipeline, operations.rollouts.current
-    config, sharing = pipeline.config, pipeline.sharing
+async def status_of(gateway: Gateway, operations: Operations, max_changes: int) -> Json:
+    config, sharing, rollout = gateway.settings.config, gateway.sharing, operations.rollouts.current
     return {
         "version": _VERSION,
-        "ready": await control.is_ready(pipeline),
-        "models": [_model(operations, model) for model in pipeline.catalog.models.values()],
+        "ready": await gateway.is_ready(),
+        "models": [_model(operations, model) for model in gateway.catalog.models.values()],
         "classes": [_class(sla, config.default_class) for sla in config.classes.values()],
         "config_name": operations.started.config_name,
-        "open_requests": pipeline.open_requests,
-        "replicas": [_replica(each, config.file) for each in pipeline.fleet.replicas],
-        "replicas_needed": operations.pulse.replicas_needed,
-        "feedback": operations.steering.is_on,
+        "open_requests": gateway.pipeline.open_requests,
+        "replicas": [_replica(replica, config.file) for replica in gateway.fleet.replicas],
+        "replicas_needed": operations.sampler.replicas_needed,
+        "feedback": operations.controller.is_on,
         "rollout": rollout and {"model": rollout.model, "name": rollout.name, "progress": rollout.progress},
-        "changes": [asdict(each) for each in reversed(operations.history.entries[-most_changes:])],
-        "redis_up": sharing.store.is_up if sharing else None,
-        "settings_error": pipeline.settings_error,
+        "changes": [asdict(entry) for entry in reversed(operations.history.entries[-max_changes:])],
+        "redis_up": sharing.is_up if sharing else None,
+        "settings_error": gateway.settings.error,
     }
 
 
 def _model(operations: Operations, model: Model) -> Json:
     name, config, history = model.info.name, model.info.config, operations.history
-    latest = operations.pulse.samples[-1]["models"].get(name) if operations.pulse.samples else None
+    latest = operations.sampler.samples[-1]["models"].get(name) if operations.sampler.samples else None
     classes = latest["classes"] if latest else {}
     return {
         "name": name,

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 from control_plane.api.schema import SERVICE
 from control_plane.gateway.frontends.http import http_app
-from control_plane.operations.dashboard import Dashboard
+from control_plane.operations.dashboard.routes import Dashboard
 from control_plane.report.documents import sweep_document, tune_document, verify_document
 from control_plane.spec.prices import Pricing
 from control_plane.triton.repository import Repository, bundled_root

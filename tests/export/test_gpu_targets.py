@@ -16,7 +16,7 @@ from control_plane.gateway.models.tokenizer import TextCodec
 from control_plane.gpus import Gpu, gpus
 from control_plane.model_contract.manifest import ONNX_FILE, PLAN_FILE
 from control_plane.model_contract.parameters import LlmSettings
-from control_plane.operations.room import estimated_bytes
+from control_plane.operations.rollout.memory_check import estimated_bytes
 from control_plane.spec.workload import Workload
 from control_plane.triton import plans
 from control_plane.triton.configs import config_text, parse_config, set_parameters

@@ -18,19 +18,19 @@ def test_a_changed_config_drops_the_forecasts_of_an_idle_queue_only(backend):
         catalog = Catalog(fleet, settings, None, frozenset(["spare"]))
         await fleet.start()
 
-        async def turnstile_after_loading(*changed):
+        async def queue_after_loading(*changed):
             backend.load("spare", *changed)
             await catalog.refresh("spare")
-            return catalog.models["spare"].turnstiles[SHARED]
+            return catalog.models["spare"].queues[SHARED]
 
-        first = await turnstile_after_loading()
-        assert await turnstile_after_loading() is first
+        first = await queue_after_loading()
+        assert await queue_after_loading() is first
         config.parameters["note"].string_value = "changed"
-        second = await turnstile_after_loading(config)
+        second = await queue_after_loading(config)
         assert second is not first
         second.offer(QueuedRequest("tenant", 1, 1, 0, 1))
         config.parameters["note"].string_value = "changed again"
-        assert await turnstile_after_loading(config) is second
+        assert await queue_after_loading(config) is second
         await fleet.close()
 
     try:

@@ -6,8 +6,8 @@ from unittest import mock
 
 import pytest
 
-from control_plane.gateway.upstreams.model_info import ModelInfo
-from control_plane.operations.settling import Settling
+from control_plane.gateway.upstreams.triton_models import model_info
+from control_plane.operations.rollout.reconcile import Reconciler
 from control_plane.triton.configs import config_text, parameter, parse_config, read_config, set_parameters
 from control_plane.triton.history import History, Release
 from control_plane.triton.repository import Repository
@@ -119,13 +119,13 @@ def test_a_replica_that_is_lost_in_a_rollback_gets_the_config_when_it_is_back_wi
 
 def test_a_model_that_is_reloaded_by_hand_is_left_so_until_its_replica_restarts():
     def due():
-        return bool(asyncio.run(settling.due({"m": release})))
+        return bool(asyncio.run(reconciler.due({"m": release})))
 
-    replica = mock.Mock(joins=1, models={"m": ModelInfo("m", parse_config("", "m"), ("1",))})
+    replica = mock.Mock(joins=1, models={"m": model_info("m", parse_config("", "m"), ("1",))})
     release, loaded = Release("applied", {"m": ""}, "id"), replica.models
-    settling = Settling(mock.Mock(replicas=[replica], up=[replica]), frozenset())
+    reconciler = Reconciler(mock.Mock(replicas=[replica], up=[replica]), frozenset())
     assert due()
-    settling.settle(replica, "m", release)
+    reconciler.settle(replica, "m", release)
     for replica.models in ({}, loaded):
         assert not due()
     replica.joins += 1

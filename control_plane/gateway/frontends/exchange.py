@@ -13,7 +13,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from control_plane.errors import brief
-from control_plane.gateway.auth import Tenant
+from control_plane.gateway.auth import Arrival, Tenant
 from control_plane.gateway.errors import (
     Invalid,
     QueueFull,
@@ -22,12 +22,12 @@ from control_plane.gateway.errors import (
     UploadStalled,
     as_request_error,
 )
-from control_plane.gateway.pipeline.pipeline import Pipeline
+from control_plane.gateway.gateway import Gateway
 
 # How many bodies of the largest size may be arriving at once.
 _UPLOADS_AT_ONCE = 8
 # An upload slower than this, over its whole length, counts as stalled.
-_SLOWEST_UPLOAD_BYTES_PER_SECOND = 10_000
+_MIN_UPLOAD_BYTES_PER_SECOND = 10_000
 _INLINE_BYTES = 256 * 1024
 _LINGER_S = 5
 MAX_JSON_VALUES = 3_000_000
@@ -37,6 +37,13 @@ ErrorBody = Callable[[RequestError], dict[str, Any]]
 
 def to_json(value: object) -> bytes:
     return json.dumps(value, separators=(",", ":")).encode()
+
+
+def utf8(text: str, name: str) -> bytes:
+    try:
+        return text.encode()
+    except UnicodeEncodeError:
+        raise Invalid(f"{name} holds a lone surrogate, which is not valid Unicode") from None
 
 
 def parse_json_object(raw: bytes) -> dict[str, Any]:
@@ -67,9 +74,9 @@ class Uploads:
 
 class Exchange:
     def __init__(
-        self, pipeline: Pipeline, uploads: Uploads, scope: Scope, receive: Receive, send: Send
+        self, gateway: Gateway, uploads: Uploads, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        self.pipeline = pipeline
+        self.gateway = gateway
         self.arrived_at = time.monotonic()
         self.headers = Headers(scope=scope)
         self.method: str = scope["method"]
@@ -83,12 +90,20 @@ class Exchange:
         self._uploads, self._scope, self._receive, self._send = uploads, scope, receive, send
 
     def authenticate(self) -> Tenant:
-        self.tenant = self.pipeline.callers.tenant(self.headers)
+        self.tenant = self.gateway.settings.auth.tenant(self.headers)
         return self.tenant
+
+    def require_admin(self, action: str) -> None:
+        self.gateway.settings.auth.require_admin(self.authenticate(), action)
+
+    def hand_over(self) -> Arrival:
+        """To the pipeline, which counts the request from here on."""
+        self.counted = True
+        return Arrival(self.tenant or self.authenticate(), self.headers, self.arrived_at)
 
     async def body(self) -> bytes:
         """Once the body is read, the client's leaving cancels the handler."""
-        limit = self.pipeline.config.file.limits.max_body
+        limit = self.gateway.settings.file.limits.max_body
         too_large = TooLarge(f"the body is larger than the limit of {limit} bytes ({limit / 2**20:.3g} MB)")
         if int(self.headers.get("content-length", 0)) > limit:
             raise too_large
@@ -153,11 +168,11 @@ class Exchange:
         await self._send({"type": "http.response.body", "body": last})
 
     async def _read(self, limit: int, too_large: TooLarge) -> bytes:
-        timeout_s = self.pipeline.config.file.limits.upload_timeout
+        timeout_s = self.gateway.settings.file.limits.upload_timeout
         chunks, size_bytes, more = [], 0, True
         try:
             while more:
-                overall_s = self.arrived_at + size_bytes / _SLOWEST_UPLOAD_BYTES_PER_SECOND - time.monotonic()
+                overall_s = self.arrived_at + size_bytes / _MIN_UPLOAD_BYTES_PER_SECOND - time.monotonic()
                 async with asyncio.timeout(timeout_s + min(overall_s, 0)):
                     message = await self._receive()
                 if message["type"] == "http.disconnect":
@@ -186,25 +201,24 @@ class Exchange:
         handler.cancel()
 
 
+Handler = Callable[[Exchange], Awaitable[None]]
+# Each route's methods, path and handler.
+Routes = list[tuple[str, str, Handler]]
+
+
 class Endpoint:
     """An ASGI application around one handler."""
 
-    def __init__(
-        self,
-        pipeline: Pipeline,
-        uploads: Uploads,
-        handler: Callable[[Exchange], Awaitable[None]],
-        error_body: ErrorBody,
-    ) -> None:
-        self._pipeline, self._uploads, self._handler, self._error_body = (
-            pipeline,
+    def __init__(self, gateway: Gateway, uploads: Uploads, handler: Handler, error_body: ErrorBody) -> None:
+        self._gateway, self._uploads, self._handler, self._error_body = (
+            gateway,
             uploads,
             handler,
             error_body,
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(self._pipeline, self._uploads, scope, receive, send)
+        exchange = Exchange(self._gateway, self._uploads, scope, receive, send)
         try:
             await self._handler(exchange)
         except asyncio.CancelledError:
@@ -220,7 +234,7 @@ class Endpoint:
     async def _refuse(self, exchange: Exchange, failure: Exception) -> None:
         error = as_request_error(failure)
         if exchange.method == "POST" and not exchange.counted:
-            error = self._pipeline.turned_away(error, exchange.tenant, None, exchange.path.get("model", ""))
+            error = self._gateway.pipeline.turned_away(error, exchange.tenant, exchange.path.get("model", ""))
         headers = {"retry-after": error.retry_after} if error.retry_after else {}
         if error.http_status == 401:
             headers["www-authenticate"] = "Bearer"

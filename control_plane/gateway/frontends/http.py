@@ -1,47 +1,58 @@
 """The HTTP ports: which handler answers which route."""
 
-from collections.abc import Awaitable, Callable
+import time
 from functools import partial
+from urllib.parse import parse_qsl
 
 import prometheus_client
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp
 
 from control_plane.errors import brief
-from control_plane.gateway import control_http, kserve_http, openai_http, rerank_http, transcription_http
-from control_plane.gateway.errors import NotFound
-from control_plane.gateway.frontends.exchange import Endpoint, Exchange, Uploads
-from control_plane.gateway.pipeline.pipeline import Pipeline
+from control_plane.gateway.errors import Invalid, NotFound
+from control_plane.gateway.frontends.exchange import (
+    Endpoint,
+    Exchange,
+    Routes,
+    Uploads,
+    parse_json_object,
+    to_json,
+)
+from control_plane.gateway.frontends.kserve import control_http
+from control_plane.gateway.frontends.kserve import http as kserve_http
+from control_plane.gateway.frontends.openai import bodies, encoders, generation
+from control_plane.gateway.gateway import Gateway
 
-Table = list[tuple[str, str, Callable[[Exchange], Awaitable[None]]]]
+_STARTED_AT = int(time.time())
 
 
-def http_app(pipeline: Pipeline, more: Table) -> ASGIApp:
-    table: Table = [
+def http_app(gateway: Gateway, more: Routes) -> ASGIApp:
+    table: Routes = [
         ("POST", f"{model}/{handler.__name__}", handler)
         for model in ("/v2/models/{model}", "/v2/models/{model}/versions/{version}")
         for handler in (kserve_http.infer, kserve_http.generate, kserve_http.generate_stream)
     ]
     table += [
-        ("POST", "/v1/chat/completions", openai_http.chat),
-        ("POST", "/v1/completions", openai_http.completions),
-        ("POST", "/v1/embeddings", openai_http.embeddings),
-        ("POST", "/v1/rerank", rerank_http.rerank),
-        ("POST", "/v1/audio/transcriptions", transcription_http.transcriptions),
-        ("GET", "/v1/models", openai_http.models),
-        ("GET", "/v1/models/{model}", openai_http.models),
+        ("POST", "/v1/chat/completions", generation.chat),
+        ("POST", "/v1/completions", generation.completions),
+        ("POST", "/v1/embeddings", encoders.embeddings),
+        ("POST", "/v1/rerank", encoders.rerank),
+        ("POST", "/v1/audio/transcriptions", encoders.transcriptions),
+        ("GET", "/v1/models", _models),
+        ("GET", "/v1/models/{model}", _models),
         ("GET", "/metrics", partial(_metrics, with_tritons=False)),
+        ("POST", "/headway/cache/clear", _clear_cache),
         *control_http.routes(),
         *more,
     ]
-    return _router(pipeline, table)
+    return _router(gateway, table)
 
 
-def metrics_app(pipeline: Pipeline) -> ASGIApp:
-    return _router(pipeline, [("GET", "/metrics", partial(_metrics, with_tritons=True))])
+def metrics_app(gateway: Gateway) -> ASGIApp:
+    return _router(gateway, [("GET", "/metrics", partial(_metrics, with_tritons=True))])
 
 
-def _router(pipeline: Pipeline, table: Table) -> Router:
+def _router(gateway: Gateway, table: Routes) -> Router:
     uploads = Uploads()
     # The catch-alls come last, and give each protocol its own shape of error.
     table = [
@@ -50,13 +61,36 @@ def _router(pipeline: Pipeline, table: Table) -> Router:
     ]
     routes = []
     for methods, path, handler in table:
-        error_body = openai_http.error_body if path.startswith("/v1") else kserve_http.error_body
-        routes.append(Route(path, Endpoint(pipeline, uploads, handler, error_body), methods=methods.split()))
+        error_body = bodies.error_body if path.startswith("/v1") else kserve_http.error_body
+        routes.append(Route(path, Endpoint(gateway, uploads, handler, error_body), methods=methods.split()))
     return Router(routes, redirect_slashes=False)
 
 
+async def _models(exchange: Exchange) -> None:
+    exchange.authenticate()
+    catalog = exchange.gateway.catalog
+    name = exchange.path.get("model")
+    names = catalog.names() if name is None else [(await catalog.get(name)).info.name]
+    listed = [
+        {"id": model, "object": "model", "created": _STARTED_AT, "owned_by": "headway"} for model in names
+    ]
+    await exchange.respond(to_json({"object": "list", "data": listed} if name is None else listed[0]))
+
+
+async def _clear_cache(exchange: Exchange) -> None:
+    exchange.require_admin("clearing the cache")
+    body = await exchange.body()
+    scope = dict(parse_qsl(exchange.query.decode(errors="replace"), keep_blank_values=True))
+    scope |= parse_json_object(body) if body.strip() else {}
+    for key, value in scope.items():
+        if key not in ("model", "tenant") or not isinstance(value, str):
+            raise Invalid(f"cannot clear by {brief(key)}: give a name as model or tenant")
+    cleared = await exchange.gateway.pipeline.clear_cache(scope.get("model"), scope.get("tenant"))
+    await exchange.respond(to_json({"cleared": cleared}))
+
+
 async def _metrics(exchange: Exchange, *, with_tritons: bool) -> None:
-    page = await exchange.pipeline.metrics.page(with_tritons=with_tritons)
+    page = await exchange.gateway.metrics.page(with_tritons=with_tritons)
     await exchange.respond(page, media_type=prometheus_client.CONTENT_TYPE_PLAIN_0_0_4)
 
 

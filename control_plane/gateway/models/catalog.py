@@ -8,17 +8,13 @@ from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
-import grpc
-
 from control_plane.errors import HeadwayError, brief, suggest
-from control_plane.gateway.errors import NotFound, RequestError, Unavailable, as_request_error
+from control_plane.gateway.errors import DeadlinePassed, NotFound, RequestError, Unavailable
 from control_plane.gateway.models.model import Model, next_load
-from control_plane.gateway.models.placement import Placement
-from control_plane.gateway.models.queue import ModelQueue
+from control_plane.gateway.models.queue import ModelQueue, Placement
 from control_plane.gateway.models.sequences import Sequences
-from control_plane.gateway.text_facts import read_text_facts
+from control_plane.gateway.models.tokenizer import read_codec_and_context
 from control_plane.gateway.upstreams.fleet import Fleet
-from control_plane.gateway.upstreams.model_info import ModelInfo
 from control_plane.gateway.upstreams.replica import Replica
 from control_plane.scheduling.admission.queue import AdmissionQueue, QueueLimits
 from control_plane.scheduling.admission.routing import ReplicaLoad
@@ -45,7 +41,7 @@ class Catalog:
     async def get(self, name: str) -> Model:
         if (model := self.models.get(name)) and model.loaded:
             return model
-        # Asked of Triton first, so that a stream of wrong names cannot set off full refreshes.
+        # Asked of the replicas first, so that a stream of wrong names cannot set off full refreshes.
         if name and len(name) < 256 and self._serves(name) and await self._is_ready(name):
             await self.refresh()
             if (model := self.models.get(name)) and model.loaded:
@@ -68,14 +64,14 @@ class Catalog:
         """While a replica is away, what was last known of it stays, and requests learn of the outage."""
         if reloaded:
             self._outdate(reloaded)
-        replicas = self._fleet.up or [each for each in self._fleet.replicas if not each.is_frozen]
+        replicas = self._fleet.up or [replica for replica in self._fleet.replicas if not replica.is_frozen]
         await asyncio.gather(*map(self._inspect_if_there, replicas))
         async with self._refreshing:
             known = self._fleet.up or self._fleet.replicas
-            ready = sorted({name for each in known for name in each.models})
+            ready = sorted({name for replica in known for name in replica.models})
             for name in ready.copy():
                 # It may have been unloaded while another model was being read.
-                if not (holders := [each for each in known if name in each.models]):
+                if not (holders := [replica for replica in known if name in replica.models]):
                     ready.remove(name)
                     continue
                 try:
@@ -102,7 +98,7 @@ class Catalog:
         settings = file.model(name)
         limits = QueueLimits(file.limits.queue_requests, file.limits.queue_size, len(file.tenants) > 1)
         one = model.capacity_of(model.info, settings.max_in_flight)
-        for pool in {*range(len(file.reserved) + 1), *model.turnstiles}:
+        for pool in {*range(len(file.reserved) + 1), *model.queues}:
             capacities = []
             for replica in self._fleet.replicas:
                 if replica.pool == pool and replica.serves(name):
@@ -110,18 +106,16 @@ class Catalog:
                     replica.loads[name].limit_rows = capacities[-1].limit_rows
             whole = replace(
                 one,
-                limit_rows=sum(each.limit_rows for each in capacities or [one]),
-                parallel_rows=sum(each.parallel_rows for each in capacities or [one]),
+                limit_rows=sum(capacity.limit_rows for capacity in capacities or [one]),
+                parallel_rows=sum(capacity.parallel_rows for capacity in capacities or [one]),
             )
-            if not (turnstile := model.turnstiles.get(pool)):
+            if not (queue := model.queues.get(pool)):
                 placement = Placement(self._fleet, model.info, pool)
-                turnstile = model.turnstiles[pool] = ModelQueue(
-                    model.info, AdmissionQueue(whole, limits), placement
-                )
-            turnstile.replicas, turnstile.gate.limits = len(capacities), limits
-            turnstile.placement.shares_device = settings.shares_device
-            turnstile.gate.resize(whole)
-            turnstile.dispatch()
+                queue = model.queues[pool] = ModelQueue(model.info, AdmissionQueue(whole, limits), placement)
+            queue.replicas, queue.admission.limits = len(capacities), limits
+            queue.placement.shares_device = settings.shares_device
+            queue.admission.resize(whole)
+            queue.dispatch()
 
     def _outdate(self, name: str) -> None:
         for model in self.models.values():
@@ -137,31 +131,30 @@ class Catalog:
             _log.warning("%s: %s; serving without it", name, error)
 
     async def _is_ready(self, name: str) -> bool:
-        asked = (each.upstream.ask("ModelReady", name=name) for each in self._fleet.reachable())
+        asked = (replica.upstream.is_ready(name) for replica in self._fleet.reachable())
         answers = await asyncio.gather(*asked, return_exceptions=True)
-        errors = [as_request_error(each) for each in answers if isinstance(each, BaseException)]
-        if len(errors) == len(answers) and isinstance(errors[0], Unavailable):
-            raise errors[0]
-        return any(not isinstance(each, BaseException) and each.ready for each in answers)
+        if all(isinstance(answer, BaseException) for answer in answers) and isinstance(
+            answers[0], Unavailable
+        ):
+            raise answers[0]
+        return True in answers
 
     async def _inspect_if_there(self, replica: Replica) -> None:
-        with contextlib.suppress(grpc.aio.AioRpcError, RequestError):
+        with contextlib.suppress(RequestError):
             await self._inspect(replica)
 
     async def _inspect(self, replica: Replica) -> None:
         async with replica.inspecting:
-            index = await replica.upstream.ask("RepositoryIndex", ready=True)
             models = {}
-            for name in sorted({each.name for each in index.models if self._serves(each.name)}):
+            for name in sorted(filter(self._serves, await replica.upstream.models())):
                 try:
-                    info = await describe(replica, name)
-                    replica.loads.setdefault(name, ReplicaLoad(info.capacity().limit_rows))
-                    # The earlier one has worked out its properties already.
-                    models[name] = earlier if (earlier := replica.models.get(name)) == info else info
+                    models[name] = await replica.upstream.describe(name)
+                    replica.loads.setdefault(name, ReplicaLoad(models[name].limit_rows))
                 except HeadwayError as error:
                     self._complain(name, error)
-                except grpc.aio.AioRpcError as error:
-                    if isinstance(as_request_error(error), Unavailable) or "DEADLINE" in error.code().name:
+                except RequestError as error:
+                    # Anything else means that the model has just been unloaded.
+                    if isinstance(error, Unavailable | DeadlinePassed):
                         raise
             replica.models = models
 
@@ -170,28 +163,24 @@ class Catalog:
         # Requests are checked against the config that most of them will meet.
         replica = min(
             replicas,
-            key=lambda each: (name in each.on_probation, not earlier or each.models[name] != earlier.info),
+            key=lambda replica: (
+                name in replica.on_probation,
+                not earlier or replica.models[name] != earlier.info,
+            ),
         )
         info = replica.models[name]
         if earlier and earlier.info == info and earlier.loaded and reloaded not in (name, *info.needs):
             return
         self._outdate(name)
         facts = await asyncio.to_thread(
-            read_text_facts, info, self._config, self.repository, replica.metrics_url
+            read_codec_and_context, info, self._config, self.repository, replica.metrics_url
         )
-        model = Model(info, *facts, self._sequences[info.state_holder])
-        for pool, turnstile in earlier.turnstiles.items() if earlier else ():
-            # A gate's forecasts were learnt under its config. A busy one stays, for its count of rows.
-            is_busy = turnstile.gate.queued or turnstile.gate.rows_in_flight
-            if turnstile.suits(info) and (is_busy or (earlier and earlier.info == info)):
-                model.turnstiles[pool] = turnstile
+        model = Model(info, *facts, self._sequences[info.state_holder or name])
+        for pool, queue in earlier.queues.items() if earlier else ():
+            # A queue's forecasts were learnt under its config. A busy one stays, for its count of rows.
+            is_busy = queue.admission.queued or queue.admission.rows_in_flight
+            if queue.suits(info) and (is_busy or (earlier and earlier.info == info)):
+                model.queues[pool] = queue
         # Whoever waits in an earlier queue is still served from it.
         self._resize(model)
         self.models[name] = model
-
-
-async def describe(replica: Replica, name: str) -> ModelInfo:
-    config = (await replica.upstream.ask("ModelConfig", name=name)).config
-    versions = (await replica.upstream.ask("ModelMetadata", name=name)).versions
-    members = [await describe(replica, step.model_name) for step in config.ensemble_scheduling.step]
-    return ModelInfo(name, config, tuple(versions), tuple(members))

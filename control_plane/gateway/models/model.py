@@ -1,17 +1,25 @@
-"""A model as the gateway serves it: its description, and a queue for each pool of replicas."""
+"""A model as the gateway serves it: what a request to it costs, and a queue for each pool of replicas."""
 
 import itertools
+from collections import Counter
 from dataclasses import dataclass, field
 
-from control_plane.gateway.errors import Invalid
+from control_plane.gateway.errors import Invalid, TooLong
 from control_plane.gateway.models.queue import ModelQueue
 from control_plane.gateway.models.sequences import Sequences
-from control_plane.gateway.models.tokenizer import TextCodec
-from control_plane.gateway.upstreams.model_info import ModelInfo
+from control_plane.gateway.models.tokenizer import BYTES_PER_TOKEN, TextCodec
+from control_plane.gateway.requests.request import Generation, SequenceStep, SubRequest
+from control_plane.gateway.requests.tensors import TensorRequest
+from control_plane.gateway.upstreams.upstream import ModelInfo
+from control_plane.model_contract.sampling import DEFAULT_MAX_TOKENS, parse_sampling
 from control_plane.scheduling.admission.queue import Capacity, llm_in_flight
 from control_plane.scheduling.admission.request import QueuedRequest
 from control_plane.scheduling.control.feedback import Setting
 
+# What is charged in advance for an answer that may run to the end of the context.
+_OPEN_ENDED_TOKENS = 256
+# A longer prompt is not tokenized by the gateway, only estimated.
+_MAX_COUNTED_BYTES = 1_000_000
 next_load = itertools.count().__next__
 
 
@@ -21,7 +29,7 @@ class Model:
     codec: TextCodec | None
     context_tokens: int | None
     sequences: Sequences
-    turnstiles: dict[int, ModelQueue] = field(default_factory=dict)
+    queues: dict[int, ModelQueue] = field(default_factory=dict)
     # Changes whenever the model's answers might, and so is part of every cache key.
     load: int = field(default_factory=next_load)
     loaded: bool = True
@@ -41,15 +49,81 @@ class Model:
 
     @property
     def queued(self) -> int:
-        return sum(each.gate.queued for each in self.turnstiles.values())
+        return sum(queue.admission.queued for queue in self.queues.values())
 
     @property
     def rows_in_flight(self) -> int:
-        return sum(each.gate.rows_in_flight for each in self.turnstiles.values())
+        return sum(queue.admission.rows_in_flight for queue in self.queues.values())
 
     @property
     def limit_rows(self) -> int:
-        return sum(each.gate.capacity.limit_rows for each in self.turnstiles.values() if each.replicas)
+        return sum(queue.admission.capacity.limit_rows for queue in self.queues.values() if queue.replicas)
+
+    def queued_by_priority(self) -> Counter[int]:
+        counts = Counter[int]()
+        for queue in list(self.queues.values()):
+            counts.update(queue.admission.queued_by_priority())
+        return counts
+
+    def takes_ids_of(self, asked: "Model") -> bool:
+        """Token ids are in the vocabulary of the model that was asked for."""
+        return self is asked and "input_ids" in self.info.inputs
+
+    def tensor_request(self, tensors: TensorRequest, prompt_tokens: int | None = None) -> SubRequest:
+        info = self.info
+        rows = info.checked_rows(tensors)
+        if prompt_tokens is None and info.reads_text:
+            prompt_tokens = max(
+                rows, sum(len(tensor.data or b"") for tensor in tensors.inputs) // BYTES_PER_TOKEN - rows
+            )
+        return SubRequest(
+            tensors,
+            None,
+            rows if info.merges_rows else 1,
+            prompt_tokens or rows,
+            streams=info.streams,
+            deterministic=not (info.streams or info.state_holder or tensors.uses_shared_memory),
+            sequence=self._sequence_step(tensors),
+        )
+
+    def generation_request(
+        self, generation: Generation, prompt_tokens: int, tensors: TensorRequest | None = None, rows: int = 1
+    ) -> SubRequest:
+        if self.info.has_known_options:
+            sampling = parse_sampling(generation.options)
+            max_tokens, is_greedy = sampling.max_tokens, sampling.greedy
+        else:
+            # Another engine's options are its own to judge.
+            asked = generation.options.get("max_tokens", DEFAULT_MAX_TOKENS)
+            max_tokens = asked if type(asked) is int and asked > 0 else None
+            is_greedy = generation.options.get("temperature") in (0, "0")
+        too_long = None
+        if self.context_tokens and prompt_tokens + (max_tokens or 1) > self.context_tokens:
+            answer = f" and max_tokens is {max_tokens}" if max_tokens else ""
+            too_long = TooLong(
+                f"the prompt has {prompt_tokens} tokens{answer}, but the context of '{self.info.name}' holds "
+                f"{self.context_tokens} tokens of prompt and answer together; shorten one of them"
+            )
+        return SubRequest(
+            tensors,
+            generation,
+            rows if self.info.merges_rows else 1,
+            prompt_tokens,
+            max_tokens or _OPEN_ENDED_TOKENS,
+            generation.streams,
+            is_greedy,
+            self._sequence_step(tensors) if tensors else None,
+            too_long,
+        )
+
+    async def count_prompt(self, text: bytes) -> int:
+        estimate = max(1, len(text) // BYTES_PER_TOKEN)
+        if len(text) > _MAX_COUNTED_BYTES:
+            return estimate
+        if self.codec:
+            return max(1, (await self.codec.count([text.decode(errors="replace")]))[0])
+        # Only a count, or a text far past any context, is reason to refuse.
+        return min(estimate, (self.context_tokens or estimate * 2) // 2 + 1)
 
     def capacity_of(self, info: ModelInfo, max_in_flight: int | None) -> Capacity:
         """Of a replica that has loaded it as `info` says."""
@@ -61,12 +135,20 @@ class Model:
             limit = llm_in_flight(cap)
         return Capacity(limit, min(cap or capacity.parallel_rows, limit), capacity.streams, capacity.preempts)
 
-    def turnstile_for(self, pools: list[int], ticket: QueuedRequest) -> ModelQueue:
+    def queue_for(self, pools: list[int], request: QueuedRequest) -> ModelQueue:
         """Its own pool while that has no queue, and then whichever it would wait least in."""
         if len(pools) == 1:
-            return self.turnstiles[pools[0]]
-        every = [self.turnstiles[pool] for pool in pools if pool in self.turnstiles]
-        staffed = [each for each in every if each.replicas] or every
-        if not staffed[0].gate.queued:
+            return self.queues[pools[0]]
+        every = [self.queues[pool] for pool in pools if pool in self.queues]
+        staffed = [queue for queue in every if queue.replicas] or every
+        if not staffed[0].admission.queued:
             return staffed[0]
-        return min(staffed, key=lambda each: each.gate.wait_s(ticket))
+        return min(staffed, key=lambda queue: queue.admission.wait_s(request))
+
+    def _sequence_step(self, tensors: TensorRequest) -> SequenceStep | None:
+        given = tensors.parameters
+        if not (self.info.state_holder and given.get("sequence_id")):
+            return None
+        return SequenceStep(
+            given["sequence_id"], bool(given.get("sequence_start")), bool(given.get("sequence_end"))
+        )

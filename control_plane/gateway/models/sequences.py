@@ -8,17 +8,11 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 from control_plane.gateway.errors import Forbidden, QueueFull
+from control_plane.gateway.requests.request import SequenceStep
 from control_plane.gateway.upstreams.replica import Replica
 
 MAX_SEQUENCES = 100_000
 MAX_PENDING_BYTES = 128_000_000
-
-
-@dataclass(frozen=True)
-class SequenceStep:
-    identity: int | str
-    starts: bool
-    ends: bool
 
 
 @dataclass
@@ -32,7 +26,7 @@ class SequenceState:
 
 class Sequences:
     def __init__(self) -> None:
-        self._live: OrderedDict[int | str, SequenceState] = OrderedDict()
+        self._live: OrderedDict[float | str, SequenceState] = OrderedDict()
         self._pending_bytes = 0
 
     @asynccontextmanager

@@ -1,8 +1,10 @@
-"""A model's tokenizer and chat template."""
+"""A model's tokenizer and chat template, and the length of its context."""
 
 import asyncio
+import contextlib
 import itertools
 import json
+import logging
 import re
 from collections.abc import Sequence
 from datetime import datetime
@@ -17,15 +19,21 @@ from tokenizers import Tokenizer
 from control_plane.errors import HeadwayError
 from control_plane.files import user_path
 from control_plane.gateway.errors import Invalid
-from control_plane.model_contract.manifest import TOKENIZER_FILE
+from control_plane.gateway.requests.request import Message
+from control_plane.gateway.upstreams.upstream import ModelInfo, Task
+from control_plane.model_contract.manifest import MANIFEST_FILE, TOKENIZER_FILE, Manifest
+from control_plane.model_contract.parameters import truncates
+from control_plane.spec.gateway import GatewayConfig
+from control_plane.triton.configs import parameter, parameters
+from control_plane.triton.metrics import model_metrics
 
-Message = dict[str, str]
 Text = str | tuple[str, str]  # or a pair, as a cross-encoder reads it
 BYTES_PER_TOKEN = 4
 # Longer texts are tokenized off the event loop.
 _INLINE_CHARACTERS = 2000
 # A noncharacter, which Unicode keeps for internal use. It breaks up a special token in a user's text.
 _BREAK = "\ufdd0"
+_log = logging.getLogger(__name__)
 
 
 class TextCodec:
@@ -40,7 +48,7 @@ class TextCodec:
             else settings.get("chat_template")
         )
         if isinstance(template, list):
-            template = next((each["template"] for each in template if each["name"] == "default"), None)
+            template = next((named["template"] for named in template if named["name"] == "default"), None)
         self._template = _templates().from_string(template) if template else None
         self._template_tokens = {
             key: value["content"] if isinstance(value, dict) else value
@@ -138,6 +146,31 @@ class TextCodec:
         return (
             encode() if sum(map(characters, texts)) <= _INLINE_CHARACTERS else await asyncio.to_thread(encode)
         )
+
+
+def read_codec_and_context(
+    info: ModelInfo, config: GatewayConfig, repository: Path | None, metrics_url: str | None
+) -> tuple[TextCodec | None, int | None]:
+    source = config.file.model(info.name).tokenizer
+    limits = []
+    if repository:
+        exported = repository / (parameter(info.config, "encoder") or info.name) / "1"
+        if info.reads_text and (exported / MANIFEST_FILE).exists():
+            source = source or str(exported)
+            limits.append(Manifest.read(exported).max_tokens)
+    if info.max_context_tokens:
+        limits.append(info.max_context_tokens)
+        with contextlib.suppress(OSError, KeyError, ValueError):
+            # A small KV cache shortens the context, and only the engine knows by how much.
+            limits.append(int(model_metrics(metrics_url or "", info.name)["headway_llm_context_tokens"]))
+    codec = None
+    if source := source or (parameter(info.config, "checkpoint") if info.reads_text else ""):
+        try:
+            codec = TextCodec.find(source, config.folder)
+        except HeadwayError as error:
+            _log.warning("%s: %s", info.name, error)
+    limited = info.generates or (Task.RERANK in info.tasks and not truncates(parameters(info.config)))
+    return codec, min(filter(None, limits), default=None) if limited else None
 
 
 def characters(text: Text) -> int:

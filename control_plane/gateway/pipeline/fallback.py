@@ -1,71 +1,88 @@
 """Tries a model and its fallbacks in turn, for as long as no byte of an answer has been sent."""
 
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+
 from control_plane.gateway.auth import Caller
 from control_plane.gateway.errors import Invalid, NotFound, RequestError
 from control_plane.gateway.models.catalog import Catalog
 from control_plane.gateway.models.model import Model
-from control_plane.gateway.pipeline.dispatch import Executor
-from control_plane.gateway.requests.execution import Execution
-from control_plane.gateway.requests.request import Builder, Work
-from control_plane.gateway.upstreams.fleet import Fleet
-from control_plane.gateway.upstreams.openai import RemoteModels
-from control_plane.gateway.upstreams.triton import Metadata
-from control_plane.spec.gateway import Fallback, GatewayConfig, GatewayFile
+from control_plane.gateway.pipeline.dispatch import Dispatcher
+from control_plane.gateway.requests.execution import Execution, run_together
+from control_plane.gateway.requests.request import InferenceRequest
+from control_plane.gateway.settings import LiveSettings
+from control_plane.gateway.upstreams.openai import OpenAiUpstream
+from control_plane.gateway.upstreams.upstream import Call, Metadata, Upstream
+from control_plane.model_contract.hints import SchedulingHints
+from control_plane.spec.gateway import Fallback
+
+# Makes the request for the model that is to be tried, given the one that was asked for.
+Builder = Callable[[Model, Model], Awaitable[InferenceRequest]]
 
 
-class Router:
-    def __init__(self, config: GatewayConfig, fleet: Fleet, catalog: Catalog) -> None:
-        self._remote = RemoteModels()
-        self._fleet, self._catalog = fleet, catalog
-        self.reconfigure(config)
-
-    def reconfigure(self, config: GatewayConfig) -> None:
-        self._executor = Executor(config, self._fleet)
-        self._routes = {
-            name: _route(config.file, name) for name, model in config.file.models.items() if model.fallback
-        }
+class FallbackChain:
+    def __init__(self, settings: LiveSettings, catalog: Catalog, dispatcher: Dispatcher) -> None:
+        self._settings, self._catalog, self._dispatcher = settings, catalog, dispatcher
+        self._remotes: dict[Fallback, Upstream] = {}
 
     async def close(self) -> None:
-        await self._remote.close()
+        for upstream in self._remotes.values():
+            await upstream.close()
 
     def has_fallback(self, model: str) -> bool:
-        return model in self._routes
+        return bool(self._settings.file.model(model).fallback)
 
     async def run(
-        self, flight: Execution, caller: Caller, asked: Model, work: Work, build: Builder, trace: Metadata
+        self,
+        execution: Execution,
+        caller: Caller,
+        asked: Model,
+        request: InferenceRequest,
+        build: Builder,
+        trace: Metadata,
     ) -> None:
-        """`work` was built for the model that was asked for."""
-        route = self._routes.get(asked.info.name)
+        """`request` was built for the model that was asked for."""
         # A sequence's state is in one model.
-        if route is None or asked.info.stateful:
-            await self._executor.run(flight, caller, asked, work, trace)
+        if not self.has_fallback(asked.info.name) or asked.info.state_holder:
+            await self._dispatcher.run(execution, caller, asked, request, trace)
             return
         errors: list[RequestError] = []
-        for candidate in route:
+        for candidate in self._in_order(asked.info.name):
             try:
                 if candidate.url:
-                    flight.source = work.source(candidate.model)
-                    await self._remote.run(flight, candidate, asked.info, work, trace)
+                    await self._run_remotely(execution, candidate, asked, request, trace)
                     return
                 try:
                     model = await self._catalog.get(candidate.model)
-                    own_work = work if candidate.model == asked.info.name else await build(model, asked)
+                    rebuilt = request if candidate.model == asked.info.name else await build(model, asked)
                 except (NotFound, Invalid):
                     # A fallback that does not suit the request is not the client's fault.
                     continue
-                flight.source = own_work.source(candidate.model)
-                await self._executor.run(flight, caller, model, own_work, trace)
+                execution.source = rebuilt.source(candidate.model)
+                await self._dispatcher.run(execution, caller, model, rebuilt, trace)
                 return
             except RequestError as error:
-                if flight.answering or not error.try_fallback:
+                if execution.answering or not error.try_fallback:
                     raise
                 errors.append(error)
         # What may pass is worth more to the client than what will not.
         raise min(errors, key=lambda error: error.retry_after is None)
 
+    def _in_order(self, model: str) -> list[Fallback]:
+        candidates = self._settings.file.candidates(model)
+        if self._settings.file.model(model).route == "cost":
+            candidates.sort(key=lambda priced: priced[1] or 0)
+        return [candidate for candidate, _ in candidates]
 
-def _route(file: GatewayFile, name: str) -> list[Fallback]:
-    candidates = file.candidates(name)
-    if file.model(name).route == "cost":
-        candidates.sort(key=lambda each: each[1] or 0)
-    return [candidate for candidate, _ in candidates]
+    async def _run_remotely(
+        self, execution: Execution, server: Fallback, asked: Model, request: InferenceRequest, trace: Metadata
+    ) -> None:
+        upstream = self._remotes[server] = self._remotes.get(server) or OpenAiUpstream(server)
+        execution.source = request.source(server.model)
+        execution.sent_at = execution.sent_at or time.monotonic()
+        calls = (
+            Call(asked.info, sub, SchedulingHints(), trace, partial(execution.publish, index))
+            for index, sub in enumerate(request.sub_requests)
+        )
+        await run_together([upstream.infer(call) for call in calls])

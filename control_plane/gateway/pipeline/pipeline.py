@@ -5,62 +5,48 @@ import contextlib
 import math
 import time
 from collections.abc import Coroutine
-from pathlib import Path
 from typing import Any
 
-from control_plane.gateway.auth import Caller, Callers, Tenant
+from control_plane.gateway.auth import Arrival, Caller, Tenant
 from control_plane.gateway.errors import RequestError, Unavailable, as_request_error
 from control_plane.gateway.models.catalog import Catalog
 from control_plane.gateway.models.model import Model
 from control_plane.gateway.pipeline.accounting import Account, Telemetry, refuse_if_short, too_late
-from control_plane.gateway.pipeline.fallback import Router
+from control_plane.gateway.pipeline.dispatch import Dispatcher
+from control_plane.gateway.pipeline.fallback import Builder, FallbackChain
 from control_plane.gateway.redis.sharing import Sharing
 from control_plane.gateway.requests.cache import Cache, CacheKey
 from control_plane.gateway.requests.execution import Execution, Reply
-from control_plane.gateway.requests.request import Builder, Work
-from control_plane.gateway.telemetry.metrics import Metrics
-from control_plane.gateway.telemetry.recent import RecentRequests
-from control_plane.gateway.telemetry.recorder import Recorder
-from control_plane.gateway.telemetry.tracing import Tracer
+from control_plane.gateway.requests.request import InferenceRequest
+from control_plane.gateway.settings import LiveSettings
 from control_plane.gateway.upstreams.fleet import Fleet
 from control_plane.scheduling.control.observations import RequestRecord
-from control_plane.spec.gateway import GatewayConfig
 
 
 class Pipeline:
     def __init__(
         self,
-        config: GatewayConfig,
+        settings: LiveSettings,
         fleet: Fleet,
-        repository: Path | None,
-        only: frozenset[str],
-        recorder: Recorder | None,
+        catalog: Catalog,
+        telemetry: Telemetry,
+        sharing: Sharing | None,
     ) -> None:
-        self.config = config
-        self.fleet = fleet
-        self.callers = Callers(config)
-        self.catalog = Catalog(fleet, config, repository, only)
-        self.cache = Cache(config.file.cache) if config.file.cache else None
-        self.sharing = Sharing(config.file.redis.get_secret_value()) if config.file.redis else None
-        self.metrics = Metrics(fleet, self.catalog)
-        self.observer = RecentRequests()
-        # Why the settings file was last refused, if it was.
-        self.settings_error = ""
         self.draining = False
+        self._settings, self._fleet, self._catalog = settings, fleet, catalog
+        self._telemetry, self._sharing = telemetry, sharing
+        self._fallbacks = FallbackChain(settings, catalog, Dispatcher(settings, fleet))
+        self._cache: Cache | None = None
         self._last_request_at = -math.inf
-        self._books = Telemetry(self.metrics, self.observer, Tracer(config.file.tracing), recorder)
-        self._router = Router(config, fleet, self.catalog)
         self._open_replies: set[Reply] = set()
-        gauge = self.metrics.gauge
+        self.reconfigure()
+        gauge = telemetry.metrics.gauge
         gauge("open_requests", "Requests queued or under way", lambda: self.open_requests)
         gauge(
-            "cache_bytes", "Size of this gateway's cache", lambda: self.cache.size_bytes if self.cache else 0
+            "cache_bytes",
+            "Size of this gateway's cache",
+            lambda: self._cache.size_bytes if self._cache else 0,
         )
-        gauge(
-            "settings_valid", "Whether the settings file was last read well", lambda: not self.settings_error
-        )
-        if sharing := self.sharing:
-            gauge("redis_up", "Whether quotas and the cache are being shared", lambda: sharing.store.is_up)
 
     @property
     def open_requests(self) -> int:
@@ -71,97 +57,40 @@ class Pipeline:
         """When a client's request for a known model last came or ended; now, if one is open."""
         return time.monotonic() if self._open_replies else self._last_request_at
 
-    async def reconfigure(self, config: GatewayConfig) -> None:
-        """Requests under way go on, and what tenants have spent stays spent."""
-        if config.file.cache != self.config.file.cache:
-            self.cache = Cache(config.file.cache) if config.file.cache else None
-        self.config, self.callers = config, Callers(config, self.callers)
-        self._router.reconfigure(config)
-        self.fleet.reconfigure(config.file)
-        await self.catalog.reconfigure(config)
-
-    async def reloaded(self, name: str) -> None:
-        await self.catalog.refresh(reloaded=name)
-        for model in list(self.catalog.models.values()):
-            if self.sharing and name in (model.info.name, *model.info.needs):
-                await self.sharing.cache.clear(model.info.name, None)
+    def reconfigure(self) -> None:
+        if (wanted := self._settings.file.cache) != (self._cache and self._cache.settings):
+            self._cache = Cache(wanted) if wanted else None
 
     async def clear_cache(self, model: str | None, tenant: str | None) -> int:
-        cleared = self.cache.clear(model, tenant) if self.cache else 0
-        return cleared + (await self.sharing.cache.clear(model, tenant) if self.sharing else 0)
+        cleared = self._cache.clear(model, tenant) if self._cache else 0
+        return cleared + (await self._sharing.cache.clear(model, tenant) if self._sharing else 0)
 
     async def model(self, name: str) -> Model:
         # A model that has been unloaded is still known, and its fallbacks can stand in for it.
-        return (self._router.has_fallback(name) and self.catalog.models.get(name)) or await self.catalog.get(
-            name
-        )
+        known = self._catalog.models.get(name) if self._fallbacks.has_fallback(name) else None
+        return known or await self._catalog.get(name)
 
-    async def submit(self, caller: Caller, model_name: str, build: Builder) -> Reply:
+    async def submit(self, arrival: Arrival, model: str, build: Builder, priority: object) -> Reply:
         """Raises if the request is refused before it is queued; later errors come from the reply."""
-        if self.draining:
-            raise Unavailable("the gateway is shutting down", retry_after_s=1)
-        if model_name in self.catalog.models:
-            self._last_request_at = time.monotonic()
-        # Before any tokenizing, so that a tenant over its quota costs the others nothing.
-        refuse_if_short(caller.tenant, caller.tenant.quota.shortfall(1, time.monotonic()), 1)
-        left_s = caller.deadline_at - time.monotonic()
+        caller = None
         try:
-            async with asyncio.timeout(left_s) if left_s < math.inf else contextlib.nullcontext():
-                model = await self.model(model_name)
-                work = await build(model, model)
-        except TimeoutError:
-            raise too_late(caller) from None
-        if work.too_long and not self._router.has_fallback(model_name):
-            raise work.too_long
-        key = self._cache_key(caller, model, work)
-        epoch = found = lease = None
-        if self.sharing:
-            epoch, found = await self.sharing.cache.find(key) if key else (None, None)
-            # Nothing may be awaited after this, or a cancelled request would keep its lease.
-            lease = await self.sharing.quotas.take(caller.tenant, work.expected_tokens)
-        account = Account(caller, model, work, self._books, lease)
-
-        def close(reply: Reply, error: RequestError | None) -> None:
-            self._open_replies.discard(reply)
-            self._last_request_at = time.monotonic()
-            account.close(reply, error)
-
-        account.cacheable = key is not None
-        if self.cache and key and not found:
-            if epoch is not None:
-                # What it kept while Redis was away would not hear of another gateway's clear.
-                self.cache.forget_answers()
-            found = self.cache.find(key, time.monotonic()) or self.cache.find_in_flight(key, caller.sla.name)
-        if found:
-            reply = Reply(found, "hit" if found.ended else "shared", account.saw, close)
-        else:
-            flight = Execution(
-                work.source(model_name),
-                caller.sla.name,
-                self.cache.max_bytes if self.cache and key else 0,
-            )
-            execution = self._router.run(flight, caller, model, work, build, account.trace_metadata)
-            self._start(flight, execution, key, epoch)
-            reply = Reply(flight, "miss", account.saw, close)
-        if reply.flight.ended:
-            reply.end(None)
-        if not reply.ended:
-            self._open_replies.add(reply)
-        account.watch_deadline(reply)
-        return reply
+            caller = self._settings.auth.caller(arrival, priority)
+            return await self._submit(caller, model, build)
+        except Exception as error:
+            raise self.turned_away(error, arrival.tenant, model, caller.sla.name if caller else "") from None
 
     def turned_away(
-        self, failure: BaseException, tenant: Tenant | None, caller: Caller | None, model: str
+        self, failure: Exception, tenant: Tenant | None, model: str, sla: str = ""
     ) -> RequestError:
         """Counts a request that was refused before it had a reply."""
         error = as_request_error(failure)
-        known_model = model if model in self.catalog.models else ""
-        labels = (known_model, caller.sla.name if caller else "", tenant.name if tenant else "")
-        self.metrics.refused(labels, error.reason)
-        self.metrics.series("requests", *labels, "refused").inc()
+        known_model = model if model in self._catalog.models else ""
+        labels = (known_model, sla, tenant.name if tenant else "")
+        self._telemetry.metrics.refused(labels, error.reason)
+        self._telemetry.metrics.series("requests", *labels, "refused").inc()
         if known_model and error.http_status == 400:
             now = time.monotonic()
-            self.observer.note(model, RequestRecord(now, now, labels[1], error.reason, None))
+            self._telemetry.recent.note(model, RequestRecord(now, now, sla, error.reason, None))
         return error
 
     async def drain(self, timeout_s: float) -> None:
@@ -178,40 +107,83 @@ class Pipeline:
                 )
 
     async def close(self) -> None:
-        await self._router.close()
-        await self.fleet.close()
-        if self.sharing:
-            await self.sharing.store.close()
-        await asyncio.to_thread(self._books.tracer.close)
+        await self._fallbacks.close()
 
-    def _cache_key(self, caller: Caller, model: Model, work: Work) -> CacheKey | None:
+    async def _submit(self, caller: Caller, name: str, build: Builder) -> Reply:
+        if self.draining:
+            raise Unavailable("the gateway is shutting down", retry_after_s=1)
+        if name in self._catalog.models:
+            self._last_request_at = time.monotonic()
+        # Before any tokenizing, so that a tenant over its quota costs the others nothing.
+        refuse_if_short(caller.tenant, caller.tenant.quota.shortfall(1, time.monotonic()), 1)
+        left_s = caller.deadline_at - time.monotonic()
+        try:
+            async with asyncio.timeout(left_s) if left_s < math.inf else contextlib.nullcontext():
+                model = await self.model(name)
+                request = await build(model, model)
+        except TimeoutError:
+            raise too_late(caller) from None
+        if request.too_long and not self._fallbacks.has_fallback(name):
+            raise request.too_long
+        key = self._cache_key(caller, model, request)
+        epoch = found = lease = None
+        if self._sharing:
+            epoch, found = await self._sharing.cache.find(key) if key else (None, None)
+            # Nothing may be awaited after this, or a cancelled request would keep its lease.
+            lease = await self._sharing.quotas.take(caller.tenant, request.expected_tokens)
+        account = Account(caller, model.info, request, self._telemetry, lease, cacheable=key is not None)
+
+        def close(reply: Reply, error: RequestError | None) -> None:
+            self._open_replies.discard(reply)
+            self._last_request_at = time.monotonic()
+            account.close(reply, error)
+
+        if self._cache and key and not found:
+            if epoch is not None:
+                # What it kept while Redis was away would not hear of another gateway's clear.
+                self._cache.forget_answers()
+            found = self._cache.find(key, time.monotonic()) or self._cache.find_in_flight(
+                key, caller.sla.name
+            )
+        if found:
+            reply = Reply(found, "hit" if found.ended else "shared", account.saw, close)
+        else:
+            history_bytes = self._cache.max_bytes if self._cache and key else 0
+            execution = Execution(request.source(name), caller.sla.name, history_bytes)
+            run = self._fallbacks.run(execution, caller, model, request, build, account.trace_metadata)
+            self._start(execution, run, key, epoch)
+            reply = Reply(execution, "miss", account.saw, close)
+        if reply.execution.ended:
+            reply.end(None)
+        if not reply.ended:
+            self._open_replies.add(reply)
+        account.watch_deadline(reply)
+        return reply
+
+    def _cache_key(self, caller: Caller, model: Model, request: InferenceRequest) -> CacheKey | None:
         name = model.info.name
-        if not self.cache or caller.skips_cache or not self.config.file.model(name).cache:
+        if not self._cache or caller.skips_cache or not self._settings.file.model(name).cache:
             return None
-        if not all(part.deterministic for part in work.parts):
+        if not all(sub.deterministic for sub in request.sub_requests):
             return None
         # A config on probation must be judged by its own answers, and they must not outlast it.
-        if any(name in each.on_probation for each in self.fleet.replicas):
+        if any(name in replica.on_probation for replica in self._fleet.replicas):
             return None
-        return CacheKey(caller.tenant.name, name, model.load, model.info.fingerprint, work.digest())
+        return CacheKey(caller.tenant.name, name, model.load, model.info.fingerprint, request.digest())
 
     def _start(
-        self,
-        flight: Execution,
-        execution: Coroutine[Any, Any, None],
-        key: CacheKey | None,
-        epoch: bytes | None,
+        self, execution: Execution, run: Coroutine[Any, Any, None], key: CacheKey | None, epoch: bytes | None
     ) -> None:
-        if not (key and (cache := self.cache)):
-            flight.start(execution)
+        if not (key and (cache := self._cache)):
+            execution.start(run)
             return
-        cache.begin(key, flight)
+        cache.begin(key, execution)
 
         def keep(succeeded: bool) -> None:
             # A fallback's answer is not kept: the next caller should get the model that they ask for.
-            is_wanted = succeeded and flight.source.model == key.model
-            cache.end(key, flight, is_wanted and epoch is None, time.monotonic())
-            if is_wanted and self.sharing and epoch is not None:
-                self.sharing.cache.store(key, flight, epoch, cache.settings)
+            is_wanted = succeeded and execution.source.model == key.model
+            cache.end(key, execution, is_wanted and epoch is None, time.monotonic())
+            if is_wanted and self._sharing and epoch is not None:
+                self._sharing.cache.store(key, execution, epoch, cache.settings)
 
-        flight.start(execution, keep)
+        execution.start(run, keep)

@@ -1,16 +1,12 @@
 """Cached answers in Redis, where a clear holds for every gateway at once."""
 
 import json
-import struct
 
-from google.protobuf.message import DecodeError
-from tritonclient.grpc import service_pb2
-
-from control_plane.gateway import tensors
 from control_plane.gateway.redis.store import SharedStore
 from control_plane.gateway.requests.cache import CacheKey
 from control_plane.gateway.requests.execution import Execution
-from control_plane.gateway.requests.request import Event, Source
+from control_plane.gateway.requests.request import IndexedChunk, ResponseChunk, Source
+from control_plane.gateway.requests.tensors import Tensor, pack_strings, unpack_strings
 from control_plane.spec.gateway import CacheSettings
 
 # A larger answer would hold up every quota behind it.
@@ -29,9 +25,9 @@ class SharedCache:
             return None, None
         return found[0], _unpacked(key.model, found[1]) if found[1] else None
 
-    def store(self, key: CacheKey, flight: Execution, epoch: bytes, settings: CacheSettings) -> None:
-        if flight.history is not None and flight.size_bytes <= MAX_ANSWER_BYTES:
-            answer = _packed(flight.source, flight.history)
+    def store(self, key: CacheKey, execution: Execution, epoch: bytes, settings: CacheSettings) -> None:
+        if execution.history is not None and execution.size_bytes <= MAX_ANSWER_BYTES:
+            answer = _packed(execution.source, execution.history)
             self._store.run("store", "cache", _name(key), answer, epoch, settings.ttl, settings.max_size)
 
     async def clear(self, model: str | None, tenant: str | None) -> int:
@@ -40,7 +36,7 @@ class SharedCache:
             return 0
         scope = model or "", tenant or ""
         cleared: int | None = await self._store.run(
-            "clear", "cache", *(e.encode(errors="replace") for e in scope)
+            "clear", "cache", *(name.encode(errors="replace") for name in scope)
         )
         if cleared is None:
             self._owed = {*self._owed, scope} if len(self._owed) < _MAX_OWED_CLEARS else {("", "")}
@@ -54,26 +50,30 @@ class SharedCache:
 
 
 def _name(key: CacheKey) -> bytes:
+    """A change to how answers are packed must change the digest, or an older gateway would misread them."""
     return f"{key.model}\n{key.tenant}\n{key.fingerprint}{key.digest.hex()}".encode()
 
 
-def _packed(source: Source, events: list[Event]) -> bytes:
-    head = [source.prompt_tokens, source.dropped_messages, [(each.part, each.tokens) for each in events]]
-    return tensors.pack_strings(
-        [json.dumps(head).encode(), *(e.response.SerializeToString() for e in events)]
-    )
+def _packed(source: Source, history: list[IndexedChunk]) -> bytes:
+    """JSON, and then each tensor's data."""
+    chunks = [
+        (index, chunk._replace(outputs=[tensor._replace(data=None) for tensor in chunk.outputs]))
+        for index, chunk in history
+    ]
+    head = json.dumps([source.prompt_tokens, source.dropped_messages, chunks]).encode()
+    return pack_strings([head, *(tensor.data or b"" for _, chunk in history for tensor in chunk.outputs)])
 
 
 def _unpacked(model: str, packed: bytes) -> Execution | None:
+    contents = iter(unpack_strings(packed))
     try:
-        head, *responses = tensors.unpack_strings(packed)
-        prompt_tokens, dropped_messages, counts = json.loads(head)
-        flight = Execution(Source(model, prompt_tokens, dropped_messages), "")
-        flight.history = [
-            Event(part, service_pb2.ModelInferResponse.FromString(raw), tokens, len(raw))
-            for (part, tokens), raw in zip(counts, responses, strict=True)
-        ]
-    except (ValueError, TypeError, DecodeError, struct.error):
+        prompt_tokens, dropped_messages, chunks = json.loads(next(contents))
+        execution = Execution(Source(model, prompt_tokens, dropped_messages), "")
+        execution.history, execution.ended = [], True
+        for index, fields in chunks:
+            chunk = ResponseChunk(*fields)
+            outputs = [Tensor(*head)._replace(data=next(contents)) for head in chunk.outputs]
+            execution.history.append((index, chunk._replace(outputs=outputs)))
+    except (ValueError, TypeError, StopIteration):
         return None
-    flight.ended = True
-    return flight
+    return execution

@@ -9,7 +9,7 @@ from control_plane.spec.gateway import CacheSettings
 
 # About what an entry and each of its responses take in memory beyond their payload.
 _ENTRY_BYTES = 1000
-_EVENT_BYTES = 1000
+_CHUNK_BYTES = 1000
 
 
 class CacheKey(NamedTuple):
@@ -22,7 +22,7 @@ class CacheKey(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class _Entry:
-    flight: Execution
+    execution: Execution
     expires_at: float
     size_bytes: int
 
@@ -39,32 +39,32 @@ class Cache:
         if entry := self._entries.get(key):
             if entry.expires_at > now:
                 self._entries.move_to_end(key)
-                return entry.flight
+                return entry.execution
             self._drop(key)
         return None
 
     def find_in_flight(self, key: CacheKey, sla: str) -> Execution | None:
-        flight = self._in_flight.get(key)
+        execution = self._in_flight.get(key)
         # Joining another class's request would mean its wait, or its refusal.
-        if flight and not flight.ended and flight.history is not None and flight.sla == sla:
-            return flight
+        if execution and not execution.ended and execution.history is not None and execution.sla == sla:
+            return execution
         return None
 
-    def begin(self, key: CacheKey, flight: Execution) -> None:
-        self._in_flight[key] = flight
+    def begin(self, key: CacheKey, execution: Execution) -> None:
+        self._in_flight[key] = execution
 
-    def end(self, key: CacheKey, flight: Execution, keep: bool, now: float) -> None:
+    def end(self, key: CacheKey, execution: Execution, keep: bool, now: float) -> None:
         # An answer that was on its way during a `clear` is not kept either.
-        if self._in_flight.get(key) is not flight:
+        if self._in_flight.get(key) is not execution:
             return
         del self._in_flight[key]
-        if not keep or flight.history is None:
+        if not keep or execution.history is None:
             return
-        size_bytes = _ENTRY_BYTES + flight.size_bytes + _EVENT_BYTES * len(flight.history)
+        size_bytes = _ENTRY_BYTES + execution.size_bytes + _CHUNK_BYTES * len(execution.history)
         if size_bytes > self.max_bytes:
             return
         self._drop(key)
-        self._entries[key] = _Entry(flight, now + self._ttl_s, size_bytes)
+        self._entries[key] = _Entry(execution, now + self._ttl_s, size_bytes)
         self.size_bytes += size_bytes
         while self.size_bytes > self.max_bytes:
             self._drop(next(iter(self._entries)))
@@ -77,7 +77,7 @@ class Cache:
         def matches(key: CacheKey) -> bool:
             return model in (None, key.model) and tenant in (None, key.tenant)
 
-        self._in_flight = {key: flight for key, flight in self._in_flight.items() if not matches(key)}
+        self._in_flight = {key: execution for key, execution in self._in_flight.items() if not matches(key)}
         keys = list(filter(matches, self._entries))
         for key in keys:
             self._drop(key)

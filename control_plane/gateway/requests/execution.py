@@ -1,4 +1,4 @@
-"""One execution of some work, and the replies that read it.
+"""One execution of a request, and the replies that read it.
 
 The execution never waits for a reader: each reply buffers what it has not read. It goes on for as long
 as any reply wants it.
@@ -6,32 +6,35 @@ as any reply wants it.
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine
 from typing import Any, Literal, Self
 
 from control_plane.gateway.errors import Cancelled, RequestError, SlowReader, as_request_error
-from control_plane.gateway.requests.request import Event, Source
+from control_plane.gateway.requests.request import IndexedChunk, ResponseChunk, Source
 
 MAX_UNREAD_BYTES = 16 * 2**20
 CacheResult = Literal["hit", "miss", "shared"]
 
 
-async def run_together(parts: Iterable[Coroutine[Any, Any, None]]) -> None:
-    """The first part to fail cancels the others, and its error is the whole's."""
+async def run_together(calls: list[Coroutine[Any, Any, None]]) -> None:
+    """The first to fail cancels the others, and its error is the whole's."""
+    if len(calls) == 1:
+        await calls[0]
+        return
     try:
         async with asyncio.TaskGroup() as group:
-            for part in parts:
-                group.create_task(part)
+            for call in calls:
+                group.create_task(call)
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
 
 
 class Execution:
     def __init__(self, source: Source, sla: str, history_bytes: int = 0) -> None:
-        """Up to `history_bytes` of events are kept, for callers who join late and for the cache."""
+        """Up to `history_bytes` of chunks are kept, for callers who join late and for the cache."""
         self.source = source
         self.sla = sla
-        self.history: list[Event] | None = [] if history_bytes else None
+        self.history: list[IndexedChunk] | None = [] if history_bytes else None
         self.size_bytes = 0
         self.answering = False
         self.sent_at: float | None = None
@@ -41,24 +44,25 @@ class Execution:
         self._prompt_claimed, self._unclaimed_tokens = False, 0
         self._replies: list[Reply] = []
 
-    def start(
-        self, execution: Coroutine[Any, Any, None], on_end: Callable[[bool], None] | None = None
-    ) -> None:
+    def start(self, run: Coroutine[Any, Any, None], on_end: Callable[[bool], None] | None = None) -> None:
         """`on_end` is told whether the execution succeeded."""
         self._on_end = on_end
-        self._task: asyncio.Task[None] | None = asyncio.create_task(execution)
+        self._task: asyncio.Task[None] | None = asyncio.create_task(run)
         self._task.add_done_callback(self._finished)
 
-    def publish(self, event: Event) -> None:
+    def publish(self, index: int, chunk: ResponseChunk) -> None:
+        """`index` is that of the sub-request."""
         self.answering = True
-        self._unclaimed_tokens += event.tokens
-        self.size_bytes += event.size_bytes
+        self._unclaimed_tokens += chunk.tokens
+        self.size_bytes += chunk.size_bytes
+        if chunk.prompt_tokens is not None:
+            self.source.prompt_tokens[index] = chunk.prompt_tokens
         if self.history is not None:
-            self.history.append(event)
+            self.history.append((index, chunk))
             if self.size_bytes > self._history_bytes:
                 self.history = None
         for reply in self._replies.copy():
-            reply.receive(event)
+            reply.receive(index, chunk)
 
     def claim_usage(self) -> tuple[int, int]:
         """The prompt and output tokens that no caller has been charged for yet."""
@@ -69,8 +73,8 @@ class Execution:
 
     def join(self, reply: "Reply") -> None:
         self._replies.append(reply)
-        for event in self.history or ():
-            reply.buffer(event)
+        for index, chunk in self.history or ():
+            reply.buffer(index, chunk)
 
     def leave(self, reply: "Reply") -> None:
         self._replies.remove(reply)
@@ -81,7 +85,7 @@ class Execution:
     def _finished(self, task: asyncio.Task[None]) -> None:
         self.ended = True
         failure = Cancelled("the request was cancelled") if task.cancelled() else task.exception()
-        # The cache may keep this flight, but must not keep its request alive with it.
+        # The cache may keep this execution, but must not keep its request alive with it.
         on_end, self._on_end, self._task = self._on_end, None, None
         if on_end:
             on_end(failure is None)
@@ -95,26 +99,26 @@ class Reply:
 
     def __init__(
         self,
-        flight: Execution,
+        execution: Execution,
         cache: CacheResult,
-        on_event: Callable[[Event], None],
+        on_chunk: Callable[[ResponseChunk], None],
         on_end: Callable[["Reply", RequestError | None], None],
     ) -> None:
-        self.flight = flight
+        self.execution = execution
         self.cache = cache
         self.ended = False
-        self._on_event = on_event
+        self._on_chunk = on_chunk
         self._on_end = on_end
-        self._unread: deque[Event] = deque()
+        self._unread: deque[IndexedChunk] = deque()
         self._unread_bytes = 0
         self._error: RequestError | None = None
         self._changed: asyncio.Future[None] | None = None
-        flight.join(self)
+        execution.join(self)
 
     @property
     def headers(self) -> dict[str, str]:
-        """Valid once the first event has come."""
-        source = self.flight.source
+        """Valid once the first chunk has come."""
+        source = self.execution.source
         headers = {
             "x-headway-cache": self.cache,
             "x-headway-model": source.model.encode("ascii", "replace").decode(),
@@ -123,7 +127,7 @@ class Reply:
             headers["x-headway-dropped-messages"] = str(source.dropped_messages)
         return headers
 
-    def receive(self, event: Event) -> None:
+    def receive(self, index: int, chunk: ResponseChunk) -> None:
         if self.ended:
             return
         if self._unread_bytes > MAX_UNREAD_BYTES and self._changed is None:
@@ -132,24 +136,24 @@ class Reply:
                 SlowReader(f"the client left more than {MAX_UNREAD_BYTES >> 20} MB of the answer unread")
             )
             return
-        self.buffer(event)
+        self.buffer(index, chunk)
 
-    def buffer(self, event: Event) -> None:
-        self._on_event(event)
-        self._unread.append(event)
-        self._unread_bytes += event.size_bytes
+    def buffer(self, index: int, chunk: ResponseChunk) -> None:
+        self._on_chunk(chunk)
+        self._unread.append((index, chunk))
+        self._unread_bytes += chunk.size_bytes
         self._wake()
 
     def end(self, error: RequestError | None) -> None:
         if self.ended:
             return
         self.ended, self._error = True, error
-        self.flight.leave(self)
+        self.execution.leave(self)
         self._on_end(self, error)
         self._wake()
 
     async def ready(self) -> bool:
-        """Waits for an event to read, or says that there will be none. Raises the reply's error."""
+        """Waits for a chunk to read, or says that there will be none. Raises the reply's error."""
         while not self._unread and not self.ended:
             self._changed = asyncio.get_running_loop().create_future()
             try:
@@ -160,18 +164,19 @@ class Reply:
             raise self._error
         return bool(self._unread)
 
-    async def collect(self) -> list[Event]:
-        return [event async for event in self]
+    async def collect(self) -> list[ResponseChunk]:
+        """In the order of the sub-requests."""
+        return [chunk for _, chunk in sorted([pair async for pair in self], key=lambda pair: pair[0])]
 
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> Event:
+    async def __anext__(self) -> IndexedChunk:
         if not await self.ready():
             raise StopAsyncIteration
-        event = self._unread.popleft()
-        self._unread_bytes -= event.size_bytes
-        return event
+        index, chunk = self._unread.popleft()
+        self._unread_bytes -= chunk.size_bytes
+        return index, chunk
 
     def __enter__(self) -> Self:
         return self

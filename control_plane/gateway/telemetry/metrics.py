@@ -5,19 +5,17 @@ import collections
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from http.client import HTTPException
 from typing import Any
 
-import grpc
 import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from control_plane.gateway.errors import Unavailable
+from control_plane.gateway.errors import RequestError
 from control_plane.gateway.models.catalog import Catalog
 from control_plane.gateway.upstreams.fleet import Fleet
 from control_plane.gateway.upstreams.replica import Replica
-from control_plane.triton.metrics import merged_pages, read_page
+from control_plane.triton.metrics import merged_pages
 
 _LABELS = ("model", "sla", "tenant")
 _BUCKETS_S = (0.001, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2, 5, 10, 30, 120)
@@ -83,9 +81,13 @@ class Metrics:
     async def page(self, *, with_tritons: bool) -> bytes:
         """Without Triton's own metrics, the page still has those of Headway's engines, which run in it."""
         replicas = self._fleet.up
-        self._batches, pages = await asyncio.gather(self.batches(), asyncio.gather(*map(page_of, replicas)))
+        self._batches, pages = await asyncio.gather(
+            self.batches(), asyncio.gather(*map(Replica.metrics_page, replicas))
+        )
         if len(self._fleet.replicas) > 1:
-            tritons = merged_pages({each.name: page for each, page in zip(replicas, pages, strict=True)})
+            tritons = merged_pages(
+                {replica.name: page for replica, page in zip(replicas, pages, strict=True)}
+            )
         else:
             tritons = "".join(pages)
         lines = tritons.splitlines(keepends=True)
@@ -101,10 +103,8 @@ class Metrics:
         counts: collections.Counter[tuple[str, str, int]] = collections.Counter()
 
         async def add(replica: Replica) -> None:
-            with contextlib.suppress(grpc.aio.AioRpcError, Unavailable):
-                for each in (await replica.upstream.ask("ModelStatistics")).model_stats:
-                    for batch in each.batch_stats:
-                        counts[each.name, each.version, batch.batch_size] += batch.compute_infer.count
+            with contextlib.suppress(RequestError):
+                counts.update(await replica.upstream.batches())
 
         await asyncio.gather(*map(add, self._fleet.up))
         return counts
@@ -114,10 +114,7 @@ class Metrics:
         in_flight = GaugeMetricFamily("headway_in_flight_rows", "Rows sent to Triton", labels=("model",))
         limit = GaugeMetricFamily("headway_in_flight_limit_rows", "Most rows sent at once", labels=("model",))
         for name, model in list(self._catalog.models.items()):
-            counts: collections.Counter[int] = collections.Counter()
-            for turnstile in list(model.turnstiles.values()):
-                counts.update(turnstile.gate.queued_by_priority())
-            for priority, count in counts.items():
+            for priority, count in model.queued_by_priority().items():
                 queued.add_metric((name, str(priority)), count)
             in_flight.add_metric((name,), model.rows_in_flight)
             limit.add_metric((name,), model.limit_rows)
@@ -133,10 +130,3 @@ class Metrics:
         yield CounterMetricFamily(
             "headway_retries", "Calls moved to another replica", self._fleet.retries.spent
         )
-
-
-async def page_of(replica: Replica) -> str:
-    with contextlib.suppress(OSError, ValueError, HTTPException):
-        if replica.metrics_url:
-            return await asyncio.to_thread(read_page, replica.metrics_url)
-    return ""

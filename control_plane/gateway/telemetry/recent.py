@@ -18,7 +18,7 @@ class RecentRequests:
         while kept[0].ended_at < served.ended_at - KEPT_S:
             kept.popleft()
 
-    def ended_since(self, model: str, since: float, most: int = MAX_KEPT) -> list[RequestRecord]:
+    def ended_since(self, model: str, since: float, limit: int = MAX_KEPT) -> list[RequestRecord]:
         """The newest first."""
-        newest = itertools.islice(reversed(self._served[model]), most)
-        return list(itertools.takewhile(lambda each: each.ended_at >= since, newest))
+        newest = itertools.islice(reversed(self._served[model]), limit)
+        return list(itertools.takewhile(lambda served: served.ended_at >= since, newest))

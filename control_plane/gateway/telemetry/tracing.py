@@ -8,7 +8,7 @@ from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from control_plane.gateway.auth import Caller
-from control_plane.gateway.upstreams.triton import Metadata
+from control_plane.gateway.upstreams.upstream import Metadata
 from control_plane.spec.gateway import Tracing
 
 _HEADERS = ("traceparent", "tracestate")

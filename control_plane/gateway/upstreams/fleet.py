@@ -2,19 +2,15 @@
 
 import asyncio
 import contextlib
-import functools
 import ipaddress
 import logging
-import operator
 import socket
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from urllib.parse import urlsplit
 
-import grpc
-
-from control_plane.gateway.errors import RequestError, Unavailable
+from control_plane.gateway.errors import DeadlinePassed, RequestError, Unavailable
 from control_plane.gateway.upstreams.replica import SHARED, Replica, ReplicaAddress
 from control_plane.scheduling.admission.routing import RetryBudget
 from control_plane.spec.gateway import GatewayFile
@@ -31,49 +27,49 @@ Resolver = Callable[[str], Awaitable[list[str]]]
 async def resolve_by_dns(host: str) -> list[str]:
     found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
     # A machine with an address of each family is one replica.
-    family = min(each[0] for each in found)
-    return sorted({str(each[4][0]) for each in found if each[0] == family})
+    family = min(entry[0] for entry in found)
+    return sorted({str(entry[4][0]) for entry in found if entry[0] == family})
 
 
 class Fleet:
     def __init__(
-        self, seeds: Sequence[ReplicaAddress], file: GatewayFile, resolve: Resolver = resolve_by_dns
+        self, addresses: Sequence[ReplicaAddress], file: GatewayFile, resolve: Resolver = resolve_by_dns
     ) -> None:
         self.replicas: list[Replica] = []
         self.retries = RetryBudget()
         # Called before a replica takes requests, to learn what it serves; and after any change.
         self.inspect: Callable[[Replica], Awaitable[None]] | None = None
         self.changed: Callable[[], None] = lambda: None
-        self._seeds, self._file, self._resolve = list(seeds), file, resolve
+        self._named, self._file, self._resolve = list(addresses), file, resolve
         self._watches: dict[Replica, asyncio.Task[None]] = {}
 
     @property
     def up(self) -> list[Replica]:
-        return [each for each in self.replicas if each.is_up]
+        return [replica for replica in self.replicas if replica.is_up]
 
     def reachable(self) -> list[Replica]:
         """Those that are up. If none is, those that would say so at once, since one may be back already."""
-        if replicas := self.up or [each for each in self.replicas if not each.is_frozen]:
+        if replicas := self.up or [replica for replica in self.replicas if not replica.is_frozen]:
             return replicas
         raise Unavailable("Triton is not available: no replica answers", retry_after_s=1)
 
     def reconfigure(self, file: GatewayFile) -> None:
         self._file = file
         for replica in self.replicas:
-            names = {replica.name, replica.seed.address.target}
-            pools = (n for n, each in enumerate(file.reserved, 1) if names.intersection(each.replicas))
+            names = {replica.name, replica.named.address.target}
+            pools = (n for n, pool in enumerate(file.reserved, 1) if names.intersection(pool.replicas))
             replica.pool = next(pools, SHARED)
 
     def pools_for(self, tenant: str, sla: str) -> list[int]:
         """Its reserved ones come first."""
-        return [*(n for n, each in enumerate(self._file.reserved, 1) if each.covers(tenant, sla)), SHARED]
+        return [*(n for n, pool in enumerate(self._file.reserved, 1) if pool.covers(tenant, sla)), SHARED]
 
     def leave_out(self, replica: Replica, model: str, trouble: str) -> bool:
         """Until a request that is sent to try it succeeds. Not if its requests have nowhere else to go."""
         others = [
-            each for each in self.replicas if each is not replica and each.pool in (replica.pool, SHARED)
+            other for other in self.replicas if other is not replica and other.pool in (replica.pool, SHARED)
         ]
-        if not any(each.serves(model) for each in others):
+        if not any(other.serves(model) for other in others):
             return False
         if model not in replica.hung:
             _log.warning("%s on %s %s", model, replica.name, trouble)
@@ -83,11 +79,11 @@ class Fleet:
 
     async def start(self) -> None:
         await self._discover()
-        await asyncio.gather(*(self._probe(each) for each in self.replicas))
+        await asyncio.gather(*(self._probe(replica) for replica in self.replicas))
 
-    async def replace(self, seed: ReplicaAddress) -> None:
+    async def replace(self, named: ReplicaAddress) -> None:
         """For the gateway's own Triton, which has new ports after a restart."""
-        earlier, self._seeds = self.replicas, [seed]
+        earlier, self._named = self.replicas, [named]
         self.replicas = []
         await self.start()
         for replica in earlier:
@@ -114,38 +110,38 @@ class Fleet:
             await self._drop(replica)
 
     async def _drop(self, replica: Replica) -> None:
-        self.replicas = [each for each in self.replicas if each is not replica]
+        self.replicas = [other for other in self.replicas if other is not replica]
         if watch := self._watches.pop(replica, None):
             watch.cancel()
         await replica.upstream.close()
 
     async def _discover(self) -> None:
-        for seed in self._seeds:
-            own = [each for each in self.replicas if each.seed == seed]
+        for named in self._named:
+            own = [replica for replica in self.replicas if replica.named == named]
             try:
-                found = await self._expand(seed)
+                found = await self._expand(named)
             except (OSError, UnicodeError) as error:
                 # A name that fails to resolve says nothing of the replicas, whose probes will.
-                _log.debug("cannot resolve %s: %s", seed.address.host, error)
+                _log.debug("cannot resolve %s: %s", named.address.host, error)
                 continue
             for replica in own:
-                replica.is_leaving = replica.address not in [each.address for each in found]
-            known = {each.name for each in self.replicas}
-            new = [each for each in found if each.address.target not in known]
-            self.replicas = self.replicas + [Replica(seed, e) for e in new[: MAX_REPLICAS - len(known)]]
+                replica.is_leaving = replica.address not in [one.address for one in found]
+            known = {replica.name for replica in self.replicas}
+            new = [one for one in found if one.address.target not in known]
+            self.replicas = self.replicas + [Replica(named, one) for one in new[: MAX_REPLICAS - len(known)]]
         self.reconfigure(self._file)
         self.changed()
 
-    async def _expand(self, seed: ReplicaAddress) -> list[ReplicaAddress]:
-        named = seed.address
+    async def _expand(self, named: ReplicaAddress) -> list[ReplicaAddress]:
+        address = named.address
         with contextlib.suppress(ValueError):
-            ipaddress.ip_address(named.host)
-            return [seed]
-        if named.host == "localhost":
-            return [seed]
-        name = (named.certified_name or named.host) if named.tls else ""
-        addresses = [replace(named, host=h, certified_name=name) for h in await self._resolve(named.host)]
-        return [ReplicaAddress(each, _metrics_url(seed, each)) for each in addresses]
+            ipaddress.ip_address(address.host)
+            return [named]
+        if address.host == "localhost":
+            return [named]
+        name = (address.certified_name or address.host) if address.tls else ""
+        found = [replace(address, host=h, certified_name=name) for h in await self._resolve(address.host)]
+        return [ReplicaAddress(one, _metrics_url(named, one)) for one in found]
 
     async def _watch(self, replica: Replica) -> None:
         while True:
@@ -163,17 +159,15 @@ class Fleet:
                 self._eject(replica, "it is shutting down")
             elif replica.trouble:
                 await self._take_back(replica)
-        except grpc.aio.AioRpcError as error:
-            is_silent = error.code() is grpc.StatusCode.DEADLINE_EXCEEDED
-            # If all fell silent at once, the last is asked again, with more patience.
+        except RequestError as error:
+            is_silent = isinstance(error, DeadlinePassed)
+            # If all fell silent at once, the last is asked again, with a longer timeout.
             if is_silent and not is_last and self.up == [replica]:
                 return
             replica.is_frozen = is_silent
             self._eject(replica, "it is frozen" if replica.is_frozen else "it is not reachable")
             if replica.is_frozen:
-                replica.upstream.abandon(lambda _: True)
-        except RequestError as error:
-            self._eject(replica, str(error))
+                replica.upstream.abandon()
 
     async def _take_back(self, replica: Replica) -> None:
         if self.inspect:
@@ -196,26 +190,23 @@ class Fleet:
         """Triton goes on answering probes when a model's process hangs or dies."""
         now, timeout_s = time.monotonic(), self._file.limits.hang_timeout
         for model, load in replica.loads.items():
-            if not load.rows or now - load.heard_at < timeout_s:
+            if not replica.is_silent_since(model, now - timeout_s):
                 continue
             if self.leave_out(replica, model, f"has answered nothing for {timeout_s:g}s"):
                 load.heard_at = now
                 if not self.retries.is_spent:
-                    replica.upstream.abandon(functools.partial(operator.eq, model))
+                    replica.upstream.abandon(model)
 
 
 async def _is_live(replica: Replica, timeout_s: float) -> bool:
     """Asked twice, since a stall of the gateway itself can outlast one deadline."""
-    try:
-        return bool((await replica.upstream.ask("ServerLive", timeout_s / 2)).live)
-    except grpc.aio.AioRpcError as error:
-        if error.code() is not grpc.StatusCode.DEADLINE_EXCEEDED:
-            raise
-    return bool((await replica.upstream.ask("ServerLive", timeout_s / 2)).live)
+    with contextlib.suppress(DeadlinePassed):
+        return await replica.upstream.is_live(timeout_s / 2)
+    return await replica.upstream.is_live(timeout_s / 2)
 
 
-def _metrics_url(seed: ReplicaAddress, found: Address) -> str | None:
-    parts = urlsplit(seed.metrics_url or "")
-    if parts.hostname != seed.address.host.lower():
-        return seed.metrics_url
+def _metrics_url(named: ReplicaAddress, found: Address) -> str | None:
+    parts = urlsplit(named.metrics_url or "")
+    if parts.hostname != named.address.host.lower():
+        return named.metrics_url
     return parts._replace(netloc=replace(found, port=parts.port or 80).target).geturl()

@@ -1,14 +1,17 @@
-"""One Triton behind the gateway: whether it is well, what it has loaded, and what is in flight on it."""
+"""One server behind the gateway: whether it is well, what it has loaded, and what is in flight on it."""
 
 import asyncio
+import contextlib
 from collections import Counter
 from dataclasses import dataclass
+from http.client import HTTPException
 
-from control_plane.gateway.upstreams.model_info import ModelInfo
-from control_plane.gateway.upstreams.triton import Upstream
+from control_plane.gateway.upstreams.triton import TritonUpstream
+from control_plane.gateway.upstreams.upstream import ModelInfo, Upstream
 from control_plane.scheduling.admission.device import Device
 from control_plane.scheduling.admission.routing import ReplicaLoad
 from control_plane.triton.connection import Address
+from control_plane.triton.metrics import read_page
 
 # The pool of the replicas that are reserved for nobody.
 SHARED = 0
@@ -23,10 +26,10 @@ class ReplicaAddress:
 
 
 class Replica:
-    def __init__(self, seed: ReplicaAddress, found: ReplicaAddress) -> None:
-        self.seed, self.address, self.metrics_url = seed, found.address, found.metrics_url
+    def __init__(self, named: ReplicaAddress, found: ReplicaAddress) -> None:
+        self.named, self.address, self.metrics_url = named, found.address, found.metrics_url
         self.name = found.address.target
-        self.upstream = Upstream(found.address)
+        self.upstream: Upstream = TritonUpstream(found.address)
         self.pool = SHARED
         # Why it gets no requests, or nothing if it does.
         self.trouble = "it has not answered yet"
@@ -60,3 +63,19 @@ class Replica:
             is_due = now >= self.hung[model] and not self.loads[model].rows
             return is_due and self.is_up and model in self.models
         return self.serves(model)
+
+    def overdue(self, model: str, now: float) -> int:
+        """How many requests it has left without a first output for longer than their target."""
+        waiting = (
+            queued for queued in self.loads[model].unanswered if queued.streams or not queued.output_tokens
+        )
+        return sum(now - queued.sent_at > queued.first_output_target_s for queued in waiting)
+
+    def is_silent_since(self, model: str, since: float) -> bool:
+        return bool(self.loads[model].rows) and self.loads[model].heard_at < since
+
+    async def metrics_page(self) -> str:
+        with contextlib.suppress(OSError, ValueError, HTTPException):
+            if self.metrics_url:
+                return await asyncio.to_thread(read_page, self.metrics_url)
+        return ""

@@ -1,25 +1,49 @@
-"""The gRPC connection to one Triton. Requests and responses cross it as bytes."""
+"""A Triton as an upstream. It is reached by gRPC alone, so one address is enough."""
 
 import asyncio
+import json
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import grpc
 from tritonclient.grpc import service_pb2
 
-from control_plane.gateway.errors import Failed, Unavailable
-from control_plane.triton.connection import Address
+from control_plane.gateway import errors
+from control_plane.gateway.errors import Code, Failed, RequestError, Unavailable
+from control_plane.gateway.requests.request import Generation, ResponseChunk
+from control_plane.gateway.requests.tensors import Tensor, TensorRequest, first_string
+from control_plane.gateway.upstreams import protobuf
+from control_plane.gateway.upstreams.protobuf import FINAL_PARAMETER, SERVICE
+from control_plane.gateway.upstreams.triton_models import model_info
+from control_plane.gateway.upstreams.upstream import Call, Metadata, ModelInfo, Upstream
+from control_plane.model_contract.error_tags import ErrorTag, split_tag
+from control_plane.model_contract.hints import Adjustment
+from control_plane.triton.configs import ModelConfig, config_json
+from control_plane.triton.connection import Address, model_error
 
-SERVICE = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"]
-Metadata = tuple[tuple[str, str], ...]
-CONTROL_TIMEOUT_S = 10
-_LOAD_TIMEOUT_S = 600
+_CONTROL_TIMEOUT_S, _LOAD_TIMEOUT_S = 10, 600
 # Asks Triton to end a stream with the error's status, in place of a message without a code.
 _STATUS_ON_ERROR: Metadata = (("triton_grpc_error", "true"),)
+# vLLM's backend fails on a null max_tokens, and gives 16 tokens for none.
+_TO_THE_CONTEXTS_END = 2**24
+_OUTPUT_COUNT = "num_output_tokens"
+_REPORTS = ("finish_reason", "num_input_tokens", _OUTPUT_COUNT, "num_cached_tokens")
+_BY_CODE = {
+    kind.grpc_code: kind
+    for kind in (
+        errors.Unauthenticated,
+        errors.Forbidden,
+        errors.NotFound,
+        errors.Unsupported,
+        errors.DeadlinePassed,
+    )
+}
 
 
-class Upstream:
+class TritonUpstream(Upstream):
     def __init__(self, address: Address) -> None:
         self._channel = address.channel()
         self._infer = self._channel.unary_unary(f"/{SERVICE.full_name}/ModelInfer")
@@ -27,59 +51,218 @@ class Upstream:
             f"/{SERVICE.full_name}/ModelStreamInfer",
             response_deserializer=service_pb2.ModelStreamInferResponse.FromString,
         )
-        self._calls: dict[Any, object] = {}
+        # Each with the model for whose silence it may be abandoned.
+        self._open_calls: dict[Any, str | None] = {}
+
+    async def infer(self, call: Call) -> None:
+        model, generation = call.model, call.request.generation
+        raw = protobuf.write_request(model.name, _tensors_for(call))
+        # Only a first try is given up for its model's silence, in case the request is just slow.
+        tag = None if call.is_retry else model.name
+        if not model.streams:
+            with self._open(rpc := self._infer(raw, metadata=call.metadata), tag):
+                response = await rpc
+            call.on_chunk(
+                protobuf.read_response(service_pb2.ModelInferResponse.FromString(response), len(response))
+            )
+            return
+        is_complete = False
+
+        def on_response(message: Any) -> None:
+            nonlocal is_complete
+            chunk = protobuf.read_response(message, message.ByteSize())
+            is_complete = chunk.parameters.get(FINAL_PARAMETER) is True
+            call.on_chunk(
+                _generated(chunk, call) if generation else chunk._replace(tokens=int(bool(chunk.outputs)))
+            )
+
+        await self._send_on_stream(raw, call.metadata, on_response, tag)
+        # Other engines may end with an empty response, which Triton does not send.
+        if model.marks_last_response and not is_complete:
+            raise Unavailable("Triton ended the stream before the answer was complete", retry_after_s=1)
 
     async def close(self) -> None:
-        self.abandon(lambda _: True)
+        self.abandon()
         await self._channel.close()
 
-    def abandon(self, chosen: Callable[[Any], bool]) -> None:
-        """Ends open calls with `Unavailable`, by the tag that each was given."""
-        for call in [call for call, tag in self._calls.items() if chosen(tag)]:
-            call.cancel()
+    async def is_live(self, timeout_s: float | None = None) -> bool:
+        return bool((await self._ask("ServerLive", timeout_s)).live)
+
+    async def models(self, *, loading: bool = False) -> set[str]:
+        index = await self._ask("RepositoryIndex", ready=not loading)
+        return {model.name for model in index.models if not loading or model.state == "LOADING"}
+
+    async def is_ready(self, model: str) -> bool:
+        return bool((await self._ask("ModelReady", name=model)).ready)
+
+    async def describe(self, model: str) -> ModelInfo:
+        config = (await self._ask("ModelConfig", name=model)).config
+        versions = (await self._ask("ModelMetadata", name=model)).versions
+        members = [await self.describe(step.model_name) for step in config.ensemble_scheduling.step]
+        return model_info(model, config, tuple(versions), members)
+
+    def abandon(self, model: str | None = None) -> None:
+        for rpc in [rpc for rpc, tag in self._open_calls.items() if model in (None, tag)]:
+            rpc.cancel()
 
     async def forward(self, method: str, request: bytes, timeout_s: float | None = None) -> bytes:
         timeout_s = timeout_s or (
-            _LOAD_TIMEOUT_S if method.startswith("RepositoryModel") else CONTROL_TIMEOUT_S
+            _LOAD_TIMEOUT_S if method.startswith("RepositoryModel") else _CONTROL_TIMEOUT_S
         )
         try:
-            call = self._channel.unary_unary(f"/{SERVICE.full_name}/{method}")(request, timeout=timeout_s)
+            rpc = self._channel.unary_unary(f"/{SERVICE.full_name}/{method}")(request, timeout=timeout_s)
         except grpc.aio.UsageError:
             raise Unavailable("Triton is not available: it is no longer a replica", retry_after_s=1) from None
-        with self._open(call, None):
-            return bytes(await call)
+        with self._open(rpc, None):
+            return bytes(await rpc)
 
-    async def ask(self, method: str, timeout_s: float | None = None, **fields: Any) -> Any:
-        """Calls a method other than inference, by its request's fields."""
+    async def load(self, model: str, config: ModelConfig, timeout_s: float) -> None:
+        """Triton loads the new copy beside the old, which finishes what it has begun."""
+        given = {"config": {"string_param": config_json(config)}}
+        try:
+            await self._ask("RepositoryModelLoad", timeout_s, model_name=model, parameters=given)
+        except errors.DeadlinePassed:
+            raise Failed(f"it took more than {timeout_s:g}s") from None
+        except RequestError as error:
+            # The error's own message is cut short, and the model's words come last.
+            whole = (
+                error.__cause__.details() if isinstance(error.__cause__, grpc.aio.AioRpcError) else str(error)
+            )
+            if "explicit model load" in (cause := model_error(whole or "")):
+                cause = "start Triton with --model-control-mode=explicit"
+            raise Failed(cause) from None
+
+    async def adjust(self, model: str, adjustment: Adjustment) -> None:
+        """Triton has no way into a loaded model but a request."""
+        request = TensorRequest(
+            [Tensor("stream", "BOOL", [1], b"\1")], parameters={**adjustment.parameters()}
+        )
+        await self._send_on_stream(protobuf.write_request(model, request), (), lambda _: None, None)
+
+    async def batches(self) -> dict[tuple[str, str, int], int]:
+        return {
+            (model.name, model.version, batch.batch_size): batch.compute_infer.count
+            for model in (await self._ask("ModelStatistics")).model_stats
+            for batch in model.batch_stats
+        }
+
+    async def memory_bytes(self, model: str) -> int:
+        """Only some backends report it, and only of a GPU."""
+        statistics = (await self._ask("ModelStatistics", name=model)).model_stats
+        return max((usage.byte_size for version in statistics for usage in version.memory_usage), default=0)
+
+    async def _ask(self, method: str, timeout_s: float | None = None, **fields: Any) -> Any:
         described = SERVICE.methods_by_name[method]
         request = getattr(service_pb2, described.input_type.name)(**fields)
         response = await self.forward(method, request.SerializeToString(), timeout_s)
         return getattr(service_pb2, described.output_type.name).FromString(response)
 
-    async def infer(self, request: bytes, metadata: Metadata, tag: object = None) -> bytes:
-        with self._open(call := self._infer(request, metadata=metadata), tag):
-            response: bytes = await call
-        return response
-
-    async def stream(
-        self, request: bytes, metadata: Metadata, on_response: Callable[[Any], None], tag: object = None
+    async def _send_on_stream(
+        self, request: bytes, metadata: Metadata, on_response: Callable[[Any], None], tag: str | None
     ) -> None:
         """A stream to a request, because cancelling a stream cancels everything on it."""
-        with self._open(call := self._stream(iter([request]), metadata=metadata + _STATUS_ON_ERROR), tag):
-            async for message in call:
+        with self._open(rpc := self._stream(iter([request]), metadata=metadata + _STATUS_ON_ERROR), tag):
+            async for message in rpc:
                 if message.error_message:
                     raise Failed(message.error_message)
                 on_response(message.infer_response)
 
     @contextmanager
-    def _open(self, call: Any, tag: object) -> Iterator[None]:
-        self._calls[call] = tag
+    def _open(self, rpc: Any, tag: str | None) -> Iterator[None]:
+        self._open_calls[rpc] = tag
         try:
             yield
+        except grpc.aio.AioRpcError as error:
+            raise _request_error(error) from error
         except asyncio.CancelledError:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
             raise Unavailable("Triton is not available: it has stopped answering", retry_after_s=1) from None
         finally:
-            del self._calls[call]
-            call.cancel()
+            del self._open_calls[rpc]
+            rpc.cancel()
+
+
+def _tensors_for(call: Call) -> TensorRequest:
+    """The caller's own are left as they are, since another model may be tried with them."""
+    model, generation, given = call.model, call.request.generation, call.request.tensors or TensorRequest()
+    if not (generation or model.hints):
+        return given
+    hints = call.hints.parameters() if model.hints == "all" else {model.hints: call.hints.urgency.priority}
+    request = replace(given, parameters=given.parameters | (hints if model.hints else {}))
+    if generation:
+        request.inputs = [*given.inputs, *_generation_inputs(model, generation, call.request.tensors)]
+        if given.outputs and _hides_output_count(call):
+            request.outputs = given.outputs | {_OUTPUT_COUNT: {}}
+    return request
+
+
+def _generation_inputs(
+    model: ModelInfo, generation: Generation, given: TensorRequest | None
+) -> Iterator[Tensor]:
+    """Those that the caller did not give."""
+    shape, options = model.single_shape, generation.options
+    if given is None:
+        if generation.token_ids and "input_ids" in model.inputs:
+            ids_shape = [*shape("input_ids")[1:], len(generation.token_ids) // 4]
+            yield Tensor("input_ids", "INT32", ids_shape, generation.token_ids)
+        else:
+            yield Tensor.of_strings("text_input", shape("text_input"), [generation.text or b""])
+        if model.needs_max_tokens and options["max_tokens"] is None:
+            options = options | {"max_tokens": _TO_THE_CONTEXTS_END}
+        flags = ["stream", *(f"return_{name}" for name in _REPORTS)]
+    else:
+        # One response does not show how many tokens it holds.
+        flags = [] if generation.streams else [f"return_{_OUTPUT_COUNT}"]
+    # Without this tensor, vLLM would take the priority for a sampling parameter, and refuse it.
+    if given is None or (model.hints == "headway_priority" and given.data("sampling_parameters") is None):
+        yield Tensor.of_strings(
+            "sampling_parameters", shape("sampling_parameters"), [json.dumps(options).encode()]
+        )
+    for name in flags:
+        if name in model.inputs and not (given and given.flag(name) is not None):
+            yield Tensor(name, "BOOL", shape(name), b"\1")
+
+
+def _hides_output_count(call: Call) -> bool:
+    given, flag = call.request.tensors, f"return_{_OUTPUT_COUNT}"
+    return bool(given and not call.request.streams and flag in call.model.inputs and given.flag(flag) is None)
+
+
+def _generated(chunk: ResponseChunk, call: Call) -> ResponseChunk:
+    data = {tensor.name: tensor.data or b"" for tensor in chunk.outputs}
+    counts = {name: int.from_bytes(data[name][:4], "little") for name in _REPORTS[1:] if name in data}
+    reason = first_string(data.get("finish_reason", b"")).decode(errors="replace")
+    hidden = _OUTPUT_COUNT if _hides_output_count(call) else None
+    return chunk._replace(
+        outputs=[tensor for tensor in chunk.outputs if tensor.name != hidden] if call.request.tensors else (),
+        tokens=counts.get(_OUTPUT_COUNT, int(bool(data))),
+        text=None
+        if call.request.tensors
+        else first_string(data.get("text_output", b"")).decode(errors="replace"),
+        finish_reason=None if reason in ("", "None") else reason,
+        prompt_tokens=counts.get("num_input_tokens"),
+        cached_tokens=counts.get("num_cached_tokens", 0),
+    )
+
+
+def _request_error(error: grpc.aio.AioRpcError) -> RequestError:
+    """Triton says UNAVAILABLE for a full queue, an expired request and an outage alike."""
+    code, (message, tag) = error.code(), split_tag(error.details() or "")
+    if code is Code.RESOURCE_EXHAUSTED:
+        wait = (error.trailing_metadata() or {}).get("retry-after", "")
+        return errors.Shed(message, retry_after_s=int(wait)) if wait.isdecimal() else errors.TooLarge(message)
+    if code is Code.UNAVAILABLE and (tag is ErrorTag.QUEUE_FULL or "Exceeds maximum queue size" in message):
+        return errors.QueueFull(message, retry_after_s=1)
+    if code is Code.UNAVAILABLE and "timeout expired" in message:
+        return errors.DeadlinePassed(message)
+    if re.search(r"Stub process '.*' is not healthy", message):
+        return errors.ModelDied(f"the model's process has died or hangs: {message[:300]}", retry_after_s=1)
+    if "Request for unknown model" in message:
+        return errors.NotFound(message)
+    if code in (Code.UNAVAILABLE, Code.CANCELLED):
+        return Unavailable(f"Triton is not available: {message[:300]}", retry_after_s=1)
+    if code in (Code.ALREADY_EXISTS, Code.INVALID_ARGUMENT):
+        is_too_long = tag is ErrorTag.TOO_LONG or errors.TOO_LONG_FOR_VLLM.search(message)
+        return (errors.TooLong if is_too_long else errors.Invalid)(message)
+    return _BY_CODE.get(code, Failed)(message)

@@ -1,0 +1,267 @@
+"""OpenAI's requests and errors. An option that would change the answer is honoured, or refused by name."""
+
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from control_plane.errors import brief
+from control_plane.gateway.errors import Invalid, NotFound, RequestError
+from control_plane.gateway.frontends.exchange import Exchange, parse_json_object, utf8
+from control_plane.gateway.models.tokenizer import BYTES_PER_TOKEN
+from control_plane.gateway.pipeline.fallback import Builder
+from control_plane.gateway.requests.execution import Reply
+from control_plane.gateway.requests.request import Message
+
+MAX_CHOICES = 128
+MAX_INPUTS = 2048
+MAX_MESSAGES = 4096
+MAX_TEXT_CHARACTERS = 4_000_000
+_PRIORITIES = {"priority": 1, "default": 2, "flex": 3}
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+# Options that are not supported, with the values at which they change nothing.
+_HARMLESS: dict[str, tuple[Any, ...]] = {
+    "frequency_penalty": (0,),
+    "presence_penalty": (0,),
+    "repetition_penalty": (1,),
+    "logit_bias": ({},),
+    "top_logprobs": (0,),
+    "best_of": (1,),
+    "suffix": ("",),
+    "tools": ([],),
+    "functions": ([],),
+    "tool_choice": ("none", "auto"),
+    "function_call": ("none", "auto"),
+    "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+}
+# Options that never affect an answer.
+_IGNORED = frozenset(
+    (
+        "user",
+        "metadata",
+        "store",
+        "safety_identifier",
+        "prompt_cache_key",
+        "prompt_cache_retention",
+        "parallel_tool_calls",
+    )
+)
+
+
+class BaseBody(BaseModel):
+    model_config = ConfigDict(strict=True, frozen=True)
+
+    model: str
+    service_tier: Literal["auto", "priority", "default", "flex"] = "auto"
+
+    async def submit(self, exchange: Exchange, build: Builder) -> Reply:
+        priority = _PRIORITIES.get(self.service_tier, 0)
+        return await exchange.gateway.pipeline.submit(exchange.hand_over(), self.model, build, priority)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _supported_options_only(cls, written: dict[str, Any]) -> dict[str, Any]:
+        given = {key: value for key, value in written.items() if value is not None}
+        for key in given.keys() - cls.model_fields.keys() - _IGNORED:
+            # For completions, a logprobs of 0 does ask for something.
+            if given[key] not in _HARMLESS.get(key, ()) and not (key == "logprobs" and given[key] is False):
+                raise Invalid(f"the option {brief(key)} is not supported: leave it out", parameter=key[:60])
+        return given
+
+
+class _StreamOptions(BaseModel):
+    include_usage: bool | None = False
+
+
+class GenerationBody(BaseBody):
+    max_tokens: Annotated[int, Field(ge=1)] | None = None
+    temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
+    top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
+    top_k: int | None = None
+    seed: int | None = None
+    stop: (
+        Annotated[list[str], BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop)] | None
+    ) = None
+    ignore_eos: bool = False
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    stream: bool = False
+    stream_options: _StreamOptions = _StreamOptions()
+
+    def options(self, max_tokens: int | None, choice: int) -> dict[str, Any]:
+        chosen = self.model_dump(
+            include={"temperature", "top_p", "top_k", "stop", "ignore_eos"}, exclude_defaults=True
+        )
+        if self.top_p == 0:
+            chosen |= {"top_p": 1.0, "temperature": 0}
+        if self.seed is not None:
+            chosen["seed"] = self.seed + choice
+        return chosen | {"max_tokens": max_tokens}
+
+
+def _message(written: Any) -> Message:
+    if not isinstance(written, dict) or written.get("role") not in (
+        "system",
+        "developer",
+        "user",
+        "assistant",
+    ):
+        raise ValueError("each message needs a role of system, developer, user or assistant")
+    for key in written.keys() - {"role", "content", "name"}:
+        if written[key]:
+            raise ValueError(f"{brief(key)} in a message is not supported")
+    content = written.get("content")
+    if isinstance(content, list):
+        for part in content:
+            if (
+                not isinstance(part, dict)
+                or part.get("type") != "text"
+                or not isinstance(part.get("text"), str)
+            ):
+                kind = part.get("type") if isinstance(part, dict) else part
+                raise ValueError(f"content of the type {brief(kind)} is not supported, only text")
+        content = "\n".join(part["text"] for part in content)
+    if not isinstance(content, str):
+        raise ValueError("each message needs content: a string, or a list of text parts")
+    message = {"role": written["role"].replace("developer", "system"), "content": content}
+    return message | ({"name": written["name"]} if isinstance(written.get("name"), str) else {})
+
+
+def _check_texts(texts: list[Any], name: str, copies: int = 1, counted: str = "in all its choices") -> None:
+    """Each is a string, or a list of token ids."""
+    size = sum(len(text) if isinstance(text, str) else BYTES_PER_TOKEN * len(text) for text in texts)
+    if size * copies > MAX_TEXT_CHARACTERS:
+        raise Invalid(
+            f"{name}, {counted}, is longer than the limit of {MAX_TEXT_CHARACTERS:,} characters",
+            parameter=name,
+        )
+    for text in texts:
+        if isinstance(text, str):
+            utf8(text, name)
+
+
+class Chat(GenerationBody):
+    messages: Annotated[
+        list[Annotated[Message, BeforeValidator(_message)]], Field(min_length=1, max_length=MAX_MESSAGES)
+    ]
+    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+    truncation: Literal["auto", "disabled"] = "disabled"
+
+    @model_validator(mode="after")
+    def _valid_text(self) -> Self:
+        _check_texts([text for message in self.messages for text in message.values()], "messages", self.n)
+        return self
+
+
+def _several(written: Any) -> Any:
+    """One text, or one list of token ids, becomes a list of them."""
+    is_ids = isinstance(written, list) and written and type(written[0]) is int
+    items = [written] if isinstance(written, str) or is_ids else written
+    if not isinstance(items, list) or not 0 < len(items) <= MAX_INPUTS:
+        raise ValueError(f"must be a string, a list of token ids, or a list of 1 to {MAX_INPUTS} of either")
+    for item in items:
+        if not (
+            isinstance(item, str)
+            or (isinstance(item, list) and all(type(t) is int and 0 <= t < 2**31 for t in item))
+        ):
+            raise ValueError("must hold strings, or lists of token ids")
+        if not item:
+            raise ValueError("must not be empty")
+    return items
+
+
+Texts = Annotated[list[Any], BeforeValidator(_several)]
+
+
+class Completion(GenerationBody):
+    prompt: Texts
+    echo: bool = False
+
+    @model_validator(mode="after")
+    def _few_enough(self) -> Self:
+        if len(self.prompt) * self.n > MAX_CHOICES:
+            raise ValueError(f"prompts times n must be at most {MAX_CHOICES}")
+        _check_texts(self.prompt, "prompt", self.n)
+        return self
+
+
+class Embeddings(BaseBody):
+    input: Texts
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+
+    @model_validator(mode="after")
+    def _valid_text(self) -> Self:
+        _check_texts(self.input, "input")
+        return self
+
+
+def _document(written: Any) -> str:
+    text = written["text"] if isinstance(written, dict) and written.keys() == {"text"} else written
+    if not isinstance(text, str):
+        raise ValueError('must be a string, or an object with only a "text"')
+    if not text:
+        raise ValueError("must not be empty")
+    return text
+
+
+class Rerank(BaseBody):
+    """Not OpenAI's own, but the shape that Cohere, Jina and vLLM share."""
+
+    query: Annotated[str, Field(min_length=1)]
+    documents: Annotated[
+        list[Annotated[str, BeforeValidator(_document)]], Field(min_length=1, max_length=MAX_INPUTS)
+    ]
+    top_n: Annotated[int, Field(ge=0)] = 0  # 0 means all
+    return_documents: bool = True
+
+    @model_validator(mode="after")
+    def _valid_text(self) -> Self:
+        texts = [self.query] * len(self.documents) + self.documents
+        _check_texts(texts, "documents", counted="with the query once for each")
+        return self
+
+
+class Transcription(BaseBody):
+    """The fields of a form, so all but the file are strings."""
+
+    file: bytes
+    language: str = ""
+    response_format: Literal["json", "text"] = "json"
+    temperature: str = "0"
+    stream: str = "false"
+
+    @model_validator(mode="after")
+    def _greedy_and_whole(self) -> Self:
+        if self.temperature.strip("0") not in ("", "."):
+            raise Invalid(
+                "a temperature other than 0 is not supported: leave it out", parameter="temperature"
+            )
+        if self.stream.lower() != "false":
+            raise Invalid("the option 'stream' is not supported: leave it out", parameter="stream")
+        return self
+
+
+Body = TypeVar("Body", bound=BaseBody)
+
+
+def checked_body(kind: type[Body], written: dict[str, Any]) -> Body:
+    try:
+        return kind.model_validate(written)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(map(str, first["loc"]))
+        problem = str(first["ctx"]["error"]) if first["type"] == "value_error" else first["msg"]
+        raise Invalid(f"{key}: {problem}" if key else problem, parameter=key or None) from None
+
+
+async def read_body(exchange: Exchange, kind: type[Body]) -> Body:
+    exchange.authenticate()
+    return checked_body(kind, parse_json_object(await exchange.body()))
+
+
+def error_body(error: RequestError) -> dict[str, Any]:
+    kind = _ERROR_TYPES.get(
+        error.http_status, "invalid_request_error" if error.http_status < 500 else "server_error"
+    )
+    code = "model_not_found" if isinstance(error, NotFound) and error.parameter == "model" else error.reason
+    return {"error": {"message": str(error), "type": kind, "param": error.parameter, "code": code}}

@@ -1,0 +1,93 @@
+"""Puts a gateway's parts together, and does what concerns several of them."""
+
+import asyncio
+import contextlib
+from collections.abc import Coroutine
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from control_plane.gateway.errors import RequestError
+from control_plane.gateway.models.catalog import Catalog
+from control_plane.gateway.models.own_triton import keep_alive
+from control_plane.gateway.pipeline.accounting import Telemetry
+from control_plane.gateway.pipeline.pipeline import Pipeline
+from control_plane.gateway.redis.sharing import Sharing
+from control_plane.gateway.settings import LiveSettings
+from control_plane.gateway.telemetry.metrics import Metrics
+from control_plane.gateway.telemetry.recent import RecentRequests
+from control_plane.gateway.telemetry.recorder import Recorder
+from control_plane.gateway.telemetry.tracing import Tracer
+from control_plane.gateway.upstreams.fleet import Fleet
+from control_plane.gateway.upstreams.replica import ReplicaAddress
+from control_plane.triton.server.supervisor import Supervisor
+
+
+@dataclass(frozen=True)
+class Backend:
+    addresses: tuple[ReplicaAddress, ...]
+    repository: Path | None  # where the models' tokenizers are
+    only: frozenset[str]
+    supervisor: Supervisor | None
+
+
+class Gateway:
+    def __init__(self, settings: LiveSettings, backend: Backend, recorder: Recorder | None) -> None:
+        self.settings, self._supervisor = settings, backend.supervisor
+        self.fleet = Fleet(backend.addresses, settings.file)
+        self.catalog = Catalog(self.fleet, settings.config, backend.repository, backend.only)
+        self.sharing = Sharing(settings.file.redis.get_secret_value()) if settings.file.redis else None
+        self.metrics = Metrics(self.fleet, self.catalog)
+        self.recent = RecentRequests()
+        self._tracer = Tracer(settings.file.tracing)
+        telemetry = Telemetry(self.metrics, self.recent, self._tracer, recorder)
+        self.pipeline = Pipeline(settings, self.fleet, self.catalog, telemetry, self.sharing)
+        gauge = self.metrics.gauge
+        gauge("settings_valid", "Whether the settings file was last read well", lambda: not settings.error)
+        if sharing := self.sharing:
+            gauge("redis_up", "Whether quotas and the cache are being shared", lambda: sharing.is_up)
+
+    async def start(self) -> None:
+        if self.sharing:
+            await self.sharing.connect()
+        await self.fleet.start()
+        await self.catalog.refresh()
+
+    def background_tasks(self) -> list[Coroutine[Any, Any, None]]:
+        return [
+            self.fleet.keep_current(),
+            self.catalog.keep_current(),
+            self.settings.keep_reloading(self._reconfigure),
+            *([self.sharing.keep_alive()] if self.sharing else []),
+            *([keep_alive(self._supervisor, self.fleet, self.catalog)] if self._supervisor else []),
+        ]
+
+    async def close(self) -> None:
+        await self.pipeline.close()
+        await self.fleet.close()
+        if self.sharing:
+            await self.sharing.close()
+        await asyncio.to_thread(self._tracer.close)
+
+    async def is_ready(self) -> bool:
+        ready: set[str] = set()
+        for replica in () if self.pipeline.draining else self.fleet.up:
+            # Triton itself says no for as long as any model that once failed or was unloaded is listed.
+            with contextlib.suppress(RequestError):
+                ready |= await replica.upstream.models()
+            if ready and self.catalog.only <= ready:
+                return True
+        return False
+
+    async def reloaded(self, name: str) -> None:
+        """Forgets what was known of a model, and the answers that depended on it."""
+        await self.catalog.refresh(reloaded=name)
+        for model in list(self.catalog.models.values()):
+            if self.sharing and name in (model.info.name, *model.info.needs):
+                await self.sharing.cache.clear(model.info.name, None)
+
+    async def _reconfigure(self) -> None:
+        """Requests under way go on."""
+        self.pipeline.reconfigure()
+        self.fleet.reconfigure(self.settings.file)
+        await self.catalog.reconfigure(self.settings.config)

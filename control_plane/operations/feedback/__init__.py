@@ -1,0 +1,1 @@
+"""Watching the traffic, and adjusting to it."""

@@ -1,0 +1,90 @@
+"""Asks the simulator for a config, in a process of its own, so that no request waits for it."""
+
+import asyncio
+import multiprocessing
+import os
+import signal
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from control_plane.errors import HeadwayError, Overloaded
+from control_plane.gateway.models.catalog import Catalog
+from control_plane.gateway.upstreams.fleet import Fleet
+from control_plane.machine import die_with_parent
+from control_plane.spec.mix import SlaMix
+from control_plane.spec.workload import Workload
+from control_plane.triton.configs import config_text
+from control_plane.triton.repository import CONFIG_FILE, PROFILE_PATH, bundled_root
+
+if TYPE_CHECKING:
+    from control_plane.tuning.commands.design import Design
+
+BUNDLED = "a100-7b"
+MAX_WAITING = 4
+
+
+class Designer:
+    def __init__(self, fleet: Fleet, catalog: Catalog, results: Path) -> None:
+        """`results` has a folder for replica tuned model."""
+        self._fleet, self._catalog, self._results = fleet, catalog, results
+        self._pool: ProcessPoolExecutor | None = None
+        self._waiting = 0
+
+    def profiled(self) -> dict[str, bool]:
+        """The models that can be simulated, and whether each streams."""
+        names = (name for name in self._catalog.names() if self._profile(name).is_file())
+        return {name: self._catalog.models[name].info.streams for name in names}
+
+    async def design(
+        self, model: str, sla_mix: SlaMix, workload: Workload, thoroughness: int = 1
+    ) -> "Design":
+        if model == BUNDLED and model not in self._catalog.models:
+            question = "chat", BUNDLED, {"chat": (bundled_root() / "chat" / CONFIG_FILE).read_text()}
+            return await self._ask(*question, sla_mix, workload, thoroughness)
+        info = (await self._catalog.get(model)).info
+        if model not in self.profiled():
+            raise HeadwayError(f"'{model}' has no profile to simulate it by: run 'headway tune'")
+        replica = next((replica for replica in self._fleet.up if model in replica.models), None)
+        if not replica:
+            raise HeadwayError(f"no replica is serving '{model}'")
+        configs = {name: config_text((await replica.upstream.describe(name)).config) for name in info.needs}
+        configs[model] = config_text(info.config)
+        return await self._ask(model, self._profile(model), configs, sla_mix, workload, thoroughness)
+
+    def close(self) -> None:
+        if self._pool:
+            for worker in multiprocessing.active_children():
+                worker.kill()
+            self._pool.shutdown(cancel_futures=True)
+
+    def _profile(self, model: str) -> Path:
+        return self._results / model / PROFILE_PATH
+
+    async def _ask(self, *question: Any) -> "Design":
+        if self._waiting >= MAX_WAITING:
+            raise Overloaded(f"{MAX_WAITING} simulations are waiting: try again in a moment")
+        self._pool = self._pool or ProcessPoolExecutor(
+            1, multiprocessing.get_context("spawn"), _become_a_worker
+        )
+        self._waiting += 1
+        try:
+            return await asyncio.wrap_future(self._pool.submit(_design, *question))
+        except BrokenExecutor:
+            self._pool = None
+            raise HeadwayError("the simulator's process died, perhaps for lack of memory") from None
+        finally:
+            self._waiting -= 1
+
+
+def _become_a_worker() -> None:
+    die_with_parent()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    os.nice(5)
+
+
+def _design(*question: Any) -> "Design":
+    # Imported here, since the gateway starts seconds sooner without SciPy.
+    from control_plane.tuning.commands.design import Question, design
+
+    return design(Question(*question))
