@@ -15,8 +15,9 @@ from tokenizers import Tokenizer
 from benchmarks import llm_peers
 from benchmarks.llm_peers import Measure
 from benchmarks.rig import Row, Traffic, chat_in, triton
-from control_plane.engine.runtimes.onnx import OnnxRuntime, SequenceChunk
+from control_plane.engine.runtimes.onnx import OnnxRuntime
 from control_plane.engine.runtimes.onnx_session import open_session
+from control_plane.engine.runtimes.protocol import SequenceChunk
 from control_plane.load.driver import Server, closed_loop
 from control_plane.model_contract.manifest import ONNX_FILE, TOKENIZER_FILE
 from control_plane.spec.workload import Workload

@@ -8,6 +8,8 @@ from typing import Any
 
 from control_plane.errors import HeadwayError
 
+CUDA_PROVIDER = "CUDAExecutionProvider"
+
 
 @dataclass(frozen=True)
 class Gpu:
@@ -24,6 +26,13 @@ def gpus() -> tuple[Gpu, ...]:
         return tuple(_describe(cuda("cuDeviceGet", index)) for index in range(cuda("cuDeviceGetCount")))
     except (OSError, ImportError, RuntimeError, HeadwayError):
         return ()
+
+
+def has_cuda() -> bool:
+    """Whether this build of ONNX Runtime can use a GPU."""
+    import onnxruntime
+
+    return CUDA_PROVIDER in onnxruntime.get_available_providers()
 
 
 def driver() -> Any:

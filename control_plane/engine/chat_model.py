@@ -7,13 +7,13 @@ from typing import Any
 import triton_python_backend_utils as pb_utils
 
 from control_plane.engine.llm.engine import LlmEngine
-from control_plane.engine.runtimes.onnx_session import has_cuda
-from control_plane.engine.triton_models.backend import LoadedModel, input_array, utf8_text
-from control_plane.engine.triton_models.chat_metrics import ChatMetrics
+from control_plane.engine.triton_models.backend import LoadedModel, Metrics, input_array, utf8_text
 from control_plane.engine.triton_models.chat_reply import ChatReply, flag
 from control_plane.errors import BadInput
+from control_plane.gpus import has_cuda
 from control_plane.model_contract.hints import Adjustment, SchedulingHints
 from control_plane.model_contract.manifest import Manifest
+from control_plane.model_contract.metrics import LLM_METRIC_PREFIX, LLM_METRICS
 from control_plane.model_contract.sampling import parse_sampling, written_sampling
 
 
@@ -22,14 +22,14 @@ class ChatModel:
         model = LoadedModel.from_arguments(arguments)
         is_half = Manifest.read(model.folder).precision == "fp16"
         gpu = model.gpu_if(is_half and has_cuda(), "a GPU needs onnxruntime-gpu, and --precision fp16")
-        self._decoder = decoder = LlmEngine(model.folder, model.parameters, model.instances, gpu)
-        kv_tokens = decoder.scheduler.limits.kv_tokens
-        if kv_tokens < decoder.wanted_kv_tokens:
+        self._engine = engine = LlmEngine(model.folder, model.parameters, model.instances, gpu)
+        kv_tokens = engine.limits.kv_tokens
+        if kv_tokens < engine.wanted_kv_tokens:
             pb_utils.Logger.log_warn(
-                f"{model.name}: the KV cache holds {kv_tokens} tokens, not {decoder.wanted_kv_tokens}, "
+                f"{model.name}: the KV cache holds {kv_tokens} tokens, not {engine.wanted_kv_tokens}, "
                 "to leave 20% of the available memory free"
             )
-        self._metrics = ChatMetrics(model, decoder)
+        self._metrics = Metrics(model, LLM_METRIC_PREFIX, LLM_METRICS, engine.metrics)
         self._wake = threading.Event()
         self._closing = False
         self._thread = threading.Thread(target=self._step_until_closed, name="steps", daemon=True)
@@ -57,7 +57,7 @@ class ChatModel:
             raise BadInput("a stream cannot repeat the prompt: leave exclude_input_in_output out, or set it")
         parameters = json.loads(request.parameters() or "{}")
         if adjustment := Adjustment.read(parameters):
-            self._decoder.adjust(adjustment)
+            self._engine.steering.adjust(adjustment)
             request.get_response_sender().send(flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
             return
         sampling = parse_sampling(written_sampling(_first(request, "sampling_parameters"), parameters))
@@ -65,22 +65,22 @@ class ChatModel:
         if (text is None) == (ids is None):
             raise BadInput("give the prompt as either text_input or input_ids")
         prompt_text = "" if text is None else utf8_text(text, "text_input")
-        prompt = self._decoder.tokenize(prompt_text) if ids is None else ids.ravel().tolist()
-        self._decoder.check_prompt(prompt)
-        reply.begin(len(prompt), (prompt_text or self._decoder.detokenize(prompt)) if echo else "")
-        self._decoder.submit(prompt, sampling, SchedulingHints.read(parameters), reply)
+        prompt = self._engine.tokenize(prompt_text) if ids is None else ids.ravel().tolist()
+        self._engine.check_prompt(prompt)
+        reply.begin(len(prompt), (prompt_text or self._engine.detokenize(prompt)) if echo else "")
+        self._engine.submit(prompt, sampling, SchedulingHints.read(parameters), reply)
 
     def _step_until_closed(self) -> None:
-        while not (self._closing and self._decoder.idle):
+        while not (self._closing and self._engine.idle):
             pause_s = 0.0
             try:
-                pause_s = self._decoder.step()
-                self._metrics.publish()
+                pause_s = self._engine.step()
+                self._metrics.publish(at_once=self._engine.idle)
             except Exception as error:
                 # Whatever went wrong, no caller may be left waiting.
                 pb_utils.Logger.log_error(f"a step failed: {error!r}")
-                self._decoder.abort(error)
-            if pause_s or (self._decoder.idle and not self._closing):
+                self._engine.abort(error)
+            if pause_s or (self._engine.idle and not self._closing):
                 self._wake.wait(pause_s or None)
                 self._wake.clear()
 

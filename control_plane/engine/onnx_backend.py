@@ -7,9 +7,10 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 from numpy.typing import NDArray
 
-from control_plane.engine.runtimes.onnx_session import has_cuda, open_session
+from control_plane.engine.runtimes.onnx_session import open_session
 from control_plane.engine.triton_models.backend import LoadedModel, error_response
 from control_plane.errors import BadInput
+from control_plane.gpus import has_cuda
 from control_plane.model_contract.manifest import ONNX_FILE
 from control_plane.model_contract.parameters import thread_count
 

@@ -9,8 +9,9 @@ import transformers
 from numpy.typing import NDArray
 from scipy.special import log_softmax
 
-from control_plane.engine.runtimes.onnx import OnnxRuntime, SequenceChunk
+from control_plane.engine.runtimes.onnx import OnnxRuntime
 from control_plane.engine.runtimes.onnx_session import open_session
+from control_plane.engine.runtimes.protocol import SequenceChunk
 from control_plane.errors import BadInput, HeadwayError
 from control_plane.export.checkpoint import fingerprint, load_weights, save_tokenizer
 from control_plane.export.int8 import sample_text

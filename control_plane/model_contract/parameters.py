@@ -5,12 +5,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from control_plane.errors import BadInput, brief, suggest
-from control_plane.model_contract.manifest import DecoderShape
+from control_plane.model_contract.manifest import DecoderShape, Manifest
 from control_plane.scheduling.steps.policies import DEFAULT_POLICY, POLICIES
 from control_plane.scheduling.steps.step import slots_for
 from control_plane.spec.units import parse_size_bytes
 
 MEMORY_HEADROOM = 0.2
+# The prefix cache keeps and finds whole blocks of this many tokens.
+BLOCK_TOKENS = 16
 _PREFIX_CACHE_CONTEXTS = 2
 MAX_AUDIO_BYTES = 25 * 2**20
 
@@ -70,6 +72,9 @@ class LlmSettings:
             parameters.get("prefix_cache_size", "auto").strip().lower(),
             switch(parameters, "preemption", default=True),
         )
+
+    def context_tokens(self, manifest: Manifest) -> int:
+        return min(self.max_context_tokens, manifest.max_tokens)
 
     def wanted_kv_tokens(self, shape: DecoderShape, context_tokens: int) -> int:
         if self.kv_cache_size == "auto":

@@ -3,10 +3,12 @@
 After adding a name, write it again: `python -m tests.contract.test_interface`.
 """
 
+import ast
 import json
 from pathlib import Path
 from types import SimpleNamespace
 
+from control_plane import engine
 from control_plane.api.schema import SERVICE
 from control_plane.gateway.frontends.http import http_app
 from control_plane.operations.dashboard.routes import Dashboard
@@ -67,8 +69,16 @@ def json_fields():
         yield from (f"json {name} {key}" for key in document)
 
 
+def stored_imports():
+    """What a stored `model.py` may import. These modules load only inside Triton, so they are parsed."""
+    for path in Path(engine.__file__).parent.glob("*.py"):
+        for node in ast.parse(path.read_text()).body:
+            if isinstance(node, ast.ClassDef) and not node.name.startswith("_"):
+                yield f"import {engine.__name__}.{path.stem} {node.name}"
+
+
 def names():
-    return {line for each in (flags, routes, protos, tensors, json_fields) for line in each()}
+    return {line for each in (flags, routes, protos, tensors, json_fields, stored_imports) for line in each()}
 
 
 def test_no_public_name_is_lost_and_each_new_one_is_pinned():

@@ -45,7 +45,7 @@ def with_gpus(monkeypatch):
         for module in (devices, plans):
             monkeypatch.setattr(module, "gpus", lambda: (Gpu(name, "8.0"),) * 2 if name else ())
         monkeypatch.setattr(plans, "tensorrt_version", lambda: tensorrt)
-        monkeypatch.setattr("control_plane.engine.runtimes.onnx_session.has_cuda", lambda: True)
+        monkeypatch.setattr(devices, "has_cuda", lambda: True)
 
     return pretend
 

@@ -5,8 +5,9 @@ import pytest
 import torch
 import transformers
 
-from control_plane.engine.runtimes.onnx import OnnxRuntime, SequenceChunk
+from control_plane.engine.runtimes.onnx import OnnxRuntime
 from control_plane.engine.runtimes.onnx_session import open_session
+from control_plane.engine.runtimes.protocol import SequenceChunk
 from control_plane.errors import BadInput, HeadwayError
 from control_plane.export import int8, worker
 from control_plane.export.rotation import rotate

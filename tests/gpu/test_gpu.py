@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 import transformers
 
-from control_plane.engine.runtimes.onnx import OnnxRuntime, SequenceChunk
-from control_plane.engine.runtimes.onnx_session import has_cuda, open_session
-from control_plane.gpus import affordable_gpu_bytes, gpus
+from control_plane.engine.runtimes.onnx import OnnxRuntime
+from control_plane.engine.runtimes.onnx_session import open_session
+from control_plane.engine.runtimes.protocol import SequenceChunk
+from control_plane.gpus import affordable_gpu_bytes, gpus, has_cuda
 from control_plane.model_contract.manifest import ONNX_FILE
 from control_plane.triton.configs import read_config
 from control_plane.triton.plans import PlanRecord, tensorrt_version
@@ -93,6 +94,10 @@ def test_every_kind_of_step_matches_the_cpu_with_the_kv_pool_on_the_gpu(architec
         done[row] += count
         return SequenceChunk(row, tokens[row][done[row] - count : done[row]], done[row] - count, wants_logits)
 
+    def kv_of(runtime, row, count):
+        blocks = [runtime.save_block(row, index) for index in range(count // 16 + 1)]
+        return np.concatenate(blocks, axis=2)[:, :, :count]
+
     for decodes, chunks in [
         ([], [(0, 20, False)]),
         ([], [(0, 17), (1, 33), (2, 1)]),
@@ -101,18 +106,17 @@ def test_every_kind_of_step_matches_the_cpu_with_the_kv_pool_on_the_gpu(architec
         *[([0, 1, 2, 3], [])] * 3,
         ([1], []),
     ]:
-        cached = {row: runners[1].cache_of(row)[:, :, 0:count] for row, count in enumerate(done) if count}
+        cached = {row: kv_of(runners[1], row, count) for row, count in enumerate(done) if count}
         feeds = [feed(row, 1) for row in decodes], [feed(*chunk) for chunk in chunks]
         on_cpu, on_gpu = (runner.run(*feeds) for runner in runners)
         np.testing.assert_allclose(on_gpu, on_cpu, atol=0.03 * np.abs(on_cpu).max(initial=0))
         # An idle lane, and a gap among the decodes, point at slots that others hold.
         for row, values in cached.items():
-            assert np.array_equal(runners[1].cache_of(row)[:, :, 0 : values.shape[2]], values)
-    block = np.s_[:, :, 16:32]
-    on_cpu, on_gpu = (runner.cache_of(3)[block] for runner in runners)
+            assert np.array_equal(kv_of(runners[1], row, values.shape[2]), values)
+    on_cpu, on_gpu = (runner.save_block(3, 1) for runner in runners)
     np.testing.assert_allclose(on_gpu, on_cpu, atol=0.03 * np.abs(on_cpu).max())
-    runners[1].cache_of(1)[block] = on_gpu
-    assert np.array_equal(runners[1].cache_of(1)[block], on_gpu)
+    runners[1].restore_blocks(1, [on_gpu] * 2)
+    assert np.array_equal(runners[1].save_block(1, 1), on_gpu)
 
 
 def test_a_kv_pool_takes_the_gpus_memory(half):

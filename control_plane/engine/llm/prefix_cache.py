@@ -3,16 +3,10 @@
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
-import numpy as np
-from numpy.typing import NDArray
-
-from control_plane.engine.runtimes.kv_pool import Cache
-
-BLOCK_TOKENS = 16
-Block = NDArray[Any]
+from control_plane.engine.runtimes.protocol import KvBlock, Runtime
+from control_plane.model_contract.parameters import BLOCK_TOKENS
 
 
 def block_keys(tenant: str, tokens: Sequence[int]) -> list[bytes]:
@@ -28,13 +22,13 @@ def block_keys(tenant: str, tokens: Sequence[int]) -> list[bytes]:
 class PrefixCache:
     def __init__(self, capacity_tokens: int) -> None:
         self.capacity_tokens = capacity_tokens
-        self._blocks: OrderedDict[bytes, Block] = OrderedDict()  # least recently used first
+        self._blocks: OrderedDict[bytes, KvBlock] = OrderedDict()  # least recently used first
 
     @property
     def used_tokens(self) -> int:
         return len(self._blocks) * BLOCK_TOKENS
 
-    def find(self, keys: list[bytes]) -> list[Block]:
+    def find(self, keys: list[bytes]) -> list[KvBlock]:
         found = []
         for key in keys:
             if (block := self._blocks.get(key)) is None:
@@ -43,20 +37,16 @@ class PrefixCache:
         self._touch(keys[: len(found)])
         return found
 
-    def store(self, keys: list[bytes], slot: Cache, room_tokens: int) -> None:
-        keys = keys[: min(room_tokens, self.capacity_tokens) // BLOCK_TOKENS]
+    def store(self, keys: list[bytes], runtime: Runtime, owner: Hashable, room_tokens: int) -> None:
+        room_tokens = min(room_tokens, self.capacity_tokens)
+        keys = keys[: room_tokens // BLOCK_TOKENS]
         known = len(self.find(keys))
-        dropped = self.shrink_to(min(room_tokens, self.capacity_tokens) - (len(keys) - known) * BLOCK_TOKENS)
+        dropped = self.shrink_to(room_tokens - (len(keys) - known) * BLOCK_TOKENS)
         for index in range(known, len(keys)):
-            values = slot[:, :, _span(index)]
-            # A dropped block's memory is paged in already.
-            self._blocks[keys[index]] = block = (
-                dropped.pop() if dropped else np.empty(values.shape, values.dtype)
-            )
-            block[...] = values
+            self._blocks[keys[index]] = runtime.save_block(owner, index, dropped.pop() if dropped else None)
         self._touch(keys)
 
-    def shrink_to(self, tokens: int) -> list[Block]:
+    def shrink_to(self, tokens: int) -> list[KvBlock]:
         dropped = []
         while self.used_tokens > max(tokens, 0):
             dropped.append(self._blocks.popitem(last=False)[1])
@@ -66,12 +56,3 @@ class PrefixCache:
         # Backwards, so that a block never outlasts the one before it, without which it is of no use.
         for key in reversed(keys):
             self._blocks.move_to_end(key)
-
-
-def restore(blocks: list[Block], slot: Cache) -> None:
-    for index, block in enumerate(blocks):
-        slot[:, :, _span(index)] = block
-
-
-def _span(index: int) -> slice:
-    return slice(index * BLOCK_TOKENS, (index + 1) * BLOCK_TOKENS)

@@ -1,4 +1,4 @@
-"""One request's progress through the decoder."""
+"""One request's progress through the engine."""
 
 import time
 from collections.abc import Callable, Collection
@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 
 from control_plane.engine.llm.detokenizer import Detokenizer
 from control_plane.engine.llm.prefix_cache import block_keys
+from control_plane.engine.llm.sampler import Sampler
+from control_plane.engine.runtimes.protocol import SequenceChunk
 from control_plane.model_contract.hints import SchedulingHints
-from control_plane.model_contract.sampling import Sampler, Sampling
+from control_plane.model_contract.sampling import Sampling
 from control_plane.scheduling.steps.step import Request
 
 FinishReason = Literal["stop", "length"]
@@ -41,19 +43,19 @@ class Listener(Protocol):
     def cancelled(self) -> None: ...
 
 
-class Generation:
+class Sequence:
     def __init__(
         self,
         prompt: list[int],
         max_tokens: int,
         sampling: Sampling,
-        origin: SchedulingHints,
+        hints: SchedulingHints,
         listener: Listener,
         decode: Callable[[list[int]], str],
         eos_token_ids: Collection[int],
     ) -> None:
-        self.request = Request(len(prompt), max_tokens, origin.urgency, time.perf_counter() - origin.waited_s)
-        self._tenant = origin.tenant
+        self.request = Request(len(prompt), max_tokens, hints.urgency, time.perf_counter() - hints.waited_s)
+        self._tenant = hints.tenant
         self.tokens = list(prompt)
         self.listener = listener
         self._sampler = Sampler(sampling)
@@ -64,6 +66,10 @@ class Generation:
     def prefix_keys(self) -> list[bytes]:
         """Without the last token, which must be computed for its logits, or has not been yet."""
         return block_keys(self._tenant, self.tokens[:-1])
+
+    def next_chunk(self, count: int) -> SequenceChunk:
+        request, start = self.request, self.request.computed
+        return SequenceChunk(request, self.tokens[start : start + count], start, count == request.uncomputed)
 
     def advance(self, logits: NDArray[np.float32]) -> Output:
         token = self._sampler.choose(logits)

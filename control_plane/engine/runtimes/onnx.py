@@ -1,4 +1,4 @@
-"""Runs one step of the exported decoder over the KV pool.
+"""The `Runtime` that runs the exported graph on ONNX Runtime.
 
 The graph's linear layers take every token of the step, packed. Attention runs in lanes: lane 0 holds
 one token of each decoding slot, and each further lane one prompt chunk. A lane's cache inputs and
@@ -6,23 +6,60 @@ outputs are bound to the same part of the pool, so the cache is updated in place
 """
 
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
 
-from control_plane.engine.runtimes.kv_pool import Cache, GpuKvPool, KvPool
-from control_plane.model_contract.manifest import DecoderShape
+from control_plane.engine.runtimes.kv_pool import GpuKvPool, KvPool
+from control_plane.engine.runtimes.onnx_session import open_session
+from control_plane.engine.runtimes.protocol import KvBlock, Runtime, SequenceChunk
+from control_plane.errors import HeadwayError
+from control_plane.gpus import affordable_gpu_bytes
+from control_plane.machine import available_memory_bytes
+from control_plane.model_contract.manifest import ONNX_FILE, DecoderShape, Manifest
+from control_plane.model_contract.parameters import BLOCK_TOKENS, MEMORY_HEADROOM, LlmSettings
+from control_plane.scheduling.steps.step import StepLimits
+
+# Faulting pages in again costs a short request a tenth of its time. So where no size was set and memory is
+# to spare, a slot that held no more than this keeps its pages.
+_MAX_WARM_TOKENS = 256
 
 
-class SequenceChunk(NamedTuple):
-    """The next tokens of one sequence."""
-
-    owner: Hashable
-    tokens: Sequence[int]
-    position: int
-    wants_logits: bool
+def load_onnx_runtime(
+    folder: Path, manifest: Manifest, settings: LlmSettings, threads: int, instances: int, gpu: int | None
+) -> tuple[Runtime, StepLimits]:
+    """With as much of the wanted KV cache as fits in this instance's share of the memory."""
+    shape, context_tokens = manifest.decoder, settings.context_tokens(manifest)
+    assert shape
+    # A thread that spins loses its turn to any other busy process, and then holds the step up. Only
+    # int8's operators are so short that waking a thread for each costs more.
+    session = open_session(folder / ONNX_FILE, threads, gpu, spins=manifest.precision == "int8")
+    # Read with the weights loaded, so that they are not counted as free.
+    if gpu is None:
+        affordable = settings.affordable_kv_tokens(shape, available_memory_bytes() // instances)
+    else:
+        gpu_bytes = affordable_gpu_bytes(gpu, MEMORY_HEADROOM) // instances
+        settings = settings.within(shape, context_tokens, gpu_bytes)
+        affordable = settings.max_running_requests * context_tokens
+    if affordable < 2:
+        raise HeadwayError(
+            "no memory is left for the KV cache: lower max_running_requests or max_context_tokens"
+        )
+    kv_tokens = min(settings.wanted_kv_tokens(shape, context_tokens), affordable)
+    limits = StepLimits(
+        settings.max_running_requests,
+        settings.step_token_budget,
+        kv_tokens,
+        shape.chunk_lanes,
+        min(context_tokens, kv_tokens),
+        settings.preemption,
+    )
+    spare_tokens = affordable - kv_tokens if settings.kv_cache_size == "auto" else 0
+    warm_tokens = min(_MAX_WARM_TOKENS, spare_tokens // limits.slots)
+    return OnnxRuntime(session, shape, limits.slots, limits.context_tokens, gpu, warm_tokens), limits
 
 
 def cache_names(lane: int, layers: int) -> list[str]:
@@ -37,34 +74,23 @@ class OnnxRuntime:
         slots: int,
         context_tokens: int,
         gpu: int | None = None,
+        warm_tokens: int = 0,
     ) -> None:
-        self._session = session
-        self._shape = shape
-        self._pool = (
-            KvPool(shape, slots, context_tokens)
-            if gpu is None
-            else GpuKvPool(shape, slots, context_tokens, gpu)
-        )
+        self._session, self._shape, self._warm_tokens = session, shape, warm_tokens
+        size = shape, slots, context_tokens
+        self._pool = KvPool(*size) if gpu is None else GpuKvPool(*size, gpu)
         self._device = ("cpu", 0) if gpu is None else ("cuda", gpu)
         self._slots: dict[Hashable, int] = {}
+        self._lengths = [0] * slots
         self._binding = session.io_binding()
         self._bound_spans: dict[int, tuple[int, int]] = {}
         self._logits = np.empty((slots + shape.chunk_lanes, shape.vocabulary), np.float32)
 
-    def cache_of(self, owner: Hashable) -> Cache:
-        return self._pool.view(self._slot(owner))
-
-    def release(self, owner: Hashable, *, keep_pages: bool = False) -> None:
-        if owner in self._slots:
-            self._pool.give_back(self._slots.pop(owner), keep_pages=keep_pages)
-
     def run(self, decodes: Sequence[SequenceChunk], chunks: Sequence[SequenceChunk]) -> NDArray[np.float32]:
-        """A row of logits for each feed that wants one, in order, valid until the next run."""
-        tokens = [feed.tokens[0] for feed in decodes]
+        tokens = [decode.tokens[0] for decode in decodes]
         logit_rows = list(range(len(decodes)))
-        inputs: dict[str, NDArray[np.int32 | np.int64]] = {}
 
-        slots = [self._slot(feed.owner) for feed in decodes]
+        slots = [self._slot(decode.owner, decode.position + 1) for decode in decodes]
         first = min(slots, default=0)
         span = max(slots, default=0) - first + 1
         # Where each packed token lies among the lanes' outputs, laid end to end.
@@ -72,31 +98,28 @@ class OnnxRuntime:
         rows = np.zeros((span, 1), np.int64)
         last_positions, counts = np.zeros(span, np.int32), np.zeros(span, np.int32)
         rows[attention_rows, 0] = logit_rows
-        last_positions[attention_rows] = [feed.position for feed in decodes]
+        last_positions[attention_rows] = [decode.position for decode in decodes]
         counts[attention_rows] = 1
-        inputs |= self._lane(0, (first, span), rows, last_positions, counts)
+        inputs = self._lane(0, (first, span), rows, last_positions, counts)
 
         lane_start = span
-        for lane in range(1, self._shape.chunk_lanes + 1):
-            if lane > len(chunks):
-                idle = np.zeros(1, np.int32)
-                bound = self._bound_spans.get(lane, (0, 1))
-                inputs |= self._lane(lane, bound, np.zeros((1, 1), np.int64), idle, idle)
-                continue
-            feed = chunks[lane - 1]
-            count = len(feed.tokens)
+        for lane, chunk in enumerate(chunks, 1):
+            count = len(chunk.tokens)
             inputs |= self._lane(
                 lane,
-                (self._slot(feed.owner), 1),
+                (self._slot(chunk.owner, chunk.position + count), 1),
                 np.arange(len(tokens), len(tokens) + count)[None],
-                np.array([feed.position + count - 1], np.int32),
+                np.array([chunk.position + count - 1], np.int32),
                 np.array([count], np.int32),
             )
-            tokens += feed.tokens
+            tokens += chunk.tokens
             attention_rows += range(lane_start, lane_start + count)
             lane_start += count
-            if feed.wants_logits:
+            if chunk.wants_logits:
                 logit_rows.append(len(tokens) - 1)
+        for lane in range(len(chunks) + 1, self._shape.chunk_lanes + 1):
+            idle, bound = np.zeros(1, np.int32), self._bound_spans.get(lane, (0, 1))
+            inputs |= self._lane(lane, bound, np.zeros((1, 1), np.int64), idle, idle)
 
         inputs["input_ids"] = np.array(tokens, np.int64)
         inputs["attention_rows"] = np.array(attention_rows, np.int64)
@@ -111,19 +134,32 @@ class OnnxRuntime:
         self._session.run_with_iobinding(self._binding)
         return logits[:wanted]
 
-    def _slot(self, owner: Hashable) -> int:
-        if owner not in self._slots:
-            self._slots[owner] = self._pool.take()
-        return self._slots[owner]
+    def release(self, owner: Hashable) -> None:
+        if (slot := self._slots.pop(owner, None)) is not None:
+            self._pool.give_back(slot, keep_pages=self._lengths[slot] <= self._warm_tokens)
+
+    def save_block(self, owner: Hashable, index: int, recycled: KvBlock | None = None) -> KvBlock:
+        dims = 2 * self._shape.layers, self._shape.kv_heads, BLOCK_TOKENS, self._shape.head_size
+        # A recycled block's memory is paged in already.
+        block = np.empty(dims, self._pool.dtype) if recycled is None else recycled
+        self._pool.copy(self._slots[owner], index * BLOCK_TOKENS, block, into_slot=False)
+        return block
+
+    def restore_blocks(self, owner: Hashable, blocks: Sequence[KvBlock]) -> None:
+        slot = self._slot(owner, len(blocks) * BLOCK_TOKENS)
+        for index, block in enumerate(blocks):
+            self._pool.copy(slot, index * BLOCK_TOKENS, block, into_slot=True)
+
+    def _slot(self, owner: Hashable, length: int) -> int:
+        """The owner's, which is about to hold this many tokens."""
+        if (slot := self._slots.get(owner)) is None:
+            slot = self._slots[owner] = self._pool.take()
+        self._lengths[slot] = length
+        return slot
 
     def _lane(
-        self,
-        lane: int,
-        span: tuple[int, int],
-        rows: NDArray[np.int64],
-        last_positions: NDArray[np.int32],
-        counts: NDArray[np.int32],
-    ) -> dict[str, NDArray[np.int32 | np.int64]]:
+        self, lane: int, span: tuple[int, int], rows: NDArray[Any], last: NDArray[Any], counts: NDArray[Any]
+    ) -> dict[str, NDArray[Any]]:
         """Points a lane at a span of slots (first, count), and returns its other inputs."""
         if self._bound_spans.get(lane) != span:
             shape = (span[1], *self._pool.slot_shape)
@@ -134,7 +170,7 @@ class OnnxRuntime:
             self._bound_spans[lane] = span
         return {
             f"rows.{lane}": rows,
-            f"last_positions.{lane}": last_positions,
+            f"last_positions.{lane}": last,
             f"counts.{lane}": counts,
-            f"longest.{lane}": np.array([last_positions.max() + 1], np.int32),
+            f"longest.{lane}": np.array([last.max() + 1], np.int32),
         }

@@ -5,13 +5,8 @@ from pathlib import Path
 import onnxruntime
 
 from control_plane.errors import HeadwayError
+from control_plane.gpus import CUDA_PROVIDER
 from control_plane.machine import usable_cores
-
-_CUDA = "CUDAExecutionProvider"
-
-
-def has_cuda() -> bool:
-    return _CUDA in onnxruntime.get_available_providers()
 
 
 def open_session(
@@ -32,9 +27,9 @@ def open_session(
     # CUDA's libraries may have come from pip, where the loader does not look.
     onnxruntime.preload_dlls()
     # Its default would search for the best convolution anew at every batch size, and stall each first use.
-    provider = _CUDA, {"device_id": gpu, "cudnn_conv_algo_search": "HEURISTIC"}
+    provider = CUDA_PROVIDER, {"device_id": gpu, "cudnn_conv_algo_search": "HEURISTIC"}
     session = onnxruntime.InferenceSession(str(path), options, providers=[provider, "CPUExecutionProvider"])
-    if _CUDA not in session.get_providers():
+    if CUDA_PROVIDER not in session.get_providers():
         raise HeadwayError(
             "ONNX Runtime could not start on the GPU: install Headway's 'gpu' extra, or use KIND_CPU"
         )

@@ -1,6 +1,8 @@
 """What the models share in talking to Triton's Python backend."""
 
 import json
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,9 @@ from numpy.typing import NDArray
 
 from control_plane.errors import BadInput, HeadwayError
 from control_plane.model_contract.parameters import parameters_of, whole_number
+
+# Each update of a metric is a call to another process, too slow for every step.
+_METRICS_INTERVAL_S = 0.25
 
 
 @dataclass(frozen=True)
@@ -94,3 +99,37 @@ class EncoderClient:
         if response.has_error():
             raise pb_utils.TritonModelException(response.error().message())
         return np.array(pb_utils.get_output_tensor_by_name(response, output).as_numpy())
+
+
+class Metrics:
+    """A model's own readings on Triton's metrics page. Those that end in `_total` are counters."""
+
+    def __init__(
+        self, model: LoadedModel, prefix: str, described: dict[str, str], read: Callable[[], dict[str, float]]
+    ) -> None:
+        family = pb_utils.MetricFamily
+        # A family must outlive its metrics.
+        self._families = {
+            name: family(prefix + name, text, family.COUNTER if name.endswith("_total") else family.GAUGE)
+            for name, text in described.items()
+        }
+        labels = {"model": model.name, "model_instance": model.instance}
+        self._metrics = {name: family.Metric(labels=labels) for name, family in self._families.items()}
+        self._read, self._published = read, dict.fromkeys(described, 0.0)
+        self._due_at = 0.0
+
+    def publish(self, *, at_once: bool) -> None:
+        if time.monotonic() < self._due_at and not at_once:
+            return
+        self._due_at = time.monotonic() + _METRICS_INTERVAL_S
+        for name, value in self._read().items():
+            if value == self._published[name]:
+                continue
+            if name.endswith("_total"):
+                self._metrics[name].increment(value - self._published[name])
+            else:
+                self._metrics[name].set(value)
+            self._published[name] = value
+
+    def close(self) -> None:
+        self._metrics.clear()

@@ -173,7 +173,7 @@ class StepScheduler:
     def make_room(self, decodes: list[Request], step: Step) -> list[Request]:
         if not self._grows or len(step.decodes) + len(decodes) <= self.ledger.free_tokens:
             return decodes
-        planned = {*step.decodes, *(request for request, _ in step.chunks)}
+        planned = set(step.requests)
         victims = [each for each in self.running if each.level >= decodes[0].level and each not in planned]
         victims.sort(key=_dispensability)
         while len(step.decodes) + len(decodes) > self.ledger.free_tokens:

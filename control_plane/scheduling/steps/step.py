@@ -87,5 +87,13 @@ class Step:
         return len(self.decodes) + len(self.chunks)
 
     @property
+    def requests(self) -> list[Request]:
+        return self.decodes + [request for request, _ in self.chunks]
+
+    @property
+    def tokens(self) -> int:
+        return len(self.decodes) + self.prompt_tokens
+
+    @property
     def shape(self) -> StepShape:
         return len(self.decodes), self.prompt_tokens, self.decode_context, self.chunk_attention

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tritonclient.grpc import model_config_pb2
 
-from control_plane.gpus import gpus
+from control_plane.gpus import gpus, has_cuda
 from control_plane.model_contract.manifest import MANIFEST_FILE, Manifest
 from control_plane.triton.configs import ModelConfig, copy_of, has_vllm_wrapper, use_vllm_wrapper
 from control_plane.triton.plans import PlanRecord
@@ -80,6 +80,4 @@ def _runs_on_cuda(manifest: Manifest, binary: Path | None) -> bool:
         return False
     if own_binary(binary) and not manifest.decoder:
         return True
-    from control_plane.engine.runtimes.onnx_session import has_cuda
-
     return has_cuda()

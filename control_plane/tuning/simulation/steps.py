@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from control_plane.engine.llm.prefix_cache import BLOCK_TOKENS
 from control_plane.load.schedule import Schedule
 from control_plane.load.statistics import Timings
+from control_plane.model_contract.parameters import BLOCK_TOKENS
 from control_plane.scheduling.sla import is_met, slo_ratio, time_per_token_s
 from control_plane.scheduling.steps.policies.policy import Policy
 from control_plane.scheduling.steps.scheduler import StepScheduler
