@@ -12,13 +12,15 @@ from benchmarks.rig import Row, Traffic, chat_in, gateway, triton
 from control_plane.load.driver import Run, Server, closed_loop
 from control_plane.load.openai_calls import CompletionMaker
 from control_plane.load.schedule import Schedule, draw_schedule
-from control_plane.load.statistics import Timings
+from control_plane.load.statistics import Timings, quantile
 from control_plane.spec.mix import Mix
 from control_plane.spec.workload import Workload
 from control_plane.tuning.live.trial import run_trial
 from control_plane.tuning.result import Trial
+from control_plane.tuning.search.bracket import bracket
 
 ROUNDS, SAMPLE, RUNG = 3, 300, 1.1
+_MAX_RUNGS = 19
 _PILOT_S, _PILOT_LOAD = 15, 0.7
 _LLAMA_OPTIONS = [
     f"-np {slots} -c {512 * slots} -b {tokens} -ub {tokens} -fa {flash}"
@@ -51,9 +53,20 @@ class _Load:
         allowed = [mix.classes[0].targets.allowed_misses(len(schedule))] * stop_early
         return run_trial(Server(url), schedule, calls, mix, limit_s, streaming=True, max_misses=allowed)
 
+    def first_passing(self, url: str, schedule: Schedule, top_rps: float) -> tuple[float, int]:
+        """Down from the top, a rung at a time: the rate or else 0, and how many failed above it."""
+        rung, _ = bracket(
+            lambda rung: self.trial(url, schedule.at_rate(top_rps * RUNG**rung))[0].passed,
+            0,
+            lambda rung, strides: rung - 1 if strides < 0 else None,
+            lambda *_: None,
+            _MAX_RUNGS,
+        )
+        return (0, _MAX_RUNGS) if rung is None else (top_rps * RUNG**rung, -rung)
+
     def slo_ratio(self, url: str, schedule: Schedule) -> float:
         run = self.trial(url, schedule, stop_early=False)[1]
-        return float(np.percentile(Timings.of(run).slo_ratio(self._traffic.targets), 90, method="lower"))
+        return quantile(Timings.of(run).slo_ratio(self._traffic.targets), 0.9)
 
 
 @contextmanager
@@ -88,11 +101,9 @@ def goodput(precision: str) -> Iterator[Row]:
         for _ in range(ROUNDS):
             schedule = load.draw(SAMPLE)
             for name, url in urls.items():
-                rate_rps, tries = starts_rps[name], 1
-                while not load.trial(url, schedule.at_rate(rate_rps))[0].passed and tries < 20:
-                    rate_rps, tries = rate_rps / RUNG, tries + 1
-                found_rps[name].append(round(rate_rps, 2) if tries < 20 else 0)
-                starts_rps[name] = rate_rps * RUNG**2
-                yield {"engine": name, "passed_rps": found_rps[name][-1], "higher_rates_failed": tries - 1}
+                rate_rps, failed = load.first_passing(url, schedule, starts_rps[name])
+                found_rps[name].append(round(rate_rps, 2))
+                starts_rps[name] = rate_rps * RUNG**2 or starts_rps[name]
+                yield {"engine": name, "passed_rps": found_rps[name][-1], "higher_rates_failed": failed}
     theirs, ours = found_rps.values()
     yield {**found_rps, "ratio": median(a / b for a, b in zip(ours, theirs, strict=True))}

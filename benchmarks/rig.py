@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -200,9 +201,7 @@ class Traffic:
 
 
 def attainment(outcomes: Sequence[Outcome], targets: Targets) -> float:
-    return sum(each.finished and targets.met_by(each.first_output_s, each.tpot_s) for each in outcomes) / len(
-        outcomes
-    )
+    return fmean(targets.met_by(outcome.first_output_s, outcome.tpot_s) for outcome in outcomes)
 
 
 def machine_gflops() -> float:

@@ -17,6 +17,7 @@ from control_plane.scheduling.steps.policies import POLICIES
 from control_plane.scheduling.steps.step import Request
 from control_plane.spec.mix import load_sla_mix
 from control_plane.tuning.kinds.llm.performance import urgencies
+from control_plane.tuning.search.bracket import bracket
 from control_plane.tuning.simulation.steps import SimulatedEngine
 from control_plane.tuning.storage.profiles import find_profile
 
@@ -28,6 +29,7 @@ RULES: dict[str, Rule] = {
     ),
     "headway": lambda loads, ticket, _: choose_replica(loads, ticket, ticket.arrived_at, generates=True),
 }
+_MIN_RPS, _MAX_RPS = 3.0, 9.0
 _TWIN = find_profile("a100-7b", None).twin
 _MIX = load_sla_mix(["chat"]).mix("chat", streaming=True)
 
@@ -71,9 +73,17 @@ def routing() -> Iterator[Row]:
     workload = clipped_trace()
     schedule = draw_schedule(workload, _TWIN.limits, len(workload.replay), 1, np.random.default_rng(0))
     for replicas, (name, rule) in itertools.product((8, 64), RULES.items()):
-        low, high = 3.0, 9.0
-        for _ in range(6):
-            middle = (low * high) ** 0.5
-            passed = _simulate(rule, replicas, schedule.at_rate(middle * replicas)).meets(_MIX)
-            low, high = (middle, high) if passed else (low, middle)
-        yield {"replicas": replicas, "rule": name, "goodput_rps_a_replica": low}
+        goodput_rps = _goodput_rps(rule, replicas, schedule)
+        yield {"replicas": replicas, "rule": name, "goodput_rps_a_replica": goodput_rps}
+
+
+def _goodput_rps(rule: Rule, replicas: int, schedule: Schedule) -> float:
+    """Of one replica."""
+    passing_rps, _ = bracket(
+        lambda rate_rps: _simulate(rule, replicas, schedule.at_rate(rate_rps * replicas)).meets(_MIX),
+        math.sqrt(_MIN_RPS * _MAX_RPS),
+        lambda rate_rps, strides: math.sqrt(rate_rps * (_MAX_RPS if strides > 0 else _MIN_RPS)),
+        lambda low_rps, high_rps: math.sqrt(low_rps * high_rps),
+        max_runs=6,
+    )
+    return passing_rps or _MIN_RPS

@@ -52,7 +52,7 @@ def sweep(
     from control_plane.report.publish import publish_sweep
     from control_plane.report.terminal import sweep_summary
     from control_plane.tuning.commands.sweep import sweep as run_sweep
-    from control_plane.tuning.commands.url_sweep import sweep_url
+    from control_plane.tuning.commands.sweep import sweep_url
 
     if url is None:
         result = run_sweep(request, grid, progress)

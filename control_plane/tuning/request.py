@@ -1,6 +1,7 @@
 """What a user asks to have tuned, verified, swept or simulated, by the command or over gRPC."""
 
 import math
+import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -47,6 +48,9 @@ class TuneRequest:
     @property
     def name(self) -> str:
         return self.config_name or self.sla_mix.name
+
+    def seed_or_random(self) -> int:
+        return secrets.randbits(32) if self.seed is None else self.seed
 
 
 def check_budget(budget_s: float) -> None:

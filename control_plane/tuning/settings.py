@@ -39,3 +39,7 @@ def unknown_setting(name: str, known: Iterable[str]) -> BadInput:
 
 def in_words(settings: Settable) -> str:
     return ", ".join(f"{key} {value}" for key, value in settings.describe().items())
+
+
+def in_brackets(settings: Settable) -> str:
+    return f" ({words})" if (words := in_words(settings)) else ""

@@ -16,6 +16,7 @@ from control_plane.tuning.kinds.llm.performance import LlmPerformance, StepSetti
 from control_plane.tuning.live.trial import simulated_point
 from control_plane.tuning.request import MAX_REQUESTS
 from control_plane.tuning.result import Described, SimulatedPoint
+from control_plane.tuning.search.bracket import bracket
 
 DEFAULT_REQUESTS = 3000
 # Rates are tried on a ladder with rungs this far apart, which begins at this share of the bound.
@@ -117,7 +118,7 @@ class PolicyComparison:
     def _climb(
         self, settings: StepSettings, schedule: Schedule, guess_rps: float
     ) -> tuple[float, Timings | None]:
-        """The highest rung that passes, by strides that double away from a guess and then halve."""
+        """The highest rung that passes."""
         least_rps = _MIN_SHARE * self.twin.bound_rps(self.twin.base, self.schedule)
 
         @cache
@@ -125,14 +126,11 @@ class PolicyComparison:
             return self._passing(settings, schedule, least_rps * RESOLUTION**rung)
 
         guess = max(0, round(math.log((guess_rps or 0.5 * least_rps / _MIN_SHARE) / least_rps, RESOLUTION)))
-        low, high, stride = guess, guess, 4 if guess_rps else 32
-        while tried(high):
-            low, high, stride = high, high + stride, 2 * stride
-        while not tried(low):
-            if low == 0:
-                return 0.0, None
-            low, high, stride = max(0, low - stride), low, 2 * stride
-        while high - low > 1:
-            middle = (low + high) // 2
-            low, high = (middle, high) if tried(middle) else (low, middle)
-        return least_rps * RESOLUTION**low, tried(low)
+        stride = 4 if guess_rps else 32
+        best, _ = bracket(
+            lambda rung: tried(rung) is not None,
+            guess,
+            lambda rung, strides: max(0, rung + strides * stride) if rung or strides > 0 else None,
+            lambda low, high: (low + high) // 2 if high - low > 1 else None,
+        )
+        return (0.0, None) if best is None else (least_rps * RESOLUTION**best, tried(best))

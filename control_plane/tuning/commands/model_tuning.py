@@ -1,7 +1,6 @@
 """Tunes one model: profiles it, simulates its candidates, and runs the trials that the planner asks for."""
 
 import contextlib
-import secrets
 from dataclasses import replace
 from typing import Any, Generic
 
@@ -14,8 +13,8 @@ from control_plane.triton.provenance import tuned_goodput_rps
 from control_plane.tuning.budget import Budget, OutOfTime
 from control_plane.tuning.commands.effort import affordable_simulator
 from control_plane.tuning.commands.trials import Progress, TrialRunner, pooled
-from control_plane.tuning.kinds.opening import notes_of, setup_of
 from control_plane.tuning.live.deployment import Rejected
+from control_plane.tuning.live.endpoint import setup_of
 from control_plane.tuning.live.live_model import LiveModel
 from control_plane.tuning.result import LiveTrial, TuneResult
 from control_plane.tuning.search.alternatives import COST_IN_LONG_RUNS, Alternatives
@@ -103,7 +102,7 @@ class ModelTuning(Generic[Settings]):
                 LiveTrial(seen.plan.settings.describe(), seen.trial, seen.predicted_ms)
                 for seen in observations
             ],
-            notes_of(self._job, self.live_model),
+            self.live_model.all_notes,
         )
 
     def _resumed(self) -> Journal[Settings] | None:
@@ -132,7 +131,7 @@ class ModelTuning(Generic[Settings]):
             for note in live_model.notes:
                 self._progress(note)
             profile = Profile(performance, key, list(live_model.notes))
-        seed = secrets.randbits(32) if self._request.seed is None else self._request.seed
+        seed = self._request.seed_or_random()
         tuned = live_model.earlier_configs().get(self._job.model)
         return Journal(profile, seed, live_model.previous, tuned_goodput_rps(tuned) if tuned else None)
 

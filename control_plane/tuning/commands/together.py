@@ -1,7 +1,6 @@
 """Finds what tuned models carry when they share a machine: the same share of each one's goodput alone."""
 
 import math
-import secrets
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -80,8 +79,7 @@ def _measure(
         count = len(members)
         prior = Forecast(sum(alone_rps) / math.sqrt(count), math.log(count) / 2, sum(alone_rps), 0.0)
         ledger: Ledger[AsItIs] = Ledger(FixedForecaster(prior), load.mix)
-        seed = secrets.randbits(32) if request.seed is None else request.seed
-        planner = Planner(ledger, Standing(AsItIs()), budget.total_s, seed)
+        planner = Planner(ledger, Standing(AsItIs()), budget.total_s, request.seed_or_random())
         runner: TrialRunner[AsItIs] = TrialRunner(load, budget, progress)
         by_model: list[list[Observation[AsItIs]]] = []
         while plan := planner.next_trial(lambda: budget.left_s - 1, lambda _: 0.0):

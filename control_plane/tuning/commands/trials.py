@@ -11,6 +11,7 @@ from control_plane.load.calls import Outcome
 from control_plane.load.driver import Run
 from control_plane.load.schedule import Schedule
 from control_plane.load.statistics import Timings, quantile
+from control_plane.scheduling.sla import time_per_token_s
 from control_plane.spec.mix import Mix
 from control_plane.spec.units import format_amount
 from control_plane.tuning.budget import Budget
@@ -18,7 +19,7 @@ from control_plane.tuning.live.trial import BACKLOG_GREW, TOO_MANY_MISSES, class
 from control_plane.tuning.result import Trial
 from control_plane.tuning.search.evidence import growing_classes
 from control_plane.tuning.search.observation import Observation, Plan
-from control_plane.tuning.settings import Settings, in_words
+from control_plane.tuning.settings import Settings, in_brackets
 
 Progress = Callable[[str], None]
 
@@ -40,11 +41,10 @@ class TrialRunner(Generic[Settings]):
         self._target, self._budget, self._progress = target, budget, progress
 
     def announce(self, plan: Plan[Settings]) -> None:
-        settings, verb = in_words(plan.settings), "comparing at" if plan.compares else "trying"
+        verb = "comparing at" if plan.compares else "trying"
         self._progress(
             f"{verb} {format_amount(plan.rate_rps)} requests/s live, "
-            f"{plan.requests} requests, {plan.requests / plan.rate_rps:.0f}s"
-            + (f" ({settings})" if settings else "")
+            f"{plan.requests} requests, {plan.requests / plan.rate_rps:.0f}s{in_brackets(plan.settings)}"
         )
 
     def run(self, plan: Plan[Settings], schedule: Schedule) -> tuple[Observation[Settings], Run]:
@@ -52,11 +52,15 @@ class TrialRunner(Generic[Settings]):
         trial, run = self._target.try_rate(schedule, lambda: self._budget.left_s, plan.max_misses)
         if trial.verdict == BACKLOG_GREW and not growing_classes(Timings.of(run), self._target.mix):
             trial = replace(trial, passed=True, verdict="passed")
-        self._progress(f"{trial.verdict}; {trial.met} of {trial.requests} requests met the targets")
+        self._progress(in_brief(trial))
         if trial.driver_trouble:
             self._progress(trial.driver_trouble)
         is_out_of_time = run.cut_short and self._budget.left_s <= 0
         return observed(plan, trial, run, self._target.mix, is_out_of_time=is_out_of_time), run
+
+
+def in_brief(trial: Trial) -> str:
+    return f"{trial.verdict}; {trial.met} of {trial.requests} requests met the targets"
 
 
 def observed(
@@ -131,6 +135,5 @@ def _times_so_far_s(outcome: Outcome, now: float) -> tuple[float, float]:
         return outcome.first_output_s, outcome.tpot_s
     if outcome.first_at is None:
         return max(now - outcome.scheduled_at, 0.0), 0.0
-    return outcome.first_at - outcome.scheduled_at, (outcome.last_at - outcome.first_at) / max(
-        outcome.tokens - 1, 1
-    )
+    tpot_s = time_per_token_s(outcome.last_at - outcome.first_at, outcome.tokens)
+    return outcome.first_at - outcome.scheduled_at, tpot_s

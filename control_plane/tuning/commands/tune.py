@@ -11,7 +11,8 @@ from control_plane.tuning.commands.model_tuning import ModelTuning
 from control_plane.tuning.commands.together import JOINT_SHARE, measure_together
 from control_plane.tuning.commands.trials import Progress
 from control_plane.tuning.job import Job, choose_jobs, make_ready
-from control_plane.tuning.kinds.opening import opened, setup_of
+from control_plane.tuning.kinds.opening import opened
+from control_plane.tuning.live.endpoint import setup_of
 from control_plane.tuning.request import TuneRequest, check_budget
 from control_plane.tuning.result import TuneResult
 from control_plane.tuning.storage.journal import tuning_lock

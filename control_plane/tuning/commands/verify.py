@@ -1,6 +1,5 @@
 """Runs a tuned config at its recorded goodput, and says whether that still holds. It writes nothing."""
 
-import secrets
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -10,20 +9,20 @@ from control_plane.triton.configs import ModelConfig, parameter, read_config
 from control_plane.triton.provenance import changes_since_tuning, tuned_goodput_rps, without_provenance
 from control_plane.tuning.budget import Budget
 from control_plane.tuning.commands.effort import affordable_simulator
-from control_plane.tuning.commands.trials import Progress, Target, TrialRunner, pooled
+from control_plane.tuning.commands.trials import Progress, TrialRunner, pooled
 from control_plane.tuning.job import Job, choose_jobs, make_ready
-from control_plane.tuning.kinds.opening import notes_of, opened, setup_of
+from control_plane.tuning.kinds.opening import opened
+from control_plane.tuning.live.endpoint import Endpoint, UrlModel, setup_of
 from control_plane.tuning.live.live_model import LiveModel
-from control_plane.tuning.live.url_model import UrlModel
 from control_plane.tuning.request import TuneRequest, check_budget, check_rate
 from control_plane.tuning.result import LiveTrial, VerifyResult
 from control_plane.tuning.search.alternatives import Alternatives
-from control_plane.tuning.search.forecaster import CalibratedForecaster, FixedForecaster, Forecaster
+from control_plane.tuning.search.forecaster import CalibratedForecaster, FixedForecaster
 from control_plane.tuning.search.ledger import Ledger
 from control_plane.tuning.search.simulator import Simulator
 from control_plane.tuning.search.traffic import Traffic
 from control_plane.tuning.search.verifier import Verifier, vague_forecast
-from control_plane.tuning.settings import AsItIs, Settings
+from control_plane.tuning.settings import Settings
 from control_plane.tuning.storage.stored import measurement_key, stored_profile
 
 
@@ -75,19 +74,15 @@ def _verify_model(
     live_model.activate(settings, budget, live_model.parts.written | earlier)
     live_model.notes += _differences(live_model, tuned) if tuned else []
     simulator = _stored_simulator(live_model, budget)
-    forecaster = (
-        CalibratedForecaster(simulator) if simulator else FixedForecaster[Settings](vague_forecast(rate_rps))
-    )
     result = VerifyResult(
         setup_of(job, live_model, job.request.name),
         0,
         rate_rps,
         settings=settings.describe(),
         config=job.tuned_path(job.model) if earlier else None,
-        notes=notes_of(job, live_model),
+        notes=live_model.all_notes,
     )
-    traffic = Traffic(job.workload, live_model.maker.limits, live_model.mix)
-    result = _judged(result, live_model, settings, forecaster, traffic, job.request.seed, budget, progress)
+    result = _judged(result, live_model, simulator, budget, progress)
     if simulator and result.limited_by == "model" and not result.error:
         return replace(result, limited_by=Alternatives(simulator, settings, rate_rps).limited_by())
     return result
@@ -96,26 +91,21 @@ def _verify_model(
 def _verify_url(model: UrlModel, budget_s: float, rate_rps: float | None, progress: Progress) -> VerifyResult:
     job, budget = model.job, Budget(model.job.model, budget_s)
     rate_rps = _rate_to_verify(job, rate_rps, _tuned_config(job))
-    result = VerifyResult(model.setup(f"verify-url-{job.request.name}"), 0, rate_rps, notes=model.notes)
-    forecaster = FixedForecaster[AsItIs](vague_forecast(rate_rps))
-    traffic, said = Traffic(job.workload, model.maker.limits, model.mix), job.reporting(progress)
-    result = _judged(result, model, AsItIs(), forecaster, traffic, job.request.seed, budget, said)
-    return replace(result, seconds=budget.spent_s)
+    result = VerifyResult(model.setup("verify"), 0, rate_rps, notes=model.all_notes)
+    return replace(_judged(result, model, None, budget, job.reporting(progress)), seconds=budget.spent_s)
 
 
 def _judged(
     result: VerifyResult,
-    target: Target,
-    settings: Settings,
-    forecaster: Forecaster[Settings],
-    traffic: Traffic,
-    seed: int | None,
+    target: Endpoint[Settings],
+    simulator: Simulator[Settings] | None,
     budget: Budget,
     progress: Progress,
 ) -> VerifyResult:
-    ledger = Ledger(forecaster, target.mix)
-    seed = secrets.randbits(32) if seed is None else seed
-    verifier = Verifier(ledger, settings, result.rate_rps, budget.total_s, seed)
+    job, settings, vague = target.job, target.previous, vague_forecast(result.rate_rps)
+    forecaster = CalibratedForecaster(simulator) if simulator else FixedForecaster[Settings](vague)
+    ledger, traffic = Ledger(forecaster, target.mix), Traffic(job.workload, target.maker.limits, target.mix)
+    verifier = Verifier(ledger, settings, result.rate_rps, budget.total_s, job.request.seed_or_random())
     runner: TrialRunner[Settings] = TrialRunner(target, budget, progress)
     trials: list[LiveTrial] = []
     try:

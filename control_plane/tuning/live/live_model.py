@@ -1,29 +1,23 @@
 """A live model under measurement: its settings, how to put them in force, and how to load it."""
 
-import itertools
 import math
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Generic
 
-import numpy as np
 import uvloop
 
 from control_plane.errors import BadInput
 from control_plane.load.calls import Call
 from control_plane.load.driver import Run, Server, closed_loop, ramp
-from control_plane.load.makers import RequestMaker
-from control_plane.load.schedule import Schedule, draw_schedule
-from control_plane.load.texts import NO_TOKENIZER, TextMaker
-from control_plane.model_contract.manifest import TOKENIZER_FILE
+from control_plane.load.schedule import Schedule
 from control_plane.triton.configs import read_config
 from control_plane.tuning.budget import Budget
 from control_plane.tuning.gpu_watch import gpu_use, watching
 from control_plane.tuning.live.deployment import TOLERATED_FAILURES, Deployment
+from control_plane.tuning.live.endpoint import Endpoint
 from control_plane.tuning.live.parts import Configs, Parts
-from control_plane.tuning.live.trial import run_callers, run_trial
 from control_plane.tuning.live.trial_gateway import PROBE_METADATA, class_metadata
 from control_plane.tuning.result import Trial
 from control_plane.tuning.settings import Settings
@@ -36,17 +30,13 @@ _MIN_LOAD_TIMEOUT_S = 20
 Breakdown = Callable[[Run], tuple[dict[int, int], dict[str, float]]]
 
 
-class LiveModel(ABC, Generic[Settings]):
-    maker: RequestMaker
+class LiveModel(Endpoint[Settings]):
     base: Settings  # those of config.pbtxt, or of the running server
-    previous: Settings  # those of an earlier tune, if there was one
 
     def __init__(self, live: Deployment, parts: Parts, *, bare: bool = False) -> None:
-        self.job, self.live, self.parts = live.job, live, parts
-        self.mix = self.job.mix(streaming=parts.streams)
-        self.random = np.random.default_rng(self.job.request.seed)
+        super().__init__(live.job, streaming=parts.streams)
+        self.live, self.parts = live, parts
         self.triton_version = live.triton.version
-        self.notes: list[str] = []
         self.overheads = Overheads()
         self._bare = bare
         self._live_settings: Settings | None = None
@@ -103,14 +93,8 @@ class LiveModel(ABC, Generic[Settings]):
             self.notes.append(f"its earlier tuned config is damaged, and was ignored: {error}")
             return {}
 
-    def texts(self) -> TextMaker:
-        if not (repository := self.job.exported):
-            self.notes.append(NO_TOKENIZER)
-        return TextMaker(repository.weights_folder(self.job.model) / TOKENIZER_FILE if repository else None)
-
-    def draw(self, count: int, rate_rps: float = 1.0) -> Schedule:
-        shares = [each.share for each in self.mix.classes]
-        return draw_schedule(self.job.workload, self.maker.limits, count, rate_rps, self.random, shares)
+    def calls(self, schedule: Schedule) -> list[Call]:
+        return self.maker.calls(schedule, self.random, class_metadata(self.mix))
 
     def probe_calls(self, schedule: Schedule) -> list[Call]:
         return self.maker.calls(schedule, self.random, [PROBE_METADATA] * len(self.mix.classes))
@@ -132,40 +116,6 @@ class LiveModel(ABC, Generic[Settings]):
 
     def forget_activation(self) -> None:
         self._live_settings = None
-
-    def try_rate(
-        self, schedule: Schedule, limit_s: Callable[[], float], max_misses: Sequence[float] = ()
-    ) -> tuple[Trial, Run]:
-        """Call `require_sound` next. The limit is asked once the requests are made."""
-        calls = self.maker.calls(schedule, self.random, class_metadata(self.mix))
-        breakdown, count_overheads = self._watch(), self._watch_overheads()
-        with watching(self.gpu_metrics_url) as pages:
-            trial, run = run_trial(
-                self.server(),
-                schedule,
-                calls,
-                self.mix,
-                limit_s(),
-                streaming=self.maker.streams,
-                max_misses=max_misses,
-            )
-        count_overheads(run)
-        return self._explained(replace(trial, gpu=gpu_use(pages)), run, breakdown), run
-
-    def try_callers(self, callers: int, seconds: float) -> tuple[Trial, Run]:
-        """Callers that wait for their answers cannot overload a model, so none is refused."""
-        calls, breakdown = itertools.cycle(self.probe_calls(self.draw(max(2000, callers)))), self._watch()
-        server = self.server()
-        trial, run = run_callers(
-            server,
-            calls,
-            callers,
-            self.mix,
-            seconds,
-            seconds + server.timeout_s,
-            streaming=self.maker.streams,
-        )
-        return self._explained(trial, run, breakdown), run
 
     def probe(self, calls: Iterable[Call], callers: int, budget: Budget, send_s: float = math.inf) -> Run:
         """A closed-loop run, in which nothing excuses an error."""
@@ -230,12 +180,17 @@ class LiveModel(ABC, Generic[Settings]):
 
         return count
 
-    def _explained(self, trial: Trial, run: Run, breakdown: Breakdown) -> Trial:
+    def _watched(self, send: Callable[[], tuple[Trial, Run]]) -> tuple[Trial, Run]:
+        breakdown, count_overheads = self._watch(), self._watch_overheads()
+        with watching(self.gpu_metrics_url) as pages:
+            trial, run = send()
+        count_overheads(run)
+        trial = replace(trial, gpu=gpu_use(pages))
         if run.went_silent or not any(each.finished for each in run.outcomes) or not self.live.triton.healthy:
-            return trial
+            return trial, run
         batch_sizes, time_ms = breakdown(run)
         rounded_ms = {stage: round(max(ms, 0.0), 3) for stage, ms in time_ms.items()}
-        return replace(trial, batch_sizes=dict(sorted(batch_sizes.items())), time_ms=rounded_ms)
+        return replace(trial, batch_sizes=dict(sorted(batch_sizes.items())), time_ms=rounded_ms), run
 
 
 def load_timeout_s(allowed_s: float, budget: Budget) -> float:

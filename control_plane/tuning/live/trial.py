@@ -7,7 +7,7 @@ from dataclasses import replace
 import uvloop
 
 from control_plane.load.calls import Call, Outcome
-from control_plane.load.driver import Run, Server, closed_loop, open_loop
+from control_plane.load.driver import Run, Server, open_loop
 from control_plane.load.schedule import Schedule
 from control_plane.load.statistics import Timings, driver_trouble
 from control_plane.spec.mix import Mix
@@ -53,20 +53,6 @@ def run_trial(
         open_loop(server, at_s, calls, limit_s=limit_s, should_stop=lost, is_too_late=is_too_late)
     )
     return judge(run, schedule.rate_rps, mix, streaming=streaming), run
-
-
-def run_callers(
-    server: Server,
-    calls: Iterable[Call],
-    callers: int,
-    mix: Mix,
-    seconds: float,
-    limit_s: float,
-    *,
-    streaming: bool,
-) -> tuple[Trial, Run]:
-    run = uvloop.run(closed_loop(server, calls, callers, send_s=seconds, limit_s=limit_s))
-    return judge(run, len(run.outcomes) / run.seconds, mix, streaming=streaming), run
 
 
 def class_results(timings: Timings, mix: Mix, *, streaming: bool) -> list[ClassResult]:

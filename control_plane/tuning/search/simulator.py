@@ -13,6 +13,7 @@ from control_plane.spec.mix import Mix
 from control_plane.spec.workload import Workload
 from control_plane.tuning.live.trial import simulated_point
 from control_plane.tuning.result import SimulatedPoint
+from control_plane.tuning.search.bracket import bracket
 from control_plane.tuning.search.estimate import Forecast
 from control_plane.tuning.search.evidence import Tally, allowed_share, tallies, worst
 from control_plane.tuning.search.traffic import Traffic
@@ -132,26 +133,27 @@ class Simulator(Generic[Settings]):
             # Rates this far apart differ about threefold in their misses.
             step = min(max(1.1 / near.slope, 0.03), 0.3)
             rate_rps = max(idle_rps, min(near.goodput_rps, capacity_rps) * math.exp(-step / 2))
-        passing = failing = None
-        for stride in (step * 2**number for number in range(_MAX_RUNS)):
-            run = self.run(settings, rate_rps, count, model_only=model_only)
-            passing, failing = (run, failing) if run.miss_ratio <= 1 else (passing, run)
-            if passing and failing:
-                if (
-                    failing.miss_ratio < 8 * _counted_ratio(passing)
-                    or failing.rate_rps < 1.04 * passing.rate_rps
-                ):
-                    break
-                rate_rps = math.sqrt(passing.rate_rps * failing.rate_rps)
-            elif passing:
-                rate_rps = min(rate_rps * math.exp(stride), 1.01 * capacity_rps)
-            elif rate_rps > idle_rps:
-                rate_rps = max(rate_rps * math.exp(-stride), idle_rps)
-            else:
-                break
-        if not (passing and failing):
-            return Forecast(0.0, 1.0, capacity_rps, run.answer_s)
-        return _between(passing, failing, capacity_rps, near.slope if near and near.goodput_rps else None)
+        runs: dict[float, Simulated] = {}
+
+        def passes(rate_rps: float) -> bool:
+            runs[rate_rps] = self.run(settings, rate_rps, count, model_only=model_only)
+            return runs[rate_rps].miss_ratio <= 1
+
+        def beyond(rate_rps: float, strides: int) -> float | None:
+            moved_rps = rate_rps * math.exp(step * strides)
+            if strides > 0:
+                return min(moved_rps, 1.01 * capacity_rps)
+            return max(moved_rps, idle_rps) if rate_rps > idle_rps else None
+
+        def between(low_rps: float, high_rps: float) -> float | None:
+            is_close = runs[high_rps].miss_ratio < 8 * _counted_ratio(runs[low_rps])
+            return None if is_close or high_rps < 1.04 * low_rps else math.sqrt(low_rps * high_rps)
+
+        low_rps, high_rps = bracket(passes, rate_rps, beyond, between, _MAX_RUNS)
+        if low_rps is None or high_rps is None:
+            return Forecast(0.0, 1.0, capacity_rps, runs[low_rps or high_rps or rate_rps].answer_s)
+        near_slope = near.slope if near and near.goodput_rps else None
+        return _interpolated(runs[low_rps], runs[high_rps], capacity_rps, near_slope)
 
 
 def answer_s(timings: Timings, schedule: Schedule) -> float:
@@ -166,7 +168,7 @@ def _counted_ratio(run: Simulated) -> float:
     return max(run.miss_ratio, min(0.5 / (run.tally.allowed_share * max(run.tally.requests, 1)), 0.5))
 
 
-def _between(
+def _interpolated(
     passing: Simulated, failing: Simulated, capacity_rps: float, near_slope: float | None
 ) -> Forecast:
     low, high = math.log(_counted_ratio(passing)), math.log(failing.miss_ratio)
