@@ -7,52 +7,33 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from control_plane.cli.common import JsonOption, parse_option, print_json
+from control_plane.cli.common import JsonOption, parse_option, print_json, with_groups
 from control_plane.errors import BadInput, Infeasible
-from control_plane.spec.prices import (
-    BUNDLED_PRICES,
-    Pricing,
-    load_price_list,
-    parse_daily_requests,
-)
-
-PricePerHourOption = Annotated[
-    float | None,
-    typer.Option(
-        "--price-per-hour",
-        metavar="DOLLARS",
-        help="What one machine like the measured one costs. Default: $0.05 a core, assumed.",
-    ),
-]
-DailyRequestsOption = Annotated[
-    str | None,
-    typer.Option(
-        "--daily-requests",
-        metavar="N",
-        help="The volume to price, such as 2M. Default: the trace's, else 1M.",
-    ),
-]
-PeakFactorOption = Annotated[
-    float | None,
-    typer.Option(
-        "--peak-factor", metavar="X", help="The busiest rate over the mean. Default: the trace's, else 1."
-    ),
-]
-PricesOption = Annotated[
-    Path | None,
-    typer.Option(
-        "--prices",
-        metavar="FILE",
-        help="Hosted APIs' prices. 'headway cost --print-prices' shows the default.",
-    ),
-]
+from control_plane.spec.prices import BUNDLED_PRICES, Pricing, load_price_list, parse_daily_requests
 
 
 def pricing(
-    price_per_hour: PricePerHourOption = None,
-    daily_requests: DailyRequestsOption = None,
-    peak_factor: PeakFactorOption = None,
-    prices: PricesOption = None,
+    price_per_hour: Annotated[
+        float | None,
+        typer.Option(
+            metavar="DOLLARS",
+            help="What one machine like the measured one costs. Default: $0.05 a core, assumed.",
+        ),
+    ] = None,
+    daily_requests: Annotated[
+        str | None,
+        typer.Option(metavar="N", help="The volume to price, such as 2M. Default: the trace's, else 1M."),
+    ] = None,
+    peak_factor: Annotated[
+        float | None,
+        typer.Option(metavar="X", help="The busiest rate over the mean. Default: the trace's, else 1."),
+    ] = None,
+    prices: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Hosted APIs' prices. 'headway cost --print-prices' shows the default."
+        ),
+    ] = None,
 ) -> Pricing:
     volume = None
     if daily_requests is not None:
@@ -61,15 +42,14 @@ def pricing(
     return replace(given, hosted=load_price_list(prices)) if prices else given
 
 
+@with_groups(given=pricing)
 def cost(
+    *,
     result: Annotated[
         Path | None,
         typer.Argument(metavar="RESULT.json", help="The file beside a report, or the output of --json."),
     ] = None,
-    price_per_hour: PricePerHourOption = None,
-    daily_requests: DailyRequestsOption = None,
-    peak_factor: PeakFactorOption = None,
-    prices: PricesOption = None,
+    given: Pricing,
     print_prices: Annotated[
         bool, typer.Option("--print-prices", help="Print the bundled price list, to copy and edit.")
     ] = False,
@@ -85,7 +65,6 @@ def cost(
         return
     if result is None:
         raise BadInput("name a result to price, such as model_repository/chat/reports/chat.json")
-    given = pricing(price_per_hour, daily_requests, peak_factor, prices)
     results = read_results(result)
     if not any(each.cost for each in results):
         raise Infeasible(f"{result}: no rate met the SLA, so there is nothing to price; tune again first")

@@ -15,9 +15,7 @@ from control_plane.cli.doctor import doctor
 from control_plane.cli.export import export
 from control_plane.cli.serve import replica, serve
 from control_plane.cli.simulate import simulate
-from control_plane.cli.sweep import sweep
-from control_plane.cli.tune import tune
-from control_plane.cli.verify import verify
+from control_plane.cli.tune import sweep, tune, verify
 from control_plane.cli.workload import workload
 from control_plane.errors import HeadwayError
 from control_plane.machine import interrupt_on_sigterm

@@ -1,17 +1,36 @@
+"""`tune`, `verify` and `sweep`, which measure a model live.
+
+Each imports its work late, so that other commands and bad options need not wait for SciPy and plotly.
+"""
+
+import os
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 from rich.console import Console
 
 from control_plane.cli.common import JsonOption, parse_option, print_json, progress, with_groups
 from control_plane.cli.cost import pricing
-from control_plane.cli.tune_request import raise_gravest, tuning_options
+from control_plane.cli.tune_request import measuring_options, tuning_options
+from control_plane.errors import BadInput, HeadwayError, brief
 from control_plane.spec.prices import Pricing
 from control_plane.spec.units import parse_duration_s
 
 if TYPE_CHECKING:
     from control_plane.tuning.request import TuneRequest
+
+Number = TypeVar("Number", int, float)
+UrlOption = Annotated[
+    str | None,
+    typer.Option("--url", metavar="URL", help="Measure an OpenAI-compatible server, such as http://host/v1."),
+]
+KeyVariableOption = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The environment variable that holds the URL's key.")
+]
 
 
 @with_groups(request=tuning_options, prices=pricing)
@@ -36,7 +55,6 @@ def tune(
     from control_plane.tuning.request import DEFAULT_BUDGET_S
 
     budget_s = DEFAULT_BUDGET_S if budget is None else parse_option("--budget", parse_duration_s, budget)
-    # Imported here, so that other commands and bad options need not wait for SciPy and plotly.
     from control_plane.report.publish import publish_tune, tune_failure
     from control_plane.report.terminal import tune_summary
     from control_plane.tuning.commands.tune import tune_models
@@ -51,4 +69,127 @@ def tune(
         failures += [failure] if (failure := tune_failure(result)) else []
     if as_json:
         print_json(sla=request.sla_mix.name, models=documents)
-    raise_gravest(failures)
+    _raise_gravest(failures)
+
+
+@with_groups(request=measuring_options)
+def verify(
+    *,
+    rate: Annotated[
+        float | None,
+        typer.Option(metavar="R", help="Requests a second. Default: the goodput that the config records."),
+    ] = None,
+    budget: Annotated[str, typer.Option(metavar="TIME", help="The most time to spend on each model.")] = "5m",
+    url: UrlOption = None,
+    key_variable: KeyVariableOption = None,
+    request: "TuneRequest",
+    as_json: JsonOption = False,
+) -> None:
+    """Check that a tuned config still carries its goodput. It changes nothing, and exits with 3 if not."""
+    budget_s = parse_option("--budget", parse_duration_s, budget)
+    if key_variable and url is None:
+        raise BadInput("--key-variable: it names the key of a --url, and there is none")
+    if url is None and not (request.repository or request.triton):
+        raise BadInput(
+            "there is no ./model_repository to verify: run 'headway tune' first, "
+            "or give --repository, --triton or --url"
+        )
+    url, key = None if url is None else _api_url(url), _api_key(key_variable)
+    from control_plane.report.documents import verify_document
+    from control_plane.report.findings import verify_failure
+    from control_plane.report.terminal import verify_summary
+    from control_plane.tuning.commands.verify import verify_models
+
+    documents, failures = [], []
+    for result in verify_models(request, budget_s, rate, progress, url=url, key=key):
+        documents.append(verify_document(result))
+        Console(stderr=as_json, soft_wrap=True).print(verify_summary(result))
+        failures += [failure] if (failure := verify_failure(result)) else []
+    if as_json:
+        print_json(sla=request.sla_mix.name, models=documents)
+    _raise_gravest(failures)
+
+
+@with_groups(request=tuning_options, prices=pricing)
+def sweep(
+    *,
+    rate: Annotated[
+        list[str] | None, typer.Option(metavar="R", help="Requests a second, open loop; repeatable.")
+    ] = None,
+    concurrency: Annotated[
+        list[str] | None, typer.Option(metavar="N", help="Callers that each wait for an answer; repeatable.")
+    ] = None,
+    settings: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=V1,V2", help="A setting's values; repeatable.")
+    ] = None,
+    duration: Annotated[str, typer.Option(metavar="TIME", help="Of each point.")] = "30s",
+    bare: Annotated[bool, typer.Option("--bare", help="Send straight to Triton, with no gateway.")] = False,
+    url: UrlOption = None,
+    key_variable: KeyVariableOption = None,
+    csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the table here too.")] = None,
+    request: "TuneRequest",
+    prices: Pricing,
+    as_json: JsonOption = False,
+) -> None:
+    """Measure a model live, over a grid of settings, rates and concurrencies."""
+    from control_plane.tuning.request import Grid
+
+    grid = Grid(
+        _numbers("--rate", float, rate or []),
+        _numbers("--concurrency", int, concurrency or []),
+        _settings(settings or []),
+        parse_option("--duration", parse_duration_s, duration),
+        bare,
+    )
+    from control_plane.report.publish import publish_sweep
+    from control_plane.report.terminal import sweep_summary
+    from control_plane.tuning.commands.sweep import sweep as run_sweep
+    from control_plane.tuning.commands.sweep import sweep_url
+
+    if url is None:
+        result = run_sweep(request, grid, progress)
+    else:
+        result = sweep_url(request, grid, _api_url(url), _api_key(key_variable), progress)
+    document = publish_sweep(result, prices, csv)
+    Console(stderr=as_json, soft_wrap=True).print(sweep_summary(result, prices))
+    if as_json:
+        print_json(**document)
+    if result.error:
+        raise result.error
+
+
+def _numbers(flag: str, kind: Callable[[str], Number], options: list[str]) -> tuple[Number, ...]:
+    try:
+        return tuple(kind(each) for option in options for each in option.split(","))
+    except ValueError:
+        raise BadInput(f"{flag}: {brief(' '.join(options))} should be numbers, such as 8 or 8,16") from None
+
+
+def _settings(options: list[str]) -> dict[str, tuple[str, ...]]:
+    settings: dict[str, tuple[str, ...]] = {}
+    for option in options:
+        key, _, written = option.partition("=")
+        values = tuple(each.strip() for each in written.split(","))
+        if not key.strip() or not all(values):
+            raise BadInput(f"--set: {brief(option)} should be like instance_count=1,2")
+        settings[key.strip()] = settings.get(key.strip(), ()) + values
+    return settings
+
+
+def _api_url(written: str) -> str:
+    if not re.fullmatch(r"https?://[^\s/@?#]+(/[^\s?#]*)?", written):
+        raise BadInput("--url: should be like http://localhost:8080/v1, with no password or query")
+    return written
+
+
+def _api_key(variable: str | None) -> str | None:
+    if variable and not os.environ.get(variable, "").strip():
+        raise BadInput(f"--key-variable: the environment has no {brief(variable)}")
+    return variable and os.environ[variable].strip()
+
+
+def _raise_gravest(failures: Sequence[HeadwayError]) -> None:
+    """One error for all the models, with the highest of their exit statuses."""
+    if failures:
+        gravest = max(failures, key=lambda error: error.exit_status)
+        raise type(gravest)("\n".join(map(str, failures)))

@@ -1,8 +1,5 @@
 """The options that `tune`, `verify` and `sweep` share: what to measure, under which traffic, and where."""
 
-import os
-import re
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -25,7 +22,7 @@ from control_plane.cli.common import (
     with_groups,
 )
 from control_plane.cli.workload import chosen_workload, trace_options
-from control_plane.errors import BadInput, HeadwayError, brief
+from control_plane.errors import BadInput
 from control_plane.spec.input_data import load_input_data
 from control_plane.spec.mix import load_sla_mix
 from control_plane.spec.names import checked_name
@@ -34,14 +31,6 @@ from control_plane.spec.units import parse_duration_s
 
 if TYPE_CHECKING:
     from control_plane.tuning.request import TuneRequest
-
-UrlOption = Annotated[
-    str | None,
-    typer.Option("--url", metavar="URL", help="Measure an OpenAI-compatible server, such as http://host/v1."),
-]
-KeyVariableOption = Annotated[
-    str | None, typer.Option(metavar="NAME", help="The environment variable that holds the URL's key.")
-]
 
 
 @with_groups(trace=trace_options)
@@ -114,25 +103,6 @@ def tuning_options(
     # The bundled models are not laid out for a server that has its own.
     repository = request.repository or (None if request.triton else Repository.open(None))
     return replace(request, repository=repository, fresh=fresh, black_box=black_box)
-
-
-def api_url(written: str) -> str:
-    if not re.fullmatch(r"https?://[^\s/@?#]+(/[^\s?#]*)?", written):
-        raise BadInput("--url: should be like http://localhost:8080/v1, with no password or query")
-    return written
-
-
-def api_key(variable: str | None) -> str | None:
-    if variable and not os.environ.get(variable, "").strip():
-        raise BadInput(f"--key-variable: the environment has no {brief(variable)}")
-    return variable and os.environ[variable].strip()
-
-
-def raise_gravest(failures: Sequence[HeadwayError]) -> None:
-    """One error for all the models, with the highest of their exit statuses."""
-    if failures:
-        gravest = max(failures, key=lambda error: error.exit_status)
-        raise type(gravest)("\n".join(map(str, failures)))
 
 
 def _warn_of_traffic(address: str) -> None:

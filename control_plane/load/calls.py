@@ -9,10 +9,13 @@ import grpc
 import numpy as np
 from tritonclient.grpc import service_pb2
 
+from control_plane.model_contract.error_tags import ErrorTag, split_tag
 from control_plane.scheduling.sla import time_per_token_s
 
 _SERVICE = "/inference.GRPCInferenceService/"
 Metadata = tuple[tuple[str, str], ...]
+# The gateway's refusals for load. Their status is also that of a quota, or of too large a request.
+SHED_TAGS = (ErrorTag.WOULD_MISS, ErrorTag.QUEUE_FULL)
 
 
 @dataclass(slots=True)
@@ -33,7 +36,7 @@ class Outcome:
     @property
     def failure(self) -> str | None:
         """An error other than the gateway's shedding."""
-        return self.error if self.error and "is overloaded" not in self.error else None
+        return self.error if self.error and split_tag(self.error)[1] not in SHED_TAGS else None
 
     @property
     def prefill_s(self) -> float:

@@ -1,15 +1,17 @@
 """How one request is sent and timed, at an OpenAI-compatible URL."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
 import aiohttp
 
-from control_plane.load.calls import Call, Message, Metadata, Outcome
+from control_plane.load.calls import SHED_TAGS, Call, Message, Metadata, Outcome
 from control_plane.load.makers import LlmMaker
 from control_plane.load.texts import TextMaker
+from control_plane.model_contract.error_tags import tagged
 
-_QUOTED_BYTES = 300
+_MAX_ERROR_BYTES, _QUOTED_BYTES = 4096, 300
 
 
 class CompletionMaker(LlmMaker):
@@ -47,8 +49,8 @@ class CompletionMaker(LlmMaker):
 async def _read(answer: aiohttp.ClientResponse, outcome: Outcome) -> None:
     if answer.status != 200:
         # The body of a 401 may quote the key.
-        body = b"" if answer.status == 401 else await answer.content.read(_QUOTED_BYTES)
-        outcome.error = f"HTTP {answer.status}: {body.decode(errors='replace')}"
+        body = b"" if answer.status == 401 else await answer.content.read(_MAX_ERROR_BYTES)
+        outcome.error = _error(f"HTTP {answer.status}: ", body)
         return
     usage: dict[str, Any] = {}
     async for line in answer.content:
@@ -56,10 +58,18 @@ async def _read(answer: aiohttp.ClientResponse, outcome: Outcome) -> None:
             continue
         chunk = json.loads(line[5:])
         if "error" in chunk:
-            outcome.error = str(chunk["error"])[:_QUOTED_BYTES]
+            outcome.error = _error("", line[5:].strip())
             return
         usage = chunk.get("usage") or usage
         if any(choice["text"] or choice.get("finish_reason") for choice in chunk["choices"]):
             outcome.saw_output(1)
     # A chunk may hold several tokens, or none.
     outcome.tokens = int(usage.get("completion_tokens", outcome.tokens))
+
+
+def _error(status: str, body: bytes) -> str:
+    """With a tag if its `code` is that of a refusal for load."""
+    message = status + body[:_QUOTED_BYTES].decode(errors="replace")
+    with suppress(ValueError, LookupError, TypeError):
+        return tagged(message, SHED_TAGS[SHED_TAGS.index(json.loads(body)["error"]["code"])])
+    return message

@@ -39,6 +39,10 @@ class Timings:
         classes = np.array([each.class_index for each in run.outcomes], np.int64)
         return cls(rows[:, 0], rows[:, 1], rows[:, 2], classes)
 
+    def first(self, count: int) -> "Timings":
+        classes = None if self.classes is None else self.classes[:count]
+        return Timings(self.at_s[:count], self.first_output_s[:count], self.tpot_s[:count], classes)
+
     def by_class(self, mix: Mix) -> list[tuple[TrafficClass, "Timings"]]:
         """Without the classes that had no request."""
         if len(mix.classes) == 1:

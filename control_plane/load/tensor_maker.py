@@ -97,10 +97,6 @@ class TensorMaker(RequestMaker):
     def sizes_mix_in(self, member: str) -> bool:
         return ragged.sizes_mix(self._configs, self._model, member, self._varying)
 
-    @property
-    def generates_values(self) -> bool:
-        return not self._given
-
     def try_other_values(self) -> bool:
         later = list(Fill)[list(Fill).index(self.fill) + 1 :]
         if self._given or not later:

@@ -72,7 +72,7 @@ def test_the_install_steps_give_a_gateway_without_torch_that_serves_over_tls_on_
             python,
             "-c",
             "import control_plane.api.methods, control_plane.api.service, "
-            "control_plane.tuning.commands.design",
+            "control_plane.tuning.commands.what_if",
         ],
         check=True,
         cwd=tmp_path,

@@ -26,8 +26,8 @@ from control_plane.triton.server import devices
 from control_plane.triton.server.launch import supply_missing_backends
 from control_plane.triton.server.process import TritonServer
 from control_plane.tuning.gpu_watch import GpuUse, gpu_use
-from control_plane.tuning.kinds.batcher.configs import configs_with, read_settings
-from control_plane.tuning.live.parts import Parts
+from control_plane.tuning.kinds.batcher.settings import configs_with, read_settings
+from control_plane.tuning.parts import Parts
 from tests.support import models
 from tests.support.checkpoints import export_here
 from tests.support.clients import eventually, generate, greedy

@@ -15,6 +15,7 @@ from control_plane.load.driver import Server, closed_loop, open_loop
 from control_plane.load.schedule import draw_schedule
 from control_plane.load.sequences import SequenceCall, SequenceRules
 from control_plane.load.tensor_maker import TensorMaker
+from control_plane.model_contract.error_tags import ErrorTag, tagged
 from control_plane.spec.input_data import parse_input_data
 from control_plane.spec.workload import Workload
 from control_plane.triton.configs import parse_config
@@ -114,5 +115,5 @@ def test_ids_are_strings_for_a_model_that_asks_for_those():
 
 
 def test_when_its_start_is_shed_every_step_misses_and_no_more_are_sent():
-    sent, outcomes = play(SequenceRules(), "the model is overloaded")
+    sent, outcomes = play(SequenceRules(), tagged("no room", ErrorTag.QUEUE_FULL))
     assert len(sent) == 1 and [(each.finished, each.failure) for each in outcomes] == [(False, None)] * 3

@@ -95,6 +95,12 @@ class Queue(PerformanceModel):
     def capacity_rps(self, settings, schedule=None, mix=None):
         return settings.rows / (self.fixed_s + self.row_s * settings.rows)
 
+    def settings_in(self, parts):
+        return self.base
+
+    def configs_with(self, parts, settings, mix):
+        return parts.written
+
     def candidates(self, previous, mix, *, may_lower=False):
         return list(dict.fromkeys([previous, *WIDTHS]))
 

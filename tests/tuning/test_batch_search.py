@@ -8,11 +8,10 @@ from control_plane.spec.mix import Mix, load_sla_mix
 from control_plane.spec.sla import Targets
 from control_plane.spec.workload import Workload, parse_workload
 from control_plane.triton.configs import follows_classes, may_stall, parameter, parse_config
-from control_plane.tuning.kinds.batcher.configs import configs_with, read_settings
 from control_plane.tuning.kinds.batcher.costing import comparable_capacity_rps, samples_with_all_busy
 from control_plane.tuning.kinds.batcher.performance import BatcherPerformance, Measured
-from control_plane.tuning.kinds.batcher.settings import Layout
-from control_plane.tuning.live.parts import Parts
+from control_plane.tuning.kinds.batcher.settings import Layout, configs_with, read_settings
+from control_plane.tuning.parts import Parts
 from control_plane.tuning.search.alternatives import Alternatives
 from control_plane.tuning.search.candidates import finalists
 from control_plane.tuning.search.simulator import Simulator

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from control_plane.scheduling.steps.policies import POLICIES
-from control_plane.tuning.storage.bundled_profiles import BUNDLED_PROFILES
+from control_plane.tuning.storage.profiles import BUNDLED_PROFILES
 from control_plane.tuning.storage.stored import Profile, Stored
 from tests.support.commands import assert_refused, headway
 

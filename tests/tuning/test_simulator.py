@@ -11,12 +11,10 @@ from control_plane.scheduling.steps.step import StepLimits, Urgency
 from control_plane.spec.mix import Mix
 from control_plane.spec.sla import Targets
 from control_plane.spec.workload import Workload
-from control_plane.tuning.simulation.batches import SimulatedBatchers
 from control_plane.tuning.simulation.calibration import joined, replay
-from control_plane.tuning.simulation.costs import BatchCost, Curve, StepCost
-from control_plane.tuning.simulation.dynamic_batcher import Batcher
+from control_plane.tuning.simulation.costs import BatchCost, Curve, Speed, StepCost
+from control_plane.tuning.simulation.dynamic_batcher import Batcher, SimulatedBatchers
 from control_plane.tuning.simulation.gateway import simulate_gateway
-from control_plane.tuning.simulation.speed import Speed
 from control_plane.tuning.simulation.steps import SimulatedLlm, simulate_steps
 
 TEN_PLUS_ONE_EACH = Curve((0, 100), (10, 110))

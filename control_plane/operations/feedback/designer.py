@@ -18,7 +18,7 @@ from control_plane.triton.configs import config_text
 from control_plane.triton.repository import CONFIG_FILE, PROFILE_PATH, bundled_root
 
 if TYPE_CHECKING:
-    from control_plane.tuning.commands.design import Design
+    from control_plane.tuning.commands.what_if import Design
 
 BUNDLED = "a100-7b"
 MAX_WAITING = 4
@@ -85,6 +85,6 @@ def _become_a_worker() -> None:
 
 def _design(*question: Any) -> "Design":
     # Imported here, since the gateway starts seconds sooner without SciPy.
-    from control_plane.tuning.commands.design import Question, design
+    from control_plane.tuning.commands.what_if import Question, design
 
     return design(Question(*question))

@@ -25,8 +25,13 @@ from control_plane.tuning.search.observation import Plan
 from control_plane.tuning.search.planner import PRECISION, Planner, Promise, Standing
 from control_plane.tuning.search.simulator import Simulator
 from control_plane.tuning.settings import Settings, in_words
-from control_plane.tuning.storage.journal import Journal, stored_journal
-from control_plane.tuning.storage.stored import AnyPerformance, Profile, measurement_key, stored_profile
+from control_plane.tuning.storage.stored import (
+    Journal,
+    Profile,
+    measurement_key,
+    stored_journal,
+    stored_profile,
+)
 from control_plane.tuning.storage.tuned_configs import config_texts, write_configs
 
 # The long runs that one trial's calibration and forecast take.
@@ -125,8 +130,7 @@ class ModelTuning(Generic[Settings]):
             self._reuse(profile, "reused its stored profile, since the model and the machine are unchanged")
         else:
             self._progress(f"profiling, for {self._mix}")
-            performance = live_model.profile(self._budget)
-            assert isinstance(performance, AnyPerformance)
+            performance: Any = live_model.profile(self._budget)
             performance.overheads = live_model.overheads
             for note in live_model.notes:
                 self._progress(note)

@@ -11,8 +11,7 @@ from control_plane.errors import BadInput, HeadwayError
 from control_plane.triton.connection import LoadFailed
 from control_plane.tuning.budget import Budget
 from control_plane.tuning.commands.trials import Progress, in_brief
-from control_plane.tuning.job import choose_jobs, make_ready
-from control_plane.tuning.kinds.opening import opened
+from control_plane.tuning.kinds.opening import choose_jobs, make_ready, opened
 from control_plane.tuning.live.deployment import Rejected
 from control_plane.tuning.live.endpoint import URL_TIMEOUT_S, Endpoint, UrlModel, setup_of
 from control_plane.tuning.request import MAX_REQUESTS, Grid, TuneRequest

@@ -25,9 +25,8 @@ from control_plane.tuning.result import LiveTrial, Trial, TuneResult
 from control_plane.tuning.search.estimate import Forecast
 from control_plane.tuning.search.forecaster import FixedForecaster
 from control_plane.tuning.search.ledger import Ledger
-from control_plane.tuning.search.observation import Observation, Plan
+from control_plane.tuning.search.observation import Observation, Plan, Traffic
 from control_plane.tuning.search.planner import Planner, Promise, Standing
-from control_plane.tuning.search.traffic import Traffic
 from control_plane.tuning.settings import AsItIs
 
 Tuned = tuple[ModelTuning[Any] | None, TuneResult]

@@ -10,13 +10,12 @@ from control_plane.tuning.budget import Budget
 from control_plane.tuning.commands.model_tuning import ModelTuning
 from control_plane.tuning.commands.together import JOINT_SHARE, measure_together
 from control_plane.tuning.commands.trials import Progress
-from control_plane.tuning.job import Job, choose_jobs, make_ready
-from control_plane.tuning.kinds.opening import opened
+from control_plane.tuning.job import Job
+from control_plane.tuning.kinds.opening import choose_jobs, make_ready, opened
 from control_plane.tuning.live.endpoint import setup_of
 from control_plane.tuning.request import TuneRequest, check_budget
 from control_plane.tuning.result import TuneResult
-from control_plane.tuning.storage.journal import tuning_lock
-from control_plane.tuning.storage.stored import journal_path
+from control_plane.tuning.storage.stored import journal_path, tuning_lock
 
 
 def tune_models(request: TuneRequest, budget_s: float, progress: Progress) -> Iterator[TuneResult]:

@@ -10,8 +10,8 @@ from control_plane.triton.provenance import changes_since_tuning, tuned_goodput_
 from control_plane.tuning.budget import Budget
 from control_plane.tuning.commands.effort import affordable_simulator
 from control_plane.tuning.commands.trials import Progress, TrialRunner, pooled
-from control_plane.tuning.job import Job, choose_jobs, make_ready
-from control_plane.tuning.kinds.opening import opened
+from control_plane.tuning.job import Job
+from control_plane.tuning.kinds.opening import choose_jobs, make_ready, opened
 from control_plane.tuning.live.endpoint import Endpoint, UrlModel, setup_of
 from control_plane.tuning.live.live_model import LiveModel
 from control_plane.tuning.request import TuneRequest, check_budget, check_rate
@@ -19,8 +19,8 @@ from control_plane.tuning.result import LiveTrial, VerifyResult
 from control_plane.tuning.search.alternatives import Alternatives
 from control_plane.tuning.search.forecaster import CalibratedForecaster, FixedForecaster
 from control_plane.tuning.search.ledger import Ledger
+from control_plane.tuning.search.observation import Traffic
 from control_plane.tuning.search.simulator import Simulator
-from control_plane.tuning.search.traffic import Traffic
 from control_plane.tuning.search.verifier import Verifier, vague_forecast
 from control_plane.tuning.settings import Settings
 from control_plane.tuning.storage.stored import measurement_key, stored_profile

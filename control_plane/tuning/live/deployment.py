@@ -30,8 +30,8 @@ from control_plane.triton.server.callee_loader import CalleeLoader
 from control_plane.triton.server.devices import placed
 from control_plane.triton.server.process import TritonServer
 from control_plane.tuning.job import Job
-from control_plane.tuning.live.parts import Configs, Parts
 from control_plane.tuning.live.trial_gateway import TrialGateway
+from control_plane.tuning.parts import Configs, Parts
 
 TOLERATED_FAILURES = 0.25
 _RESTORE_TRIES = 3
@@ -41,6 +41,10 @@ _PATIENCE_S = (30.0, 120.0)
 
 class Rejected(HeadwayError):
     """The model answered with an error, and is still running."""
+
+    def __init__(self, summary: str, model_error: str = "") -> None:
+        super().__init__(f"{summary}: {model_error}" if model_error else summary)
+        self.model_error = model_error
 
 
 class Deployment(ABC):
@@ -87,7 +91,7 @@ class Deployment(ABC):
             silence = format_duration(self.server(mix).timeout_s)
             raise HeadwayError(f"'{model}' hangs: it answered nothing for {silence}. {said}".strip())
         if len(failures) > tolerated * len(run.outcomes):
-            raise Rejected(f"'{model}' failed {len(failures)} of {len(run.outcomes)} requests: {said}")
+            raise Rejected(f"'{model}' failed {len(failures)} of {len(run.outcomes)} requests", said)
 
     def require_running(self) -> None:
         self.triton.require_running()

@@ -17,8 +17,8 @@ from control_plane.tuning.budget import Budget
 from control_plane.tuning.gpu_watch import gpu_use, watching
 from control_plane.tuning.live.deployment import TOLERATED_FAILURES, Deployment
 from control_plane.tuning.live.endpoint import Endpoint
-from control_plane.tuning.live.parts import Configs, Parts
 from control_plane.tuning.live.trial_gateway import PROBE_METADATA, class_metadata
+from control_plane.tuning.parts import Configs, Parts
 from control_plane.tuning.result import Trial
 from control_plane.tuning.settings import Settings
 from control_plane.tuning.simulation.gateway import Overheads

@@ -6,14 +6,13 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Generic, Protocol
 
-from control_plane.load.statistics import Timings
 from control_plane.tuning.search.candidates import rank
 from control_plane.tuning.search.estimate import Forecast
 from control_plane.tuning.search.observation import Observation
 from control_plane.tuning.search.simulator import Simulator
 from control_plane.tuning.settings import Settings
 from control_plane.tuning.simulation.calibration import Replay, joined, replay, speed_error
-from control_plane.tuning.simulation.speed import Speed
+from control_plane.tuning.simulation.costs import Speed
 
 # The standard error of costs that only a profile has measured.
 _PROFILE_ERROR = 0.05
@@ -161,8 +160,7 @@ class CalibratedForecaster(Generic[Settings]):
         if seen.disturbed or not (count := min(len(seen.at_s), allowed)):
             return None
         schedule = simulator.traffic.fresh(plan.requests, plan.rate_rps, plan.seed).first(count)
-        live = seen.timings
+        live = seen.timings.first(count)
         # A later step of a sequence is due when the one before is answered, not when a schedule says.
-        schedule = replace(schedule, at_s=live.at_s[:count])
-        first = Timings(live.at_s[:count], live.first_output_s[:count], live.tpot_s[:count])
-        return replay(schedule, first, lambda speed: simulator.simulate(plan.settings, schedule, speed))
+        schedule = replace(schedule, at_s=live.at_s)
+        return replay(schedule, live, lambda speed: simulator.simulate(plan.settings, schedule, speed))

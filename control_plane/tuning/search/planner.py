@@ -10,7 +10,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Generic
 
-from control_plane.load.statistics import Timings
 from control_plane.spec.mix import Mix
 from control_plane.tuning.search.estimate import MAX_MARGIN, Estimate, Forecast
 from control_plane.tuning.search.evidence import allowed_share, live_tallies, misses_to_refute, worst
@@ -197,7 +196,10 @@ class Planner(Generic[Settings]):
         """The challenger must miss no more on the same arrivals, and carry more by all that is known."""
         ledger, champion, challenger = self.ledger, first.plan.settings, second.plan.settings
         count = min(len(first.at_s), len(second.at_s))
-        ours, theirs = (_miss_ratio(seen, count, ledger) for seen in (first, second))
+        ours, theirs = (
+            worst(live_tallies(seen.timings.first(count), ledger.mix, seen.answer_s)).miss_ratio
+            for seen in (first, second)
+        )
         ours_rps, estimate = ledger.estimate(champion).goodput_rps, ledger.estimate(challenger)
         theirs_rps, likely_rps = estimate.goodput_rps, estimate.quantile_rps(1 - _WINNING_ODDS)
         shares = [(settings, share) for settings, share in self.standing.shares if settings != challenger]
@@ -250,10 +252,3 @@ def _rung_rps(rate_rps: float) -> float:
 def _is_narrow(promise: Promise[Settings]) -> bool:
     low_rps, high_rps = promise.interval_rps
     return high_rps - low_rps <= PRECISION * (high_rps + low_rps)
-
-
-def _miss_ratio(seen: Observation[Settings], count: int, ledger: Ledger[Settings]) -> float:
-    live = seen.timings
-    classes = None if live.classes is None else live.classes[:count]
-    first = Timings(live.at_s[:count], live.first_output_s[:count], live.tpot_s[:count], classes)
-    return worst(live_tallies(first, ledger.mix, seen.answer_s)).miss_ratio

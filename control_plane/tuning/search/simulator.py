@@ -16,10 +16,10 @@ from control_plane.tuning.result import SimulatedPoint
 from control_plane.tuning.search.bracket import bracket
 from control_plane.tuning.search.estimate import Forecast
 from control_plane.tuning.search.evidence import Tally, allowed_share, tallies, worst
-from control_plane.tuning.search.traffic import Traffic
+from control_plane.tuning.search.observation import Traffic
 from control_plane.tuning.settings import Settings
+from control_plane.tuning.simulation.costs import Speed
 from control_plane.tuning.simulation.performance_model import PerformanceModel
-from control_plane.tuning.simulation.speed import Speed
 
 # Below this share of a model's capacity, requests rarely meet: a lower rate would not help.
 IDLE_SHARE = 0.005

@@ -9,8 +9,7 @@ import numpy as np
 
 from control_plane.load.schedule import Schedule
 from control_plane.load.statistics import Timings, quantile
-from control_plane.tuning.simulation.costs import Floats
-from control_plane.tuning.simulation.speed import Speed
+from control_plane.tuning.simulation.costs import Floats, Speed
 
 # The three around 1 are always replayed, and the others only when some spell lies beyond those.
 _SLOWDOWNS = (0.35, 0.55, 0.75, 0.9, 1.0, 1.11, 1.3, 1.7, 2.5, 4.0, 8.0)

@@ -10,9 +10,10 @@ from typing import ClassVar, Generic
 from control_plane.load.schedule import LengthLimits, Schedule
 from control_plane.load.statistics import Timings
 from control_plane.spec.mix import Mix
+from control_plane.tuning.parts import Configs, Parts
 from control_plane.tuning.settings import Settings
+from control_plane.tuning.simulation.costs import Speed
 from control_plane.tuning.simulation.gateway import Overheads
-from control_plane.tuning.simulation.speed import Speed
 
 # The batch sizes that are commonly advised, by a class's priority.
 _RULE_OF_THUMB_ROWS = ((4, 8, 16), (16, 32), (32, 64))
@@ -30,6 +31,17 @@ class PerformanceModel(ABC, Generic[Settings]):
     streams: bool
     base: Settings  # those of config.pbtxt
     overheads: Overheads
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether the numbers of one that was read from a file make sense."""
+        return True
+
+    @abstractmethod
+    def settings_in(self, parts: Parts) -> Settings: ...
+
+    @abstractmethod
+    def configs_with(self, parts: Parts, settings: Settings, mix: Mix) -> Configs: ...
 
     @abstractmethod
     def candidates(self, previous: Settings, mix: Mix, *, may_lower: bool = False) -> list[Settings]:

@@ -15,8 +15,7 @@ from control_plane.scheduling.sla import is_met, slo_ratio, time_per_token_s
 from control_plane.scheduling.steps.policies.policy import Policy
 from control_plane.scheduling.steps.scheduler import StepScheduler
 from control_plane.scheduling.steps.step import Request, StepLimits, Urgency
-from control_plane.tuning.simulation.costs import StepCost
-from control_plane.tuning.simulation.speed import Speed
+from control_plane.tuning.simulation.costs import Speed, StepCost
 
 # The engine's timer learns from every step. The first so many, and then a sample, teach it as much.
 _FIRST_TIMED_STEPS = 48

@@ -3,11 +3,14 @@
 Each file names what it was measured on by a key, and is used only while that key is unchanged.
 """
 
+import fcntl
 import hashlib
 import importlib.metadata
 import json
 import os
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -17,10 +20,11 @@ from control_plane.errors import HeadwayError
 from control_plane.files import write_atomically
 from control_plane.triton.repository import PROFILE_PATH, Repository
 from control_plane.tuning.job import Job
-from control_plane.tuning.kinds.batcher.performance import BatcherPerformance
-from control_plane.tuning.kinds.external_llm.performance import ExternalLlmPerformance
-from control_plane.tuning.kinds.llm.performance import LlmPerformance
+from control_plane.tuning.kinds.opening import AnyPerformance
 from control_plane.tuning.live.live_model import LiveModel
+from control_plane.tuning.search.observation import Observation
+from control_plane.tuning.search.planner import Standing
+from control_plane.tuning.settings import Settings
 
 FORMAT = 1
 # Of measuring. A profile by an earlier one can still be simulated, but a tune measures again.
@@ -28,8 +32,9 @@ _METHOD = 2
 _RESULT_FOLDERS = {"configs", "reports", "profiles"}
 # A larger file is known by its size and its time.
 _MAX_HASHED_BYTES = 4_000_000
-AnyPerformance = BatcherPerformance | LlmPerformance | ExternalLlmPerformance
 Content = TypeVar("Content")
+# Version 1 kept trials on selected arrivals, which are no evidence. Such a tune begins again.
+_JOURNAL_FORMAT = 2
 
 
 @dataclass
@@ -116,3 +121,48 @@ def _files(repository: Repository, model: str, seen: set[str]) -> list[object]:
     for called in repository.callees(model):
         facts += _files(repository, called, seen)
     return facts
+
+
+@dataclass
+class Journal(Generic[Settings]):
+    profile: Profile
+    seed: int
+    # As they were when the tune began, since it may have written a config before it was interrupted.
+    previous: Settings
+    last_tuned_rps: float | None
+    finalists: list[Settings] = field(default_factory=list)
+    standing: Standing[Settings] | None = None
+    # Of each finalist that has been forecast, before any trial.
+    predicted_rps: list[tuple[Settings, float]] = field(default_factory=list)
+    observations: list[Observation[Settings]] = field(default_factory=list)
+    is_finished: bool = False
+
+
+def stored_journal(live_model: LiveModel[Settings]) -> Stored[Journal[Settings]]:
+    job, request = live_model.job, live_model.job.request
+    key = digest(
+        model_key(job),
+        measurement_key(live_model),
+        live_model.mix,
+        request.seed,
+        request.lower_max_batch_size,
+    )
+    kind: Any = Journal[type(live_model.base)]  # type: ignore[misc]
+    return Stored(journal_path(job, "tune"), kind, key, _JOURNAL_FORMAT)
+
+
+@contextmanager
+def tuning_lock(job: Job) -> Iterator[None]:
+    """On the model's folder, so that it leaves no file, and ends with the process."""
+    (folder := job.folder(job.model)).mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise HeadwayError(
+                f"another tune of '{job.model}' is running, and each would slow the other: wait for it to end"
+            ) from None
+        yield
+    finally:
+        os.close(descriptor)

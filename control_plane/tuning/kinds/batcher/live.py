@@ -20,15 +20,14 @@ from control_plane.spec.workload import MAX_TOKENS
 from control_plane.triton.configs import Engine, engine_of
 from control_plane.triton.metrics import Activity
 from control_plane.tuning.budget import Budget
-from control_plane.tuning.kinds.batcher.configs import configs_with, read_settings
 from control_plane.tuning.kinds.batcher.costing import learn_costs, watch_activity
 from control_plane.tuning.kinds.batcher.performance import BatcherPerformance
 from control_plane.tuning.kinds.batcher.probes import stalls
 from control_plane.tuning.kinds.batcher.profile import profile_batches
-from control_plane.tuning.kinds.batcher.settings import BatchSettings
+from control_plane.tuning.kinds.batcher.settings import BatchSettings, configs_with, read_settings
 from control_plane.tuning.live.deployment import Deployment, Rejected
 from control_plane.tuning.live.live_model import Breakdown, LiveModel, load_timeout_s
-from control_plane.tuning.live.parts import Configs, Parts
+from control_plane.tuning.parts import Configs, Parts
 from control_plane.tuning.simulation.performance_model import PerformanceModel
 
 _USUAL_ENCODER_TOKENS = 512
@@ -119,7 +118,7 @@ class LiveBatcher(LiveModel[BatchSettings]):
                 timeout_s = load_timeout_s(self.job.request.load_timeout_s, budget)
                 if callees.load_missing(self.live.triton, str(refusal), timeout_s):
                     continue
-                first_refusal = first_refusal or str(refusal).partition(" requests: ")[2]
+                first_refusal = first_refusal or refusal.model_error
                 if not self.maker.try_other_values():
                     given = self.job.request.input_data
                     source = f"the inputs of {given.source}" if given else "the generated inputs"

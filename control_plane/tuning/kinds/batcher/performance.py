@@ -11,13 +11,18 @@ from control_plane.load.schedule import LengthLimits, Schedule
 from control_plane.load.statistics import Timings
 from control_plane.scheduling.admission.queue import Capacity
 from control_plane.spec.mix import Mix
-from control_plane.tuning.kinds.batcher.settings import BatchSettings, Layout, StageSettings
-from control_plane.tuning.simulation.batches import SimulatedBatchers
-from control_plane.tuning.simulation.costs import BatchCost
-from control_plane.tuning.simulation.dynamic_batcher import Batcher
+from control_plane.tuning.kinds.batcher.settings import (
+    BatchSettings,
+    Layout,
+    StageSettings,
+    configs_with,
+    read_settings,
+)
+from control_plane.tuning.parts import Configs, Parts
+from control_plane.tuning.simulation.costs import BatchCost, Speed
+from control_plane.tuning.simulation.dynamic_batcher import Batcher, SimulatedBatchers
 from control_plane.tuning.simulation.gateway import Overheads, never_refusing, simulate_gateway
 from control_plane.tuning.simulation.performance_model import PerformanceModel, rule_of_thumb_rows
-from control_plane.tuning.simulation.speed import Speed
 
 BATCH_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 # Delays are tried as shares of a full batch's time.
@@ -61,6 +66,12 @@ class BatcherPerformance(PerformanceModel[BatchSettings]):
     ragged_stages: tuple[str, ...] = ()
     reads_text: bool = False  # so that the gateway can tell a long request from a short one
     overheads: Overheads = field(default_factory=Overheads)
+
+    def settings_in(self, parts: Parts) -> BatchSettings:
+        return read_settings(parts)
+
+    def configs_with(self, parts: Parts, settings: BatchSettings, mix: Mix) -> Configs:
+        return configs_with(parts, settings, mix)
 
     def candidates(
         self, previous: BatchSettings, mix: Mix, *, may_lower: bool = False

@@ -1,7 +1,7 @@
 """Measures an LLM from outside, by the times of its tokens alone."""
 
 import time
-from dataclasses import asdict, replace
+from dataclasses import replace
 from statistics import fmean, median
 
 import numpy as np
@@ -10,50 +10,27 @@ from control_plane.errors import BadInput
 from control_plane.load.calls import Outcome
 from control_plane.load.driver import Run
 from control_plane.load.makers import GenerationMaker
-from control_plane.model_contract.parameters import LlmSettings, whole_number
+from control_plane.model_contract.parameters import whole_number
 from control_plane.triton.configs import (
-    ModelConfig,
     copy_of,
-    is_vllm,
     parameters,
-    set_parameters,
-    use_vllm_wrapper,
 )
 from control_plane.tuning.budget import Budget
 from control_plane.tuning.kinds.external_llm.performance import (
-    RULE,
     SEQUENCES,
     ExternalLlmPerformance,
     SequenceSettings,
+    read_sequences,
+    write_sequences,
 )
 from control_plane.tuning.live.deployment import Deployment
 from control_plane.tuning.live.live_model import Breakdown, LiveModel
-from control_plane.tuning.live.parts import Configs, Parts
+from control_plane.tuning.parts import Configs, Parts
 from control_plane.tuning.simulation.costs import StepCost
 
 _PROFILE_SHARE, _PROFILE_MOST_S = 0.15, 40
 _SHORT_PROMPT_TOKENS, _OUTPUT_TOKENS, _REPEATS = 4, 16, 3
 _UNKNOWN_CONTEXT_TOKENS = 131_072
-
-
-def read_sequences(config: ModelConfig) -> SequenceSettings:
-    written = parameters(config)
-    if not is_vllm(config):
-        own = LlmSettings.read(written)
-        return SequenceSettings(own.max_running_requests, own.step_token_budget)
-    names = ("max_num_seqs", "max_num_batched_tokens")
-    return SequenceSettings(128, 2048).changed({name: written[name] for name in names if name in written})
-
-
-def write_sequences(config: ModelConfig, settings: SequenceSettings) -> None:
-    if is_vllm(config):
-        set_parameters(config, **asdict(settings))
-        use_vllm_wrapper(config)
-        return
-    cap, budget = settings.max_num_seqs, settings.max_num_batched_tokens
-    set_parameters(
-        config, policy=RULE, preemption="false", max_running_requests=cap, step_token_budget=budget
-    )
 
 
 class LiveExternalLlm(LiveModel[SequenceSettings]):

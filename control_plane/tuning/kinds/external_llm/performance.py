@@ -7,18 +7,26 @@ from typing import Self
 from control_plane.errors import BadInput
 from control_plane.load.schedule import LengthLimits, Schedule
 from control_plane.load.statistics import Timings
-from control_plane.model_contract.parameters import whole_number
+from control_plane.model_contract.parameters import LlmSettings, whole_number
 from control_plane.scheduling.admission.queue import Capacity, llm_in_flight
 from control_plane.scheduling.steps.policies import POLICIES
 from control_plane.scheduling.steps.step import StepLimits
 from control_plane.spec.mix import Mix
+from control_plane.triton.configs import (
+    ModelConfig,
+    copy_of,
+    is_vllm,
+    parameters,
+    set_parameters,
+    use_vllm_wrapper,
+)
 from control_plane.tuning.kinds.llm.performance import urgencies
+from control_plane.tuning.parts import Configs, Parts
 from control_plane.tuning.result import Described
 from control_plane.tuning.settings import unknown_setting
-from control_plane.tuning.simulation.costs import StepCost
+from control_plane.tuning.simulation.costs import Speed, StepCost
 from control_plane.tuning.simulation.gateway import Overheads, simulate_gateway
 from control_plane.tuning.simulation.performance_model import PerformanceModel, rule_of_thumb_rows
-from control_plane.tuning.simulation.speed import Speed
 from control_plane.tuning.simulation.steps import SimulatedLlm, llm_capacity_rps
 
 SEQUENCES = (128, 64, 256, 32, 512, 16, 8)
@@ -60,6 +68,13 @@ class ExternalLlmPerformance(PerformanceModel[SequenceSettings]):
     # They also stand in for what cannot be seen, such as a full KV cache.
     slowdowns: list[float] = field(default_factory=list)
     overheads: Overheads = field(default_factory=Overheads)
+
+    def settings_in(self, parts: Parts) -> SequenceSettings:
+        return read_sequences(parts.served[parts.model])
+
+    def configs_with(self, parts: Parts, settings: SequenceSettings, mix: Mix) -> Configs:
+        write_sequences(config := copy_of(parts.written[parts.model]), settings)
+        return parts.written | {parts.model: config}
 
     def candidates(
         self, previous: SequenceSettings, mix: Mix, *, may_lower: bool = False
@@ -114,3 +129,23 @@ class ExternalLlmPerformance(PerformanceModel[SequenceSettings]):
         return SimulatedLlm(
             schedule, schedule.output_tokens, urgencies(mix), limits, POLICIES[RULE], cost, speed, kv_tokens
         )
+
+
+def read_sequences(config: ModelConfig) -> SequenceSettings:
+    written = parameters(config)
+    if not is_vllm(config):
+        own = LlmSettings.read(written)
+        return SequenceSettings(own.max_running_requests, own.step_token_budget)
+    names = ("max_num_seqs", "max_num_batched_tokens")
+    return SequenceSettings(128, 2048).changed({name: written[name] for name in names if name in written})
+
+
+def write_sequences(config: ModelConfig, settings: SequenceSettings) -> None:
+    if is_vllm(config):
+        set_parameters(config, **asdict(settings))
+        use_vllm_wrapper(config)
+        return
+    cap, budget = settings.max_num_seqs, settings.max_num_batched_tokens
+    set_parameters(
+        config, policy=RULE, preemption="false", max_running_requests=cap, step_token_budget=budget
+    )

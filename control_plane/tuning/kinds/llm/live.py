@@ -23,7 +23,7 @@ from control_plane.tuning.kinds.llm.performance import (
 )
 from control_plane.tuning.live.deployment import Deployment
 from control_plane.tuning.live.live_model import Breakdown, LiveModel
-from control_plane.tuning.live.parts import Configs, Parts
+from control_plane.tuning.parts import Configs, Parts
 from control_plane.tuning.simulation.performance_model import PerformanceModel
 
 _PROFILE_SHARE = 0.06

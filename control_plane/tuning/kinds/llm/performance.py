@@ -17,12 +17,13 @@ from control_plane.scheduling.steps.policies import DEFAULT_POLICY, POLICIES
 from control_plane.scheduling.steps.step import StepLimits, Urgency
 from control_plane.scheduling.steps.timer import urgency_of
 from control_plane.spec.mix import Mix
+from control_plane.triton.configs import copy_of, parameters, set_parameters
+from control_plane.tuning.parts import Configs, Parts
 from control_plane.tuning.result import Described
 from control_plane.tuning.settings import unknown_setting
-from control_plane.tuning.simulation.costs import StepCost
+from control_plane.tuning.simulation.costs import Speed, StepCost
 from control_plane.tuning.simulation.gateway import Overheads, simulate_gateway
 from control_plane.tuning.simulation.performance_model import PerformanceModel, rule_of_thumb_rows
-from control_plane.tuning.simulation.speed import Speed
 from control_plane.tuning.simulation.steps import SimulatedLlm, llm_capacity_rps, simulate_steps
 
 RUNNING_CAPS = (32, 16, 64, 8, 4)
@@ -40,8 +41,8 @@ class StepSettings:
     preemption: bool = True
 
     @classmethod
-    def read(cls, parameters: dict[str, str]) -> Self:
-        read = LlmSettings.read(parameters)
+    def read(cls, written: dict[str, str]) -> Self:
+        read = LlmSettings.read(written)
         return cls(read.policy, read.max_running_requests, read.step_token_budget, read.preemption)
 
     def describe(self) -> Described:
@@ -82,7 +83,6 @@ class LlmPerformance(PerformanceModel[StepSettings]):
 
     @property
     def is_sound(self) -> bool:
-        """For one that was read from a file."""
         if not (cost := self.cost) or not cost.jitter or len(cost.tokens.knots) != len(cost.tokens.seconds):
             return False
         numbers = [
@@ -106,6 +106,13 @@ class LlmPerformance(PerformanceModel[StepSettings]):
             and bool(cost.tokens.at(1.0) > 0)
             and 2 <= self.limits.total_tokens <= min(self.kv_tokens, 1 << 20)
         )
+
+    def settings_in(self, parts: Parts) -> StepSettings:
+        return StepSettings.read(parameters(parts.served[parts.model]))
+
+    def configs_with(self, parts: Parts, settings: StepSettings, mix: Mix) -> Configs:
+        set_parameters(config := copy_of(parts.written[parts.model]), **settings.describe())
+        return parts.written | {parts.model: config}
 
     def candidates(self, previous: StepSettings, mix: Mix, *, may_lower: bool = False) -> list[StepSettings]:
         grid = [
