@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.rig import Row, chat_in, headway_json, machine_gflops
 from control_plane.scheduling.steps.policies import POLICIES
 from control_plane.spec.mix import load_sla_mix
-from control_plane.spec.trace_options import TraceOptions
+from control_plane.spec.trace import TraceOptions
 from control_plane.spec.workload import Workload, load_workload
 from control_plane.tuning.budget import Budget
 from control_plane.tuning.commands.compare_policies import PolicyComparison

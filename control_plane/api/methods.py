@@ -127,7 +127,7 @@ def _pricing(written: Message) -> Pricing:
 
 
 def _given(message: Message) -> dict[str, Any]:
-    return {field.name: value for field, value in message.ListFields()}
+    return {field.name: list(value) if field.is_repeated else value for field, value in message.ListFields()}
 
 
 def _budget_s(written: str, default_s: float) -> float:

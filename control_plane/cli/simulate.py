@@ -21,7 +21,7 @@ from control_plane.errors import BadInput, brief, suggest
 from control_plane.machine import die_with_parent, usable_cores
 from control_plane.scheduling.steps.policies import POLICIES
 from control_plane.spec.mix import load_sla_mix
-from control_plane.spec.trace_options import TraceOptions
+from control_plane.spec.trace import TraceOptions
 
 if TYPE_CHECKING:
     from control_plane.tuning.commands.compare_policies import PolicyComparison, PolicyResult

@@ -26,7 +26,7 @@ from control_plane.errors import BadInput
 from control_plane.spec.input_data import load_input_data
 from control_plane.spec.mix import load_sla_mix
 from control_plane.spec.names import checked_name
-from control_plane.spec.trace_options import TraceOptions
+from control_plane.spec.trace import TraceOptions
 from control_plane.spec.units import parse_duration_s
 
 if TYPE_CHECKING:

@@ -7,63 +7,48 @@ import typer
 
 from control_plane.cli.common import JsonOption, print_json, with_groups
 from control_plane.errors import BadInput, brief
-from control_plane.spec.trace_options import TraceOptions, flag
+from control_plane.spec.trace import OPTION_KEYS, TraceOptions, flag
 from control_plane.spec.units import format_duration
 from control_plane.spec.workload import Sampling, SharedPrefix, Workload, load_workload
 
 _MODELS_SHOWN = 8
 
-TimeColumnOption = Annotated[
-    str | None, typer.Option(metavar="NAME", help="The trace's column of arrival times, or 'none'.")
-]
-PromptColumnOption = Annotated[
-    str | None, typer.Option(metavar="NAME", help="The trace's column of prompt lengths, or 'none'.")
-]
-OutputColumnOption = Annotated[
-    str | None, typer.Option(metavar="NAME", help="The trace's column of output lengths, or 'none'.")
-]
-TimeUnitOption = Annotated[
-    str | None,
-    typer.Option(metavar="s|ms|us|ns|d", help="The unit of the trace's times; d for a spreadsheet's days."),
-]
-DateOrderOption = Annotated[
-    str | None, typer.Option(metavar="dmy|mdy|ymd", help="How to read a date like 01/02/2024 in the trace.")
-]
-DecimalMarkOption = Annotated[
-    str | None, typer.Option(metavar="point|comma", help="How to read a number like 1,234 in the trace.")
-]
-RateScaleOption = Annotated[
-    float | None, typer.Option(metavar="X", help="Multiplies the trace's rate, and keeps its bursts.")
-]
-LengthScaleOption = Annotated[
-    float | None, typer.Option(metavar="X", help="Multiplies the trace's prompt and output lengths.")
-]
-MaxPromptTokensOption = Annotated[
-    int | None, typer.Option(metavar="N", help="Clips the trace's prompt lengths, after scaling.")
-]
-MaxOutputTokensOption = Annotated[
-    int | None, typer.Option(metavar="N", help="Clips the trace's output lengths, after scaling.")
-]
+
+def _option(metavar: str, meaning: str, *flags: str) -> Any:
+    return typer.Option(*flags, metavar=metavar, help=meaning)
 
 
 def trace_options(
-    time_column: TimeColumnOption = None,
-    prompt_column: PromptColumnOption = None,
-    output_column: OutputColumnOption = None,
-    time_unit: TimeUnitOption = None,
-    date_order: DateOrderOption = None,
-    decimal_mark: DecimalMarkOption = None,
-    rate_scale: RateScaleOption = None,
-    length_scale: LengthScaleOption = None,
-    max_prompt_tokens: MaxPromptTokensOption = None,
-    max_output_tokens: MaxOutputTokensOption = None,
+    time_column: Annotated[str | None, _option("NAME", "The trace's column of times, or 'none'.")] = None,
+    prompt_column: Annotated[str | None, _option("NAME", "Its column of prompt lengths, or 'none'.")] = None,
+    output_column: Annotated[str | None, _option("NAME", "Its column of output lengths, or 'none'.")] = None,
+    time_unit: Annotated[
+        str | None, _option("s|ms|us|ns|d", "The unit of the trace's times; d for a spreadsheet's days.")
+    ] = None,
+    date_order: Annotated[str | None, _option("dmy|mdy|ymd", "How to read a date like 01/02/2024.")] = None,
+    decimal_mark: Annotated[str | None, _option("point|comma", "How to read a number like 1,234.")] = None,
+    where: Annotated[
+        list[str] | None,
+        _option("COLUMN=VALUE", "Keeps the trace's rows with this value; != leaves them out. Repeatable."),
+    ] = None,
+    start: Annotated[
+        str | None,
+        _option("TIME", "Reads the trace from 2024-05-12T09:00, 09:00, or 90m after its start.", "--from"),
+    ] = None,
+    end: Annotated[str | None, _option("TIME", "Reads the trace until just before this.", "--to")] = None,
+    rate_scale: Annotated[float | None, _option("X", "Multiplies the trace's rate; bursts stay.")] = None,
+    length_scale: Annotated[float | None, _option("X", "Multiplies its prompt and output lengths.")] = None,
+    max_prompt_tokens: Annotated[int | None, _option("N", "Clips its prompts, after scaling.")] = None,
+    max_output_tokens: Annotated[int | None, _option("N", "Clips its outputs, after scaling.")] = None,
 ) -> TraceOptions:
-    options = dict(locals())
-    for name, value in options.items():
+    values = dict(locals())
+    keys = dict(zip(TraceOptions.model_fields, OPTION_KEYS, strict=True))
+    options = {keys[name]: value for name, value in values.items() if value is not None}
+    for key, value in options.items():
         try:
-            TraceOptions.from_mapping({name: value}, flag(name))
+            TraceOptions.from_mapping({key: value}, flag(key))
         except BadInput as error:
-            raise BadInput(str(error).replace(f" {name}:", "", 1)) from None
+            raise BadInput(str(error).replace(f" {key}:", "", 1)) from None
     return TraceOptions.model_validate(options)
 
 
@@ -76,7 +61,7 @@ def chosen_workload(path: Path | None, trace: TraceOptions) -> Workload:
 @with_groups(options=trace_options)
 def workload(
     file: Annotated[
-        Path, typer.Argument(metavar="FILE", help="A description, or a CSV or JSON Lines trace.")
+        Path, typer.Argument(metavar="FILE", help="A description, or a trace: CSV, JSON, Parquet or a log.")
     ],
     model: Annotated[
         str | None, typer.Option(metavar="M", help="Only this model's requests, if the trace names models.")
@@ -88,7 +73,7 @@ def workload(
     """Show what a workload description or a trace holds."""
     whole = load_workload(file, options)
     facts = _facts(whole.for_model(model) if model else whole)
-    if model and whole.replay and model not in whole.replay.models:
+    if model and whole.replay and whole.replay.model_index(model) is None:
         facts["notes"].append(f"no request is marked for {brief(model)}, so it gets them all")
     if as_json:
         print_json(**facts)
@@ -97,7 +82,7 @@ def workload(
 
 
 def _facts(traffic: Workload) -> dict[str, Any]:
-    from control_plane.spec.trace import median_and_p95
+    from control_plane.spec.trace.replay import median_and_p95
 
     trace = traffic.replay
     facts: dict[str, Any] = {
@@ -136,8 +121,8 @@ def _lines(facts: dict[str, Any]) -> list[tuple[str, str]]:
     else:
         lines.append(("arrivals", "all at once" if facts["arrivals"] == "trace" else facts["arrivals"]))
     for kind in ("prompt", "output"):
-        median, p95, most = (facts[f"{kind}_tokens_{figure}"] for figure in ("p50", "p95", "max"))
-        longest = f", longest {most:,}" if most else ""
+        median, p95, max_tokens = (facts[f"{kind}_tokens_{figure}"] for figure in ("p50", "p95", "max"))
+        longest = f", longest {max_tokens:,}" if max_tokens else ""
         lines.append((f"{kind}s", f"median {median:,} tokens, p95 {p95:,.0f}{longest}"))
     if facts["shared_prefix"]:
         lines.append(("prefix", str(SharedPrefix(**facts["shared_prefix"]))))

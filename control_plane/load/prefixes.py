@@ -7,7 +7,7 @@ from typing import overload
 import numpy as np
 from numpy.typing import NDArray
 
-from control_plane.spec.trace_blocks import Blocks
+from control_plane.spec.trace.replay import Blocks
 
 # A prompt's leading blocks, each as (id, tokens). Prompts share just their common leading blocks.
 Prefix = tuple[tuple[int, int], ...]

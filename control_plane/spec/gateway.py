@@ -215,8 +215,8 @@ class GatewayFile(Settings):
         """The model and its fallbacks, each with its cost, in order of preference."""
         listed = [Fallback.model_construct(model=name), *self.model(name).fallback]
         return [
-            (each, self.model(each.model).cost if each.cost is None and not each.url else each.cost)
-            for each in listed
+            (entry, self.model(entry.model).cost if entry.cost is None and not entry.url else entry.cost)
+            for entry in listed
         ]
 
 
@@ -239,12 +239,12 @@ def load_gateway(path: Path | None, served: list[Sla]) -> GatewayConfig:
     """The first of `served` is the default class."""
     file = GatewayFile.from_mapping(read_mapping(path), path) if path else GatewayFile()
     folder = path.resolve().parent if path else Path.cwd()
-    extra = [load_sla(each if each.lower() in PRESETS else folder / user_path(each)) for each in file.slas]
+    extra = [load_sla(sla if sla.lower() in PRESETS else folder / user_path(sla)) for sla in file.slas]
     # A preset named on the command line must not undo a file's class of that name.
     named = [sla for sla in served if sla not in PRESETS.values()]
     classes = {sla.name.lower(): sla for sla in (*PRESETS.values(), *extra, *named)}
-    users = {f"tenants.{name}": each.slas for name, each in file.tenants.items()}
-    users |= {f"reserved.{index}": each.slas for index, each in enumerate(file.reserved)}
+    users = {f"tenants.{name}": tenant.slas for name, tenant in file.tenants.items()}
+    users |= {f"reserved.{index}": share.slas for index, share in enumerate(file.reserved)}
     for key, slas in users.items():
         for sla in slas or ():
             if sla.lower() not in classes:

@@ -10,7 +10,7 @@ from control_plane.spec.sla import Sla, Targets, load_sla
 
 MIXED_NAME = "mixed"
 MAX_CLASSES = 16
-_LEAST_SHARE = 0.001
+_MIN_SHARE = 0.001
 _WITH_SHARE = re.compile(r"(.+):\s*([-+]?[\d.]+)\s*%?")
 
 
@@ -35,28 +35,28 @@ class Mix:
     @property
     def full_sample(self) -> int:
         """The fewest requests in which each class has a full sample of its own."""
-        return max(math.ceil(round(each.targets.full_sample / each.share, 6)) for each in self.classes)
+        return max(math.ceil(round(part.targets.full_sample / part.share, 6)) for part in self.classes)
 
     @property
     def priorities(self) -> list[int]:
-        return sorted({each.priority for each in self.classes})
+        return sorted({part.priority for part in self.classes})
 
     @property
     def first_output_s(self) -> float:
-        return min(each.targets.first_output_s for each in self.classes)
+        return min(part.targets.first_output_s for part in self.classes)
 
     @property
     def max_batch_delay_s(self) -> float:
         """A batch mixes classes, so the least patient one decides."""
         return min(
-            each.targets.first_output_s if (delay_s := each.targets.max_batch_delay_s) is None else delay_s
-            for each in self.classes
+            part.targets.first_output_s if (delay_s := part.targets.max_batch_delay_s) is None else delay_s
+            for part in self.classes
         )
 
     def __str__(self) -> str:
         if len(self.classes) == 1:
             return str(self.classes[0].targets)
-        return "; ".join(f"{each.share * 100:.3g}% {each.name}: {each.targets}" for each in self.classes)
+        return "; ".join(f"{part.share * 100:.3g}% {part.name}: {part.targets}" for part in self.classes)
 
 
 @dataclass(frozen=True)
@@ -77,8 +77,8 @@ class SlaMix:
             raise BadInput("give every SLA a share, such as chat:30 and documents:70, or give none")
         numbers = [1.0 if weight is None else weight for _, weight in weights]
         for name, number in zip(names, numbers, strict=True):
-            if not 0 < number < math.inf or number < _LEAST_SHARE * sum(numbers):
-                raise BadInput(f"the share of '{name}' must be at least {_LEAST_SHARE:.1%} of the traffic")
+            if not 0 < number < math.inf or number < _MIN_SHARE * sum(numbers):
+                raise BadInput(f"the share of '{name}' must be at least {_MIN_SHARE:.1%} of the traffic")
         return cls(tuple((sla, n / sum(numbers)) for (sla, _), n in zip(weights, numbers, strict=True)))
 
     @property
@@ -99,10 +99,10 @@ class SlaMix:
 
     def checked_mix(self, model: str, *, streaming: bool) -> Mix:
         mix = self.mix(model, streaming=streaming)
-        for each in mix.classes:
-            if not each.targets.limits_s:
+        for part in mix.classes:
+            if not part.targets.limits_s:
                 keys = "ttft or tpot, since it streams" if streaming else "latency"
-                raise BadInput(f"the SLA '{each.name}' sets no target for '{model}': add {keys}")
+                raise BadInput(f"the SLA '{part.name}' sets no target for '{model}': add {keys}")
         return mix
 
 

@@ -92,12 +92,10 @@ class Pricing:
     hosted: PriceList = field(default_factory=_bundled_price_list)
 
     def __post_init__(self) -> None:
-        for flag, number, least, most, meaning in (
+        for flag, number, low, high, meaning in (
             ("--price-per-hour", self.price_per_hour, 0, MAX_DOLLARS, "one replica's price in dollars"),
             ("--daily-requests", self.daily_requests, 1, MAX_DAILY_REQUESTS, "the requests in a day"),
             ("--peak-factor", self.peak_factor, 1, MAX_PEAK_FACTOR, "the busiest rate over the mean"),
         ):
-            if number is not None and not least <= number <= most:
-                raise BadInput(
-                    f"{flag}: {number:g} is out of range: give {meaning}, from {least} to {most:,}"
-                )
+            if number is not None and not low <= number <= high:
+                raise BadInput(f"{flag}: {number:g} is out of range: give {meaning}, from {low} to {high:,}")

@@ -1,9 +1,24 @@
 """A user's file as text, however it was saved."""
 
-import codecs
 from pathlib import Path
 
 from control_plane.errors import BadInput
+
+# Among every encoding there is, a short file with one accent could be a dozen things.
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "latin_1"]
+GZIP, PARQUET = b"\x1f\x8b", b"PAR1"
+# By the bytes that they start with.
+BINARY_FORMATS = {
+    GZIP: "compressed with gzip",
+    PARQUET: "a Parquet file",
+    b"PK\x03\x04": "an Excel workbook or a zip archive",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook",
+    b"ARROW1": "an Arrow file",
+    b"SQLite format": "a database",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd",
+    b"\xfd7zXZ": "compressed with xz",
+    b"BZh9": "compressed with bzip2",
+}
 
 
 def read_bytes(path: Path, limit_bytes: int) -> bytes:
@@ -17,33 +32,16 @@ def read_bytes(path: Path, limit_bytes: int) -> bytes:
         raise BadInput(f"{str(path)!r} is not a path: it holds a NUL") from None
 
 
+def encoding_of(content: bytes, source: str) -> str:
+    from charset_normalizer import from_bytes
+
+    match = from_bytes(content, cp_isolation=_ENCODINGS, preemptive_behaviour=False, threshold=10).best()
+    if match is None:
+        raise BadInput(f"{source}: is not text; save it as UTF-8")
+    return match.encoding
+
+
 def decode_text(content: bytes, source: str) -> str:
-    """UTF-8, UTF-16, UTF-32 or Windows-1252, with every line end as a line feed."""
-    if encoding := _wide_encoding(content):
-        try:
-            text = content.decode(encoding)
-        except UnicodeDecodeError:
-            raise BadInput(
-                f"{source}: starts as {encoding[:6].upper()} but does not go on so; save it as UTF-8 text"
-            ) from None
-    else:
-        content = content.removeprefix(codecs.BOM_UTF8)
-        try:
-            text = content.decode()
-        except UnicodeDecodeError:
-            text = content.decode("cp1252", errors="replace")
-    # Files that were joined end to end have a byte-order mark at each seam.
+    """With line feeds alone, and no byte-order mark: files joined end to end have one at each seam."""
+    text = content.decode(encoding_of(content, source))
     return text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n").lstrip("\ufeff")
-
-
-def _wide_encoding(content: bytes) -> str | None:
-    if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # With no mark, mostly Latin text shows by a zero in every other byte.
-    head = content[:4096]
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if len(head) % 2 == 0 and max(even, odd) > len(head) / 4 > 4 * min(even, odd):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None

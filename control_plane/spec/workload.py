@@ -2,20 +2,30 @@
 
 import hashlib
 import json
+import os
+import re
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
 from control_plane.errors import BadInput, brief, suggest
-from control_plane.spec.documents import Settings, lower_case, not_a_flag, parse_mapping
-from control_plane.spec.text import read_bytes
-from control_plane.spec.trace_options import MAX_TOKENS, MAX_TRACE_BYTES, NO_COLUMN, Count, TraceOptions, flag
-from control_plane.spec.trace_sniffing import is_trace
+from control_plane.spec.documents import MAX_FILE_BYTES, Settings, lower_case, not_a_flag, parse_mapping
+from control_plane.spec.text import BINARY_FORMATS, decode_text, read_bytes
+from control_plane.spec.trace import (
+    MAX_TOKENS,
+    MAX_TRACE_BYTES,
+    NO_COLUMN,
+    OPTION_KEYS,
+    Count,
+    TraceOptions,
+    flag,
+)
+from control_plane.spec.trace.columns import names_a_time
 from control_plane.spec.units import format_duration, parse_duration_s
 
 if TYPE_CHECKING:
-    from control_plane.spec.trace import Trace
+    from control_plane.spec.trace.replay import Trace
 
 __all__ = [
     "MAX_TOKENS",
@@ -134,7 +144,7 @@ class Workload(Settings):
             return self
         tokens, lengths = self.shared_prefix.tokens, self.prompt_tokens
         if not self.states_lengths:
-            median, p95 = (min(tokens + each, MAX_TOKENS) for each in (lengths.median, lengths.p95))
+            median, p95 = (min(tokens + count, MAX_TOKENS) for count in (lengths.median, lengths.p95))
             # The class is frozen, and this is still a default.
             self.__dict__["prompt_tokens"] = Lengths(median=median, p95=p95)
         elif lengths.median <= tokens:
@@ -149,7 +159,7 @@ class Workload(Settings):
         return self._trace
 
     def with_trace(self, trace: "Trace") -> "Workload":
-        from control_plane.spec.trace import median_and_p95
+        from control_plane.spec.trace.replay import median_and_p95
 
         if self.shared_prefix:
             trace = trace.without_blocks()
@@ -211,12 +221,15 @@ class Workload(Settings):
         return hashlib.sha256(everything.encode()).hexdigest()[:16]
 
 
-_KEYS = (*Workload.model_fields, "trace", *TraceOptions.model_fields)
+_KEYS = (*Workload.model_fields, "trace", *OPTION_KEYS)
+# The title of a trace may well say "from:" and "to:".
+_DESCRIPTION_KEYS = [key for key in _KEYS if key not in ("where", "from", "to")]
+_YAML = (".yaml", ".yml")
 
 
 def load_workload(path: Path, options: TraceOptions | None = None) -> Workload:
     """`options` go before those that a description has."""
-    return _workload(read_bytes(path, MAX_TRACE_BYTES), str(path), options or TraceOptions(), path.parent)
+    return _workload(_small_or_path(path), str(path), options or TraceOptions(), path.parent)
 
 
 def parse_workload(content: bytes, name: str, options: TraceOptions | None = None) -> Workload:
@@ -224,15 +237,51 @@ def parse_workload(content: bytes, name: str, options: TraceOptions | None = Non
     return _workload(content, name, options or TraceOptions(), None)
 
 
-def _workload(content: bytes, source: str, options: TraceOptions, folder: Path | None) -> Workload:
-    if is_trace(content, source, _KEYS):
-        return Workload().with_trace(_parse_trace(content, source, options))
+def _small_or_path(path: Path) -> bytes | Path:
+    """A file too large to be a description stays on disk. A pipe can be read only once."""
+    content = read_bytes(path, MAX_FILE_BYTES if (is_file := os.path.isfile(path)) else MAX_TRACE_BYTES)  # noqa: PTH113
+    return path if is_file and len(content) > MAX_FILE_BYTES and path.suffix.lower() not in _YAML else content
+
+
+def _is_trace(content: bytes, name: str) -> bool:
+    if (suffix := PurePath(name).suffix.lower()) in _YAML:
+        return False
+    if suffix in (".csv", ".tsv", ".jsonl", ".ndjson") or len(content) > MAX_FILE_BYTES:
+        return True
+    if content.startswith(tuple(BINARY_FORMATS)):
+        return True
+    lines = [line for line in decode_text(content, name).split("\n") if not re.match(r"\s*(#|```|$)", line)]
+    text = "\n".join(lines).strip()
+    if text.startswith(("[", "{")):
+        return _holds_requests(text)
+    if re.search(rf"""^[ \t]*["']?({"|".join(_DESCRIPTION_KEYS)})["']?[ \t]*:""", text, re.MULTILINE):
+        return False
+    # An access log's line may start with an IPv6 address, which looks like a key.
+    return " HTTP/" in text or not all(re.match(r"\s*([a-zA-Z_][\w-]*\s*:|-)", line) for line in lines)
+
+
+def _holds_requests(text: str) -> bool:
+    try:
+        first, end = json.JSONDecoder().raw_decode(text)
+    except (ValueError, RecursionError):
+        return text.startswith("[") or "}\n{" in text
+    if isinstance(first, list) or "{" in text[end:]:
+        return True
+    return any(
+        names_a_time(key) or (isinstance(value, list) and dict in map(type, value))
+        for key, value in first.items()
+    )
+
+
+def _workload(content: bytes | Path, source: str, options: TraceOptions, folder: Path | None) -> Workload:
+    if isinstance(content, Path) or _is_trace(content, source):
+        return Workload().with_trace(_read_trace(content, source, options))
     written = parse_mapping(content, source)
     for key in written:
         if key not in _KEYS and ":" not in str(key):
             raise BadInput(f"{source}: unknown key {brief(key)}: {suggest(str(key), _KEYS)}")
     names_trace, trace_name = "trace" in written, written.pop("trace", None)
-    written_options = {key: written.pop(key) for key in TraceOptions.model_fields if key in written}
+    written_options = {key: written.pop(key) for key in OPTION_KEYS if key in written}
     workload = Workload.from_mapping(written, source)
     if not names_trace:
         if stray := [*written_options, *map(flag, options.given)]:
@@ -248,11 +297,11 @@ def _workload(content: bytes, source: str, options: TraceOptions, folder: Path |
             raise BadInput(f"{source}: {key} takes the place of the trace's {option}; give only one of them")
     options = TraceOptions.from_mapping(merged, source)
     path = folder / trace_name
-    return workload.with_trace(_parse_trace(read_bytes(path, MAX_TRACE_BYTES), str(path), options))
+    return workload.with_trace(_read_trace(_small_or_path(path), str(path), options))
 
 
-def _parse_trace(content: bytes, source: str, options: TraceOptions) -> "Trace":
-    # Imported here, so that a command with no trace need not wait for NumPy.
-    from control_plane.spec.trace_reader import parse_trace
+def _read_trace(content: bytes | Path, source: str, options: TraceOptions) -> "Trace":
+    # Imported here, so that a command with no trace need not wait for DuckDB and NumPy.
+    from control_plane.spec.trace.reader import read_trace
 
-    return parse_trace(content, source, options)
+    return read_trace(content, source, options)

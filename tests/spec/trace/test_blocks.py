@@ -11,8 +11,8 @@ IDS = [[0, 1, 2], [0, 3], [4]]
 def lines(ids=IDS, lengths=(1100, 1024, 30), **more):
     rows = enumerate(zip(lengths, ids, strict=True))
     return "".join(
-        json.dumps({"timestamp": 2 * at, "input_length": length, "hash_ids": each, **more}) + "\n"
-        for at, (length, each) in rows
+        json.dumps({"timestamp": 2 * at, "input_length": length, "hash_ids": row_ids, **more}) + "\n"
+        for at, (length, row_ids) in rows
     )
 
 

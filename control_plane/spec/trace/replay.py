@@ -7,10 +7,30 @@ import numpy as np
 from numpy.typing import NDArray
 
 from control_plane.errors import brief
-from control_plane.spec.trace_blocks import Blocks
-from control_plane.spec.trace_options import TraceOptions
+from control_plane.spec.trace import TraceOptions, counted
 
 PEAK_WINDOW_S = 300
+
+
+@dataclass(frozen=True, eq=False)
+class Blocks:
+    """A trace's `hash_ids`: an id for each block of a prompt. A request's ids are a span of one array."""
+
+    ids: NDArray[np.int64]
+    starts: NDArray[np.int64]
+    counts: NDArray[np.int64]
+    # Of each block, after scaling.
+    tokens: float
+
+    def ids_of(self, row: int) -> list[int]:
+        return list(self.ids[self.starts[row] :][: self.counts[row]].tolist())
+
+    @property
+    def fingerprint(self) -> bytes:
+        digest = hashlib.sha256(repr(self.tokens).encode())
+        for column in (self.ids, self.starts, self.counts):
+            digest.update(column.tobytes())
+        return digest.digest()
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +45,7 @@ class Log:
     # Each request's model, as an index into the names.
     models: NDArray[np.int64] | None
     model_names: tuple[str, ...]
-    # Written by Headway's gateway, which counts no tokens for a model that has none.
+    # Written by a gateway or a proxy, which counts no tokens for a request that has none.
     recorded: bool
     notes: tuple[str, ...]
     blocks: Blocks | None = None
@@ -68,7 +88,8 @@ class Trace:
         prompts = _lengths("prompt", log.prompt_tokens, log.options.max_prompt_tokens, log, rows, notes)
         outputs = _lengths("output", log.output_tokens, log.options.max_output_tokens, log, rows, notes)
         kept = log if log.model_names else None
-        blocks = log.blocks and log.blocks.of_rows(rows)
+        if blocks := log.blocks:
+            blocks = replace(blocks, starts=blocks.starts[rows], counts=blocks.counts[rows])
         return cls(at_s, prompts, outputs, tuple(notes), log.source, len(rows), kept, blocks)
 
     def __len__(self) -> int:
@@ -124,10 +145,15 @@ class Trace:
             return self
         return replace(self, blocks=None, notes=(*self.notes, "shared_prefix takes the place of hash_ids"))
 
+    def model_index(self, name: str) -> int | None:
+        """In any letter case."""
+        names = [known.casefold() for known in self.log.model_names] if self.log else []
+        return names.index(name.casefold()) if name.casefold() in names else None
+
     def for_model(self, name: str) -> "Trace":
-        if self.log is None or name not in self.log.model_names or len(self.log.model_names) == 1:
+        if self.log is None or (index := self.model_index(name)) is None or len(self.log.model_names) == 1:
             return self
-        rows = np.flatnonzero(self.log.models == self.log.model_names.index(name))
+        rows = np.flatnonzero(self.log.models == index)
         trace = Trace.from_log(self.log, rows)
         note = f"kept the {counted(len(rows), 'request')} for {brief(name)}, of {len(self):,}"
         return replace(trace, notes=(*trace.notes, note), log=None)
@@ -136,7 +162,7 @@ class Trace:
 def _lengths(
     kind: str,
     written: NDArray[np.float64] | None,
-    most: int | None,
+    max_tokens: int | None,
     log: Log,
     rows: NDArray[np.int64],
     notes: list[str],
@@ -150,13 +176,9 @@ def _lengths(
     if zeros := np.count_nonzero(counts == 0):
         notes.append(f"{counted(zeros, 'request')} had 0 {kind} tokens, and will have 1")
     counts = np.rint(counts * (log.options.length_scale or 1))
-    if most and (clipped := np.count_nonzero(counts > most)):
-        notes.append(f"clipped {counted(clipped, kind)} to {most:,} tokens")
-    return np.asarray(counts.clip(1, most), np.int64)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    if max_tokens and (clipped := np.count_nonzero(counts > max_tokens)):
+        notes.append(f"clipped {counted(clipped, kind)} to {max_tokens:,} tokens")
+    return np.asarray(counts.clip(1, max_tokens), np.int64)
 
 
 def median_and_p95(lengths: NDArray[np.int64]) -> tuple[float, float]:

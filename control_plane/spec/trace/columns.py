@@ -1,14 +1,14 @@
-"""Which column of a trace holds what, going by its name."""
+"""Finds a trace's header, and which column holds what, going by its name."""
 
+import csv
 import re
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
 
 from control_plane.errors import BadInput, brief
-from control_plane.spec.trace_options import NO_COLUMN, TraceOptions
+from control_plane.spec.trace import NO_COLUMN, TraceOptions, counted
 
 MAIN_ROLES = ("time", "prompt", "output")
 # Names are compared in lower case, with only their letters and digits.
@@ -24,6 +24,7 @@ _NAMES = {
     "blocks": "hashids",
     "date": "date",
     "model": "model modelname",
+    "path": "path uri requestpath requesturi xenvoyoriginpath",
     "requests": "nummodelrequests nrequests numrequests requestcount",
     "version": "headwaytrace",
 }
@@ -40,37 +41,16 @@ _UNITS = {
     "days": "d",
 }
 _FILLERS = ("utc", "gmt", "iso", "unix", "epoch", "in", "count", "tokens")
+_MAX_HEADER_CHARACTERS = 20_000
+_SEPARATORS = ",;\t|"
+_NUMERIC = re.compile(r"\s*[-+]?\d[\d\s.,:/TZ+-]*")
 
 
 @dataclass(frozen=True)
-class Column:
-    name: str
-    # Text, or any value from JSON.
-    cells: list[Any]
-
-
-@dataclass(frozen=True)
-class Table:
-    """The columns that have a role, before their cells are read."""
-
-    source: str
-    columns: dict[str, Column]
-    unused: list[str]
-    # Where each row is in the file, in lines or in records.
-    places: Sequence[int]
-    place_unit: str = "line"
-    separator: str = ","
-    notes: list[str] = field(default_factory=list)
-
-    def refusal(self, role: str, row: int, problem: str) -> BadInput:
-        column = self.columns[role]
-        cell = column.cells[row]
-        where = f"{self.source}: {self.place_unit} {self.places[row]}: {brief(column.name)}"
-        if cell is None or not str(cell).strip():
-            return BadInput(f"{where} has no value; fill it in, or remove the {self.place_unit}")
-        if re.match(r"\W*(grand |sub)?(totals?|sum|average|mean)\b", str(cell), re.IGNORECASE):
-            problem = "marks a row of totals, which is not a request; remove it"
-        return BadInput(f"{where}: {brief(cell)} {problem}")
+class Header:
+    line: int
+    separator: str
+    names: list[str]
 
 
 @lru_cache(maxsize=4096)
@@ -111,7 +91,14 @@ def _leaf(name: str) -> str:
     return name.rpartition(".")[2]
 
 
-def candidates(names: Sequence[str], options: TraceOptions) -> dict[str, list[int]]:
+def matching(names: Sequence[str], wanted: str) -> list[int]:
+    """The columns that a user means by a name."""
+    return [index for index, name in enumerate(names) if name.strip() == wanted.strip()] or [
+        index for index, name in enumerate(names) if plain(wanted) in (plain(name), plain(_leaf(name)))
+    ]
+
+
+def _candidates(names: Sequence[str], options: TraceOptions) -> dict[str, list[int]]:
     """For each role, the columns that could have it."""
     found: dict[str, list[int]] = {}
     nested: dict[str, list[int]] = {}
@@ -127,10 +114,7 @@ def candidates(names: Sequence[str], options: TraceOptions) -> dict[str, list[in
         found["time"] = found.pop("date")
     for role, wanted in named_columns(options).items():
         found.pop(role, None)
-        matches = [index for index, name in enumerate(names) if name.strip() == wanted.strip()] or [
-            index for index, name in enumerate(names) if plain(wanted) in (plain(name), plain(_leaf(name)))
-        ]
-        if matches and wanted != NO_COLUMN:
+        if wanted != NO_COLUMN and (matches := matching(names, wanted)):
             found[role] = matches
     if "time" not in found or found.get("date") == found["time"]:
         found.pop("date", None)
@@ -143,7 +127,7 @@ def named_columns(options: TraceOptions) -> dict[str, str]:
 
 
 def choose(names: Sequence[str], options: TraceOptions, where: str) -> dict[str, int]:
-    found = candidates(names, options)
+    found = _candidates(names, options)
     for role in MAIN_ROLES:
         if len(found.get(role, ())) > 1:
             first, second = (names[index] for index in found[role][:2])
@@ -169,3 +153,53 @@ def no_known_columns(source: str, names: Sequence[str], options: TraceOptions) -
         else f"{source}: found no column of times or token counts in {listed(names)}; add a header such as "
         "timestamp,prompt_tokens,output_tokens, or give --time-column, --prompt-column and --output-column"
     )
+
+
+def find_header(lines: dict[int, str], source: str, options: TraceOptions) -> Header:
+    """The line that names the most columns, since a line above it may well start with `Date`."""
+    separators = _stated_separator(next(iter(lines.values()))) or _SEPARATORS
+    headers = [
+        Header(number, separator, _split(line, separator))
+        for number, line in lines.items()
+        for separator in separators
+    ]
+
+    def merit(header: Header) -> tuple[int, bool, bool, bool]:
+        named = len(_candidates(header.names, options).keys() & MAIN_ROLES)
+        has_values = any(map(_NUMERIC.fullmatch, header.names))
+        return named, not has_values, not lines[header.line].startswith("#"), len(header.names) > 1
+
+    best = max(headers, key=merit)
+    if not merit(best)[0]:
+        raise no_known_columns(source, max(headers, key=lambda header: len(header.names)).names, options)
+    return best
+
+
+def title_notes(lines: dict[int, str], header: Header, main: list[int], source: str) -> list[str]:
+    """Says what was skipped above the header, and refuses to skip a request. `main`: the columns read."""
+    skipped = []
+    for number, line in lines.items():
+        if number == header.line:
+            break
+        if _stated_separator(line) or not any(cells := _split(line, header.separator)):
+            continue
+        read = [cells[index] for index in main if index < len(cells)]
+        if len(cells) == len(header.names) and all(map(_NUMERIC.fullmatch, read)):
+            raise BadInput(
+                f"{source}: line {number} looks like a request, but the header is below it, "
+                f"on line {header.line}; move the header to the top"
+            )
+        skipped.append(line)
+    if not skipped:
+        return []
+    return [f"skipped {counted(len(skipped), 'line')} above the header, from {brief(skipped[0].strip(), 40)}"]
+
+
+def _split(line: str, separator: str) -> list[str]:
+    cells = next(csv.reader([line[:_MAX_HEADER_CHARACTERS]], delimiter=separator, skipinitialspace=True))
+    return [cell.strip() for cell in cells]
+
+
+def _stated_separator(line: str) -> str | None:
+    stated = re.match(r'"?sep=([^"\w])', line, re.IGNORECASE)
+    return stated[1] if stated else None

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from control_plane.errors import BadInput
-from control_plane.spec import trace_reader, trace_sniffing
+from control_plane.spec.trace import reader
 from control_plane.spec.workload import TraceOptions, parse_workload
 
 AT_S = [0, 1.5, 2.25, 62]
@@ -67,11 +67,11 @@ SAME = {
     "openai": json_lines(openai),
     "json array": json.dumps(records(mooncake), indent=2),
     "json list in an object": json.dumps({"object": "list", "data": records(openai)}),
-    "json over several lines": "\n\n".join(json.dumps(each, indent=1) for each in records(mooncake)),
+    "json over several lines": "\n\n".join(json.dumps(row, indent=1) for row in records(mooncake)),
     "json numbers as text": json_lines(lambda at, p, o: {"TS": str(at), "Tokens In": str(p), "tokensOut": o}),
-    **{f"separator {each!r}": CLEAN.replace(",", each) for each in (";", "\t", "|", ", ")},
+    **{f"separator {mark!r}": CLEAN.replace(",", mark) for mark in (";", "\t", "|", ", ")},
     "sep line": "sep=^\n" + CLEAN.replace(",", "^"),
-    **{each: CLEAN.encode(each) for each in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")},
+    **{codec: CLEAN.encode(codec) for codec in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")},
     "cp1252": ("Requêtes d’hier\n" + CLEAN).encode("cp1252"),
     "csv in a code block": f"```csv\n{CLEAN}```\n",
     "json in a code block": f"```\n{json_lines(mooncake)}```\n",
@@ -79,6 +79,9 @@ SAME = {
     "cr": CLEAN.replace("\n", "\r"),
     "gzip": gzip.compress(CLEAN.encode()),
     "title": 'Usage, "all" of it\nDate,2023-11-17\n# exported\n,,\n' + CLEAN,
+    "title with a stray quote": '"Usage\n' + CLEAN,
+    "padded quotes": table(prompts=[f'   "{n:,}"' for n in PROMPTS]),
+    "half an emoji": json_lines(lambda *row: mooncake(*row) | {"prompt": "\ud83d"}),
     "empty rows and columns": "".join(f",,{line.strip()},\n,,,,,\n \n" for line in LINES),
     "comments": "".join(f"{line}# so, far, so good\n" for line in LINES),
     "joined files": "".join([*LINES[:3], "\ufeff", LINES[0], *LINES[3:]]),
@@ -112,6 +115,9 @@ SAME = {
         form: table(f'"{text}"' for text in spelled(form))
         for form in (
             "%Y-%m-%dT%H:%M:%S.%fZ",
+            "%Y%m%dT%H%M%S.%fZ",
+            "%Y年%m月%d日 %H:%M:%S.%f",
+            "Do., %d.%m.%Y at %H:%M:%S.%f",
             "%Y/%m/%d %H:%M:%S,%f",
             "%m/%d/%Y %I:%M:%S.%f %p",
             "%d/%m/%y %H:%M:%S.%f",
@@ -181,7 +187,7 @@ REFUSED = [
     (HEADER, "holds no requests"),
     ("[]", "holds no requests"),
     (b"PK\x03\x04...", "Excel workbook or a zip archive; save it as CSV"),
-    (b"PAR1...", "Parquet file; save it as CSV"),
+    (b"PAR1...", "cannot be read"),
     (gzip.compress(CLEAN.encode())[:-20], "damaged or cut short"),
     (CLEAN + "Total,3782,176\n", "line 6: 'TIMESTAMP': 'Total' marks a row of totals"),
     ("input_tokens\n1\n2\n4\n7\n", "line 5: 'input_tokens': '7' is the sum"),
@@ -212,7 +218,7 @@ REFUSED = [
     (f"{HEADER},headway_trace\n0,1,1,2\n", "newer format than 1"),
     (json_lines(mooncake).replace("109,", "109"), "line 2: not valid JSON"),
     (json_lines(mooncake).replace('"output_length": 44, ', ""), "line 1: 'output_length' has no value"),
-    (json_lines(mooncake).replace("109", "true"), "line 2: 'output_length': True is not a number"),
+    (json_lines(mooncake).replace("109", "true"), "line 2: 'output_length': 'true' is not a number"),
     (json.dumps([*records(mooncake), 5]), "record 5: 5 is not a request"),
     ('{"a":' * 100_000, "nested too deeply"),
 ]
@@ -238,10 +244,10 @@ def test_an_option_is_never_ignored_for_want_of_its_column(options, words):
 
 
 def test_the_limits_hold_after_unpacking(monkeypatch):
-    monkeypatch.setattr(trace_reader, "MAX_TRACE_ROWS", 3)
+    monkeypatch.setattr(reader, "MAX_TRACE_ROWS", 3)
     with pytest.raises(BadInput, match="limit of 3 rows"):
         read(CLEAN)
-    monkeypatch.setattr(trace_sniffing, "MAX_TRACE_BYTES", 1000)
+    monkeypatch.setattr(reader, "MAX_TRACE_BYTES", 1000)
     with pytest.raises(BadInput, match="larger than the limit"):
         read(gzip.compress(b" " * 100_000))
 
