@@ -11,7 +11,7 @@ COMPOSE := docker compose --file docker/compose.yaml $(if $(GPU),--file docker/c
 MEASURING = --sla "$${SLA:-chat}" $${MODEL:+--model "$$MODEL"} $${BUDGET:+--budget "$$BUDGET"}
 TUNE = tune $(MEASURING)
 
-.PHONY: tune verify serve test test-gpu install-gpu lint bench lock docker-build docker-up docker-down docker-tune
+.PHONY: tune verify serve tools test test-gpu install-gpu lint bench lock docker-build docker-up docker-down docker-tune
 
 tune: .venv/.installed
 	@exec $(BIN)/headway $(TUNE) $${WORKLOAD:+--workload "$$WORKLOAD"} $(ARGS)
@@ -21,6 +21,10 @@ verify: .venv/.installed
 
 serve: .venv/.installed
 	@exec $(BIN)/headway serve $${SLA:+--sla "$$SLA"} $${MODEL:+--model "$$MODEL"} $(ARGS)
+
+# The programs that some tests need, which are skipped without them.
+tools:
+	.ci/tools
 
 # Many tests wait on a server, so three processes keep two cores busy.
 test: .venv/.installed-dev

@@ -14,12 +14,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
 import yaml
 
 from control_plane.errors import HeadwayError
-from control_plane.machine import die_with_parent, uninterrupted
-from control_plane.triton import keeper
+from control_plane.keeper import clean_up
+from control_plane.machine import uninterrupted
+from control_plane.processes import Child
 from control_plane.triton.configs import ModelConfig, read_config
 from control_plane.triton.server.host import Host, require
 from control_plane.triton.server.launch import prepare
@@ -89,14 +89,14 @@ def quick_search(
 ) -> Analysis:
     """Model Analyzer's quick search with its defaults. `_settings` can narrow it, to try this code out."""
     install()
-    with _scratch() as scratch:
+    with _scratch() as scratch, contextlib.ExitStack() as stack:
         unused = shutil.ignore_patterns("configs", "reports")
         shutil.copytree(repository_root / model, scratch / "models" / model, ignore=unused)
         flags: dict[str, object] = {"shape": _shape_words(shapes)} if shapes else {}
         if input_data:
             # Model Analyzer splits its commands at spaces, which the original's path may have.
             flags["input-data"] = str(shutil.copy(input_data, scratch / "input.json"))
-        ports = Ports.free()
+        ports = Ports.reserve(stack)
         settings = {
             "model_repository": str(scratch / "models"),
             "profile_models": {model: {"cpu_only": True, "perf_analyzer_flags": flags}},
@@ -168,20 +168,20 @@ def _scratch() -> Iterator[Path]:
         yield scratch
     finally:
         with uninterrupted():
-            keeper.clean_up(scratch)
+            clean_up(scratch)
 
 
 def _triton_script(scratch: Path, ports: Ports) -> Path:
     """The server as `TritonServer` starts it. Model Analyzer adds the repository and the ports."""
-    launch = prepare(None, scratch)
+    command, environment = prepare(None, scratch)
     flags = [
         f"--backend-config=python,shm-region-prefix-name={scratch.name}",
         "--exit-timeout-secs=2",
         "--log-info=false",
         *(f"--{service}-address={ports.host}" for service in ("http", "grpc", "metrics")),
     ]
-    changed = {name: value for name, value in launch.environment.items() if value != os.environ.get(name)}
-    return _script(scratch / "tritonserver", [*launch.command, *flags], changed)
+    changed = {name: value for name, value in environment.items() if value != os.environ.get(name)}
+    return _script(scratch / "tritonserver", [*command, *flags], changed)
 
 
 def _perf_script(scratch: Path) -> Path:
@@ -201,40 +201,21 @@ def _script(path: Path, command: list[str], variables: dict[str, str]) -> Path:
 
 def _run(command: list[str], scratch: Path, limit_s: float, table: str) -> list[dict[str, str]]:
     """The rows of the CSV file that a command writes."""
-    name, log = Path(command[0]).name, scratch / "output.log"
+    name = Path(command[0]).name
     # Some proxy settings would send even loopback calls away.
     environment = {key: value for key, value in os.environ.items() if not key.lower().endswith("_proxy")}
-    with log.open("wb") as output:
-        process = psutil.Popen(
-            command,
-            cwd=scratch,
-            env={**environment, "TMPDIR": str(scratch)},
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,  # on Ctrl-C, both tools would finish their measurement first
-            preexec_fn=die_with_parent,
-        )
-    try:
-        status = process.wait(limit_s)
-    except psutil.TimeoutExpired:
-        raise HeadwayError(f"{name} did not end within {limit_s:.0f}s: {_last_words(log)}") from None
-    finally:
-        _kill_family(process)
-    if status or not (scratch / table).exists():
-        raise HeadwayError(f"{name} gave no result (status {int(status)}): {_last_words(log)}")
+    with Child(command, cwd=scratch, env={**environment, "TMPDIR": str(scratch)}) as child:
+        try:
+            status = child.wait(limit_s)
+        except subprocess.TimeoutExpired:
+            raise HeadwayError(f"{name} did not end within {limit_s:.0f}s: {_last_words(child)}") from None
+        finally:
+            child.kill()  # on SIGTERM, both tools would finish their measurement first
+        if status or not (scratch / table).exists():
+            raise HeadwayError(f"{name} gave no result (status {status}): {_last_words(child)}")
     with (scratch / table).open(newline="") as rows:
         return list(csv.DictReader(rows))
 
 
-def _kill_family(process: psutil.Process) -> None:
-    with uninterrupted(), contextlib.suppress(psutil.NoSuchProcess):
-        process.suspend()  # or it could start another server meanwhile
-        for each in (*process.children(recursive=True), process):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                each.kill()
-        process.wait()
-
-
-def _last_words(log: Path) -> str:
-    return " ".join(log.read_text(errors="replace").split())[-600:]
+def _last_words(child: Child) -> str:
+    return " ".join(child.output().decode(errors="replace").split())[-600:]

@@ -1,7 +1,6 @@
 """The feedback loop beside a fixed config, and priority across models."""
 
 import asyncio
-import subprocess
 import sys
 import time
 from collections.abc import Iterator
@@ -11,7 +10,7 @@ import uvloop
 
 from benchmarks.rig import ANALYTICS, Row, Traffic, attainment, gateway, headway_json, triton, tuned
 from control_plane.load.driver import Server, closed_loop, open_loop
-from control_plane.machine import dying_with_parent
+from control_plane.processes import Child
 from control_plane.spec.workload import Workload
 
 BEFORE_S, ALLOWED_S, AFTER_S = 15, 30, 50
@@ -47,13 +46,7 @@ def _disturbed(before: Workload, after: Workload, *, steals: bool, **parameters:
         ):
             if steals:
                 command = [sys.executable, "-c", _THIEF, str(BEFORE_S)]
-                stack.callback(
-                    stack.enter_context(
-                        subprocess.Popen(
-                            dying_with_parent(command),
-                        )
-                    ).kill
-                )
+                stack.enter_context(Child(command, process_group=0))
             run = uvloop.run(
                 open_loop(Server(front.address), at_s, first_calls + second_calls, limit_s=at_s[-1] + 20)
             )

@@ -27,7 +27,6 @@ from benchmarks.rig import (
 from control_plane.load.driver import Run, Server, open_loop
 from control_plane.load.statistics import Timings
 from control_plane.triton.configs import config_text, set_parameters
-from control_plane.triton.server.host import free_ports
 from tests.support.commands import process_of
 from tests.support.programs import redis_server
 
@@ -152,10 +151,10 @@ def rollouts() -> Iterator[Row]:
 
 def shared_quota() -> Iterator[Row]:
     """The quota for a run is a minute's allowance, which may be spent at once, and what refills."""
-    (port,), per_minute, seconds = free_ports(1), 600, 40
+    per_minute, seconds = 600, 40
     tenants = {"tenants": {"acme": {"key": "acme", "requests_per_minute": per_minute}}}
-    with redis_server(port), triton("noop") as server:
-        config = tenants | {"redis": f"redis://127.0.0.1:{port}"}
+    with redis_server() as redis, triton("noop") as server:
+        config = tenants | {"redis": redis.url}
         with gateway(behind=server, config=config) as one, gateway(behind=server, config=config) as other:
 
             async def run():

@@ -8,11 +8,12 @@ import tarfile
 import time
 import urllib.request
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from control_plane.machine import dying_with_parent, usable_cores
-from control_plane.triton.server.host import free_ports
+from control_plane.machine import usable_cores
+from control_plane.processes import Child
+from control_plane.triton.server.host import reserve_port
 
 HOME = Path(".peers").resolve()
 # Its source archive holds the whole of llama.cpp.
@@ -100,29 +101,26 @@ def llama_batched(*options: str) -> Measure:
 @contextmanager
 def llama_server(*options: str) -> Iterator[str]:
     """With its prefix caches off. Yields its URL."""
-    (port,) = free_ports(1)
+    # Let go at once, since llama-server may bind it without SO_REUSEADDR.
+    with ExitStack() as stack:
+        port = reserve_port(stack)
     command = [_LLAMA / "build/bin/llama-server", "-m", _GGUF, "--host", "127.0.0.1", "--port", str(port)]
     command += [*_THREADS, "--no-cache-prompt", "--cache-ram", "0", "--log-disable", *options]
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with subprocess.Popen(
-        dying_with_parent(command),
-    ) as process:
-        try:
-            for _ in range(600):
-                with suppress(OSError), direct.open(f"http://127.0.0.1:{port}/health", timeout=1):
-                    break
-                time.sleep(0.1)
-            yield f"http://127.0.0.1:{port}/v1"
-        finally:
-            process.kill()
+    with Child(command, process_group=0):
+        for _ in range(600):
+            with suppress(OSError), direct.open(f"http://127.0.0.1:{port}/health", timeout=1):
+                break
+            time.sleep(0.1)
+        yield f"http://127.0.0.1:{port}/v1"
 
 
 @contextmanager
 def openvino(model: Path, step_tokens: int, **properties: str) -> Iterator[Measure]:
     script = Path(__file__).with_name("openvino_peer.py")
     command = [HOME / "bin/python", script, model, str(step_tokens), json.dumps(properties)]
-    with subprocess.Popen(
-        dying_with_parent(command), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    with Child(
+        command, process_group=0, stderr=None, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as peer:
 
         def measure(*shape: int) -> float:

@@ -12,7 +12,6 @@ import uvloop
 
 from benchmarks.rig import ANALYTICS, SLEEP_S, SLEEPER_ROWS, Row, Started, Traffic, gateway, started, triton
 from control_plane.load.driver import Server, closed_loop
-from control_plane.triton.server.host import free_ports
 
 ROUNDS = 5
 
@@ -20,15 +19,10 @@ ROUNDS = 5
 def overhead() -> Iterator[Row]:
     _, calls = Traffic("noop").endless()
     latencies_ms, rates = defaultdict(list), defaultdict(list)
-    (port,) = free_ports(1)
     with (
         triton("noop") as server,
         gateway(behind=server) as front,
-        started(
-            [sys.executable, "-m", "benchmarks.proxy", str(port), server.grpc_address],
-            f"127.0.0.1:{port}",
-            "ready",
-        ) as proxy,
+        started([sys.executable, "-m", "benchmarks.proxy", server.grpc_address], process_group=0) as proxy,
     ):
         addresses = {"bare": server.grpc_address, "proxy": proxy.address, "gateway": front.address}
         for _, (through, address) in itertools.product(range(ROUNDS), addresses.items()):

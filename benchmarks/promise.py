@@ -3,7 +3,6 @@
 import contextlib
 import json
 import shutil
-import subprocess
 import sys
 import time
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ import uvloop
 
 from benchmarks.rig import HEADWAY, REPOSITORY, RESULTS, Row, Traffic, gateway, machine_gflops, tuned
 from control_plane.load.driver import Server, closed_loop
+from control_plane.processes import Child
 from control_plane.spec.mix import Mix
 from control_plane.tuning.live.trial import run_trial
 
@@ -26,7 +26,7 @@ def tune() -> Iterator[Row]:
     command = [HEADWAY, "tune", "--sla", "chat", "--json"]
     with (
         (RESULTS / "tuned.json").open("w") as output,
-        subprocess.Popen(command, cwd=RESULTS, stdout=output) as process,
+        Child(command, cwd=RESULTS, stdout=output, stderr=None) as process,
     ):
         while process.poll() is None:
             with contextlib.suppress(psutil.Error):

@@ -5,7 +5,7 @@ import json
 import secrets
 import subprocess
 import sys
-import threading
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -24,8 +24,8 @@ from control_plane.load.driver import Run
 from control_plane.load.makers import EmbeddingMaker, GenerationMaker
 from control_plane.load.schedule import LengthLimits, Schedule, draw_schedule
 from control_plane.load.texts import TextMaker
-from control_plane.machine import dying_with_parent
 from control_plane.model_contract.manifest import TOKENIZER_FILE
+from control_plane.processes import Child
 from control_plane.spec.sla import PRESETS, Targets
 from control_plane.spec.workload import Workload
 from control_plane.triton.configs import set_parameters
@@ -128,6 +128,10 @@ def triton(
         yield server
 
 
+ANY_PORTS = ("--http-port=0", "--grpc-port=0", "--ready-file")
+START_S, STOP_S = 600, 60
+
+
 @dataclass(frozen=True)
 class Started:
     address: str
@@ -136,30 +140,28 @@ class Started:
 
 
 @contextmanager
-def started(command: list[str], address: str, ready_words: str, http_address: str = "") -> Iterator[Started]:
-    with subprocess.Popen(dying_with_parent(command), stderr=subprocess.PIPE, text=True) as process:
-        try:
-            said: list[str] = []
-            if not any(said.append(line) or ready_words in line for line in process.stderr):
-                sys.exit(f"{' '.join(command)} did not start:\n{''.join(said)}")
-            # A full pipe would stop it.
-            threading.Thread(target=process.stderr.read, daemon=True).start()
-            yield Started(address, psutil.Process(process.pid), http_address)
-        finally:
-            process.terminate()
+def started(command: list[str], **options: Any) -> Iterator[Started]:
+    """A server whose last argument is left to be added: the file that it writes its addresses to."""
+    ready_file = (scratch := Path(tempfile.mkdtemp(prefix="headway-bench-"))) / "ready.json"
+    with Child([*command, ready_file], STOP_S, scratch, **options) as child:
+        deadline = time.monotonic() + START_S
+        while not ready_file.exists():
+            if child.poll() is not None or time.monotonic() > deadline:
+                raise RuntimeError(f"{' '.join(command)} did not start:\n{child.output().decode()}")
+            time.sleep(0.1)
+        addresses = json.loads(ready_file.read_text())
+        yield Started(addresses["grpc"], child.program(), addresses.get("http", ""))
 
 
 def gateway(*arguments: str, behind: TritonServer | Sequence[TritonServer] = (), config: Row | None = None):
-    ports = Ports.free()
     command = [HEADWAY, "serve", "--sla=chat", f"--repository={REPOSITORY}", *arguments]
-    command += [f"--http-port={ports.http}", f"--grpc-port={ports.grpc}", f"--metrics-port={ports.metrics}"]
     for server in [behind] if isinstance(behind, TritonServer) else behind:
         command += [f"--triton={server.grpc_address}", f"--triton-metrics={server.metrics_url}"]
     command.append(f"--state={RESULTS / 'state' / secrets.token_hex(4)}")
     if config:
         (RESULTS / "gateway.json").write_text(json.dumps(config))
         command.append(f"--config={RESULTS / 'gateway.json'}")
-    return started(command, ports.address(ports.grpc), " on http://", ports.address(ports.http))
+    return started([*command, *ANY_PORTS], process_group=0)
 
 
 class Traffic:

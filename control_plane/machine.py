@@ -1,22 +1,19 @@
 """What this process may really use, with cgroup limits applied."""
 
-import ctypes
 import math
 import os
 import platform
 import re
 import signal
-import sys
 import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
 
 from control_plane.gpus import gpus
 
-_PR_SET_PDEATHSIG = 1
 # Limit, usage and reclaimable cache, as cgroup v2 and v1 name them.
 _MEMORY_FILES = (
     ("memory.max", "memory.current", "inactive_file"),
@@ -50,20 +47,6 @@ def describe_hardware() -> str:
     name = re.search(r"^model name\s*:\s*(.+)$", _read(Path("/proc/cpuinfo")), re.MULTILINE)
     cards = [f"{count} × {card}" for card, count in Counter(gpu.name for gpu in gpus()).items()]
     return ", ".join([name[1] if name else platform.machine(), f"{usable_cores()} cores", *cards])
-
-
-def die_with_parent() -> None:
-    """Has the kernel kill this process when the thread that started it ends."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-
-def dying_with_parent(command: Sequence[str | Path]) -> list[str | Path]:
-    """For a caller that uses gRPC. A `preexec_fn` needs a full fork, in which its handlers can abort."""
-    code = (
-        f"import ctypes, os, sys; ctypes.CDLL(None).prctl({_PR_SET_PDEATHSIG}, {int(signal.SIGKILL)}); "
-        f"os.getppid() == {os.getpid()} and os.execvp(sys.argv[1], sys.argv[1:])"
-    )
-    return [sys.executable, "-I", "-S", "-c", code, *command]
 
 
 def interrupt_on_sigterm() -> None:

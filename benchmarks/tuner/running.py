@@ -4,7 +4,6 @@ import json
 import multiprocessing
 import resource
 import shutil
-import subprocess
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -15,16 +14,13 @@ from typing import TypeVar
 
 import psutil
 
-from benchmarks.rig import HEADWAY, Row, Started
+from benchmarks.rig import ANY_PORTS, HEADWAY, Row, Started, started
 from benchmarks.tuner.models import Case
 from control_plane.files import write_atomically
-from control_plane.machine import dying_with_parent
 from control_plane.triton.history import History
-from control_plane.triton.server.process import Ports
 
 # A start takes a core for a few seconds, which would disturb the others if many came at once.
 _STAGGER_S = 6
-_START_S = 120
 T = TypeVar("T")
 
 
@@ -35,26 +31,11 @@ def case_options(case: Case, folder: Path) -> list[str]:
 @contextmanager
 def served(case: Case, folder: Path, *options: str) -> Iterator[Started]:
     """`headway serve` as a user runs it, on a Triton of its own."""
-    ports, log = Ports.free(), folder / "serve.log"
     shutil.rmtree(folder / "state", ignore_errors=True)
     command = [HEADWAY, "serve", *case_options(case, folder), f"--state={folder / 'state'}", *options]
-    command += [f"--http-port={ports.http}", f"--grpc-port={ports.grpc}", f"--metrics-port={ports.metrics}"]
     # Linux shares the cores out by session, so in its own a server does not wait behind its neighbours.
-    with (
-        log.open("w") as output,
-        subprocess.Popen(
-            dying_with_parent(command), stdout=output, stderr=output, start_new_session=True
-        ) as process,
-    ):
-        try:
-            deadline = time.monotonic() + _START_S
-            while " on http://" not in log.read_text():
-                if process.poll() is not None or time.monotonic() > deadline:
-                    raise RuntimeError(f"headway serve did not start: see {log}")
-                time.sleep(0.2)
-            yield Started(ports.address(ports.grpc), psutil.Process(process.pid), ports.address(ports.http))
-        finally:
-            process.terminate()
+    with (folder / "serve.log").open("w") as log, started([*command, *ANY_PORTS], stderr=log) as server:
+        yield server
 
 
 def feedback_changes(folder: Path) -> list[str]:

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import subprocess
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +11,7 @@ import psutil
 from benchmarks.rig import HEADWAY, Row
 from benchmarks.tuner.models import Case, lay_out, read_tuned
 from benchmarks.tuner.running import case_options, ended_children_cpu_s, load, save
-from control_plane.machine import dying_with_parent
+from control_plane.processes import Child
 
 _FIELDS = ("goodput_interval_rps", "evidence", "previous_rps", "previous_is_live", "limited_by")
 
@@ -32,10 +31,12 @@ def tune(case: Case, output: Path, seed: int, budget: str) -> Row:
     command = [HEADWAY, "tune", *case_options(case, folder), f"--workload={folder / 'workload.yaml'}"]
     command += [f"--budget={budget}", "--json", f"--seed={seed}"]
     started_at, cpu_before_s, idle_before_s = time.monotonic(), ended_children_cpu_s(), _idle_s()
-    with (folder / "tune.json").open("w") as document, (folder / "tune.log").open("w") as log:
-        status = subprocess.run(
-            dying_with_parent(command), stdout=document, stderr=log, cwd=folder, start_new_session=True
-        ).returncode
+    with (
+        (folder / "tune.json").open("w") as document,
+        (folder / "tune.log").open("w") as log,
+        Child(command, stdout=document, stderr=log, cwd=folder) as child,
+    ):
+        status = child.wait()
     seconds = time.monotonic() - started_at
     said = {} if status else json.loads((folder / "tune.json").read_text())["models"][0]
     result = {

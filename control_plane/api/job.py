@@ -1,24 +1,20 @@
 """A task in a worker process, so that its load driver does not share the gateway's interpreter."""
 
 import asyncio
-import contextlib
 import logging
-import os
-import pickle
+import math
 import signal
-import socket
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Awaitable, Callable
-from typing import IO
+from functools import partial
 
-from control_plane.api.task import FRAME_HEADER, INTERRUPTED, Failure, Progress, Result, Task, frame
+from control_plane.api.task import INTERRUPTED, Failure, Progress, Result, Task
+from control_plane.errors import BadInput, HeadwayError
+from control_plane.machine import interrupt_on_sigterm
+from control_plane.processes import KILLED, TERMINATED, Worker, WorkerDied
 
 # For a worker that has been told to stop, to load Triton's earlier config again.
 RESTORE_S = 120
-_POLL_S = 0.05
 _log = logging.getLogger(__name__)
 
 
@@ -34,6 +30,8 @@ class Job:
         self.failure: Failure | None = None
         # None comes last, when the worker has gone and `afterwards` is done.
         self.events: asyncio.Queue[Progress | Result | None] = asyncio.Queue()
+        self._worker: Worker | None = None
+        self._stopped_at = math.inf
         self.running = asyncio.create_task(self._run(afterwards))
 
     @property
@@ -48,15 +46,16 @@ class Job:
 
     def stop(self, reason: Failure) -> None:
         self.stopped = self.stopped or reason
+        self._stopped_at = min(self._stopped_at, time.monotonic())
+        if self._worker:
+            self._worker.terminate()
 
     async def _run(self, afterwards: Callable[["Job"], Awaitable[None]]) -> None:
         try:
-            with tempfile.TemporaryFile() as output:
-                status = await self._run_worker(output)
-                if status and not self.failure:
-                    self.failure = Failure("INTERNAL", _last_words(status, output))
+            failure = INTERRUPTED if self.stopped else await self._run_worker()
         except OSError as error:
-            self.failure = Failure("INTERNAL", f"the worker could not be run: {error}")
+            failure = Failure("INTERNAL", f"the worker could not be run: {error}")
+        self.failure = None if self.stopped and failure == INTERRUPTED else failure
         if self.failure and self.stopped:
             # It may be that the config is not back, and there may be no caller left to tell.
             _log.warning("a %s failed as it stopped: %s", self.task.method, self.failure.message)
@@ -65,62 +64,47 @@ class Job:
         finally:
             self.events.put_nowait(None)
 
-    async def _run_worker(self, output: IO[bytes]) -> int:
-        own_end, workers_end = socket.socketpair()
-        with workers_end:
-            # The event loop's own way to start a process forks, which gRPC's threads do not take well.
-            worker = await asyncio.to_thread(
-                lambda: subprocess.Popen(
-                    [sys.executable, "-P", "-m", "control_plane.api.worker"],
-                    stdin=workers_end.fileno(),
-                    stdout=output,
-                    stderr=output,
-                    # Ctrl-C reaches the gateway alone, which stops the worker in order.
-                    start_new_session=True,
-                )
-            )
-        reader, writer = await asyncio.open_unix_connection(sock=own_end)
-        reading = asyncio.create_task(self._read_events(reader))
+    async def _run_worker(self) -> Failure | None:
+        self._worker = worker = Worker(RESTORE_S)
+        failure: Failure | None
         try:
-            writer.write(frame(self.task))
-            while worker.poll() is None and not self.stopped:
-                await asyncio.sleep(_POLL_S)
-            if worker.poll() is None and not writer.is_closing():
-                # The worker takes the end of its input for SIGTERM, so a gateway that is killed stops it too.
-                writer.write_eof()
-            gives_up_at = time.monotonic() + RESTORE_S
-            while worker.poll() is None:
-                if time.monotonic() > gives_up_at:
-                    self.failure = Failure(
-                        "INTERNAL",
-                        f"the worker did not stop within {RESTORE_S}s and was killed, "
-                        "so Triton may still have a trial's config: load the model again",
-                    )
-                    with contextlib.suppress(ProcessLookupError):
-                        os.killpg(worker.pid, signal.SIGKILL)
-                await asyncio.sleep(_POLL_S)
-            await reading
+            failure = await worker.call(partial(_perform, self.task), self._take_event)
+        except WorkerDied as error:
+            cause = str(error)
+            if time.monotonic() - self._stopped_at > RESTORE_S:
+                cause = f"did not stop within {RESTORE_S}s and was killed"
+            if worker.returncode == KILLED:
+                cause += ", so Triton may still have a trial's config: load the model again"
+            # Only a worker that has not begun its task dies of SIGTERM.
+            failure = (
+                INTERRUPTED if worker.returncode == TERMINATED else Failure("INTERNAL", f"the worker {cause}")
+            )
         finally:
-            reading.cancel()
-            writer.close()
-        return worker.returncode
+            worker.terminate()
+        await worker.finish()
+        return failure
 
-    async def _read_events(self, reader: asyncio.StreamReader) -> None:
-        with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
-            while True:
-                (size,) = FRAME_HEADER.unpack(await reader.readexactly(FRAME_HEADER.size))
-                event = pickle.loads(await reader.readexactly(size))
-                if isinstance(event, Failure):
-                    self.failure = None if self.stopped and event == INTERRUPTED else event
-                    continue
-                if isinstance(event, Progress):
-                    self.progress = event.line
-                self.events.put_nowait(event)
+    def _take_event(self, event: Progress | Result) -> None:
+        if isinstance(event, Progress):
+            self.progress = event.line
+        self.events.put_nowait(event)
 
 
-def _last_words(status: int, output: IO[bytes]) -> str:
-    if status == -signal.SIGKILL:
-        return "the worker was killed, perhaps for lack of memory; Triton may still have a trial's config"
-    output.seek(max(0, output.seek(0, os.SEEK_END) - 400))
-    last_line = output.read().decode(errors="replace").strip().rpartition("\n")[2]
-    return f"the worker ended with status {status}: {last_line or 'it printed nothing'}"
+def _perform(task: Task, send: Callable[[Progress | Result], None]) -> Failure | None:
+    """In the worker, which gets SIGTERM if the task is cancelled or the gateway dies."""
+    # A gateway that was started in the background passes on an ignored SIGINT.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        interrupt_on_sigterm()
+        # Imported here, so that a task can be cancelled in the seconds that this takes.
+        from control_plane.api.methods import perform
+
+        return perform(task, send)
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except HeadwayError as error:
+        return Failure("INVALID_ARGUMENT" if isinstance(error, BadInput) else "INTERNAL", str(error))
+    except Exception as error:
+        return Failure("INTERNAL", f"{type(error).__name__}: {error}")
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -1,17 +1,12 @@
 """What passes between the gateway and a worker: one task in, and then events out.
 
-Both ends are Headway's own processes, on a socket pair, so the frames are pickles. A caller's bytes are
-only ever a field inside one.
+They travel as pickles. A caller's bytes are only ever a field inside one.
 """
 
-import pickle
-import struct
 from dataclasses import dataclass
 from pathlib import Path
 
 from control_plane.spec.mix import SlaMix
-
-FRAME_HEADER = struct.Struct("!Q")
 
 
 @dataclass(frozen=True)
@@ -45,8 +40,3 @@ class Failure:
 
 
 INTERRUPTED = Failure("ABORTED", "the worker was stopped by a signal")
-
-
-def frame(content: Task | Progress | Result | Failure) -> bytes:
-    body = pickle.dumps(content)
-    return FRAME_HEADER.pack(len(body)) + body

@@ -7,7 +7,7 @@ import logging
 import signal
 import socket
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -30,7 +30,7 @@ from control_plane.spec.gateway import load_gateway
 from control_plane.spec.mix import SlaMix, load_sla_mix
 from control_plane.spec.names import checked_name
 from control_plane.spec.units import parse_duration_s
-from control_plane.triton.server.host import check_port, require
+from control_plane.triton.server.host import check_port, listen, require
 
 if TYPE_CHECKING:
     from control_plane.gateway.gateway import Backend
@@ -42,8 +42,8 @@ if TYPE_CHECKING:
 _WATCH_S = 1.0
 
 
-def _port_option(help_text: str) -> typer.models.OptionInfo:
-    option: typer.models.OptionInfo = typer.Option(min=1, max=65535, metavar="PORT", help=help_text)
+def _port_option(help_text: str, lowest: int = 1) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = typer.Option(min=lowest, max=65535, metavar="PORT", help=help_text)
     return option
 
 
@@ -59,10 +59,13 @@ def serve(
         Path | None, typer.Option(metavar="FILE", help="Tenants, cache, fallbacks and limits.")
     ] = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    http_port: Annotated[int, _port_option("KServe and OpenAI over HTTP.")] = 8000,
-    grpc_port: Annotated[int, _port_option("KServe over gRPC.")] = 8001,
+    http_port: Annotated[int, _port_option("KServe and OpenAI over HTTP. 0 is any free port.", 0)] = 8000,
+    grpc_port: Annotated[int, _port_option("KServe over gRPC. 0 is any free port.", 0)] = 8001,
     metrics_port: Annotated[
-        int | None, _port_option("Metrics, with Triton's own. Default: the HTTP port + 2.")
+        int | None, _port_option("Metrics, with Triton's own. Default: the HTTP port + 2.", 0)
+    ] = None,
+    ready_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Exists while it serves, with its addresses as JSON.")
     ] = None,
     allow_anonymous: Annotated[
         bool, typer.Option("--allow-anonymous", help="Serve beyond loopback without keys.")
@@ -109,7 +112,6 @@ def serve(
     from control_plane.operations.operations import Started
     from control_plane.triton.history import History
     from control_plane.triton.repository import DEFAULT_OUTPUT, Repository
-    from control_plane.triton.server.process import Ports
 
     _show_log()
     written = load_sla_mix(sla or ["chat"])
@@ -120,18 +122,14 @@ def serve(
     if not (settings.file.tenants or allow_anonymous or _is_loopback(host)):
         raise BadInput(f"--host {host} would let anyone in: add tenants with keys, or pass --allow-anonymous")
     tls = _server_tls(tls_cert, tls_key)
-    if len({http_port, grpc_port, metrics_port}) < 3:
+    flags = {"--http-port": http_port, "--grpc-port": grpc_port, "--metrics-port": metrics_port}
+    named = {flag: port for flag, port in flags.items() if port}
+    if len(set(named.values())) < len(named):
         raise BadInput("--http-port, --grpc-port and --metrics-port must differ")
-    require([check_port(host, http_port, "--http-port"), check_port(host, grpc_port, "--grpc-port")])
-    if metrics_port:
-        require([check_port(host, metrics_port, "--metrics-port")])
-    elif (metrics_port := http_port + 2) in (grpc_port, 65536, 65537) or check_port(
-        host, metrics_port, ""
-    ).fix:
-        progress(
-            f"warning: port {metrics_port} is taken, so Triton's metrics are not served; set --metrics-port"
-        )
-        metrics_port = None
+    # Now too, so that a port in use does not cost the user Triton's start.
+    require([check_port(host, port, flag) for flag, port in named.items()])
+    if ready_file:
+        ready_file.unlink(missing_ok=True)
 
     trace_path = record_trace or settings.trace_path
     recorder = Recorder(trace_path) if trace_path else None
@@ -145,12 +143,12 @@ def serve(
         else:
             backend = _running_tritons(triton or [], triton_metrics or [], opened, models or [])
         started = Started(sla_mix, name, backend.repository, history, feedback)
-        ports = Ports(host, http_port, grpc_port, metrics_port)
+        http = stack.enter_context(listen(host, http_port, "--http-port"))
+        metrics = _metrics_listener(host, metrics_port, http_port, grpc_port)
+        listeners = server.Listeners(host, grpc_port, http, metrics, tls, ready_file)
         live = LiveSettings(settings, config, functools.partial(load_gateway, config, written.slas))
         uvloop.run(
-            server.serve(
-                live, backend, ports, tls, recorder, functools.partial(ControlPlane, started=started)
-            )
+            server.serve(live, backend, listeners, recorder, functools.partial(ControlPlane, started=started))
         )
 
 
@@ -208,6 +206,16 @@ def replica(
         if ready_file:
             ready_file.unlink(missing_ok=True)
         supervisor.stop()
+
+
+def _metrics_listener(host: str, port: int | None, http_port: int, grpc_port: int) -> socket.socket | None:
+    if port is not None or not http_port:
+        return listen(host, port or 0, "--metrics-port")
+    if (port := http_port + 2) not in (grpc_port, 65536, 65537):
+        with suppress(HeadwayError):
+            return listen(host, port, "--metrics-port")
+    progress(f"warning: port {port} is taken, so Triton's metrics are not served; set --metrics-port")
+    return None
 
 
 def _running_tritons(

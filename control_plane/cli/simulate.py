@@ -18,7 +18,8 @@ from control_plane.cli.common import (
 )
 from control_plane.cli.workload import chosen_workload, trace_options
 from control_plane.errors import BadInput, brief, suggest
-from control_plane.machine import die_with_parent, usable_cores
+from control_plane.keeper import die_with_parent
+from control_plane.machine import usable_cores
 from control_plane.scheduling.steps.policies import POLICIES
 from control_plane.spec.mix import load_sla_mix
 from control_plane.spec.trace import TraceOptions

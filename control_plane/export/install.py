@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,6 +19,7 @@ from control_plane.model_contract.manifest import (
     Manifest,
     Precision,
 )
+from control_plane.processes import PYTHON, Child
 from control_plane.triton.configs import Engine, ModelConfig, engine_of, parameter
 from control_plane.triton.repository import Repository
 
@@ -116,19 +116,13 @@ def _run_worker(checkpoint: str, *arguments: str) -> str:
 
 def run_module(name: str, failure: str, *arguments: str) -> str:
     """One of this package's, whose last line of output is its outcome."""
-    result = subprocess.run(
-        [sys.executable, "-P", "-m", f"control_plane.export.{name}", *arguments],
-        env={**os.environ, "HF_HUB_DISABLE_PROGRESS_BARS": "1"},
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    if result.returncode:
-        last_words = result.stderr.strip().rpartition("\n")[2]
-        cause = "it was killed, most likely for lack of memory" if result.returncode == -9 else last_words
-        raise HeadwayError(f"{failure}: {cause}")
-    outcome = json.loads(result.stdout.splitlines()[-1])
+    command = [*PYTHON, "-m", f"control_plane.export.{name}", *arguments]
+    environment = os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    with Child(command, env=environment, stdout=subprocess.PIPE) as child:
+        printed, _ = child.communicate()
+        if child.returncode:
+            raise HeadwayError(f"{failure}: it {child.ending()}")
+    outcome = json.loads(printed.splitlines()[-1])
     if "error" in outcome:
         raise (BadInput if outcome["bad_input"] else HeadwayError)(f"{failure}: {outcome['error']}")
     return str(outcome["check"])

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any, cast
 
 from control_plane.errors import BadInput, HeadwayError
-from control_plane.machine import die_with_parent
 from control_plane.model_contract.manifest import FP16_KINDS, INT8_KINDS, Manifest, Precision
 
 _DESCRIPTIONS = {
@@ -97,7 +96,6 @@ def _kind_of(config: Any) -> str:
 
 
 def report(work: Callable[[], str]) -> None:
-    die_with_parent()
     outcome: dict[str, object]
     try:
         outcome = {"check": work()}

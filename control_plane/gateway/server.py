@@ -3,18 +3,22 @@
 import asyncio
 import contextlib
 import gc
+import json
 import logging
 import resource
 import signal
 import socket
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
 
 import grpc
 import uvicorn
 from starlette.types import ASGIApp
 
 from control_plane.errors import HeadwayError
+from control_plane.files import write_atomically
 from control_plane.gateway.frontends.grpc import Service, grpc_server
 from control_plane.gateway.frontends.http import http_app, metrics_app
 from control_plane.gateway.gateway import Backend, Gateway
@@ -22,8 +26,7 @@ from control_plane.gateway.settings import LiveSettings
 from control_plane.gateway.telemetry.recorder import Recorder
 from control_plane.gateway.tls import ServerTls
 from control_plane.triton.connection import Address
-from control_plane.triton.server.host import listen
-from control_plane.triton.server.process import Ports
+from control_plane.triton.server.host import local_address
 
 # For answers that are complete, but that their clients have yet to read.
 _FLUSH_S = 3
@@ -33,6 +36,16 @@ _GARBAGE_CHECK_S = 2.0
 # A request takes about 30 µs to walk, so full collections get a third of a percent of the time.
 _PAUSE_S_PER_REQUEST = 0.01
 _log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Listeners:
+    host: str
+    grpc_port: int  # 0 is any that is free
+    http: socket.socket
+    metrics: socket.socket | None
+    tls: ServerTls | None
+    ready_file: Path | None
 
 
 class _HttpServer(uvicorn.Server):
@@ -65,8 +78,7 @@ class _HttpServer(uvicorn.Server):
 async def serve(
     settings: LiveSettings,
     backend: Backend,
-    ports: Ports,
-    tls: ServerTls | None,
+    listeners: Listeners,
     recorder: Recorder | None,
     make_service: Callable[[Gateway], Service],
 ) -> None:
@@ -83,10 +95,10 @@ async def serve(
         for named in backend.addresses:
             if not any(replica.named == named for replica in gateway.fleet.up):
                 _log.warning("no Triton answers at %s; serving without it until one does", named.address)
-        await _open_grpc(grpc_server(gateway, service), ports, tls, stack)
-        await _open_http(http_app(gateway, service.routes()), listen(ports.host, ports.http), tls, stack)
-        if ports.metrics:
-            await _open_http(metrics_app(gateway), listen(ports.host, ports.metrics), None, stack)
+        grpc_port = await _open_grpc(grpc_server(gateway, service), listeners, stack)
+        await _open_http(http_app(gateway, service.routes()), listeners.http, listeners.tls, stack)
+        if listeners.metrics:
+            await _open_http(metrics_app(gateway), listeners.metrics, None, stack)
         garbage = _pace_garbage_collection(lambda: gateway.pipeline.open_requests)
         tasks = list(
             map(asyncio.create_task, [*gateway.background_tasks(), *service.background_tasks(), garbage])
@@ -94,14 +106,7 @@ async def serve(
         for task in tasks:
             stack.callback(task.cancel)
         stop = _stop_signal()
-        models = ", ".join(gateway.catalog.names()) or "no models"
-        _log.info(
-            "serving %s on %s://%s and gRPC %s",
-            models,
-            "https" if tls else "http",
-            ports.address(ports.http),
-            ports.address(ports.grpc),
-        )
+        _announce(listeners, grpc_port, gateway.catalog.names(), stack)
         await asyncio.wait([stop, *tasks], return_when=asyncio.FIRST_COMPLETED)
         for task in tasks:
             if task.done():
@@ -111,6 +116,19 @@ async def serve(
         drain = asyncio.create_task(_drain(gateway, service))
         await asyncio.wait([drain, _stop_signal()], return_when=asyncio.FIRST_COMPLETED)
         drain.cancel()
+
+
+def _announce(
+    listeners: Listeners, grpc_port: int, models: list[str], stack: contextlib.AsyncExitStack
+) -> None:
+    ports = {"http": listeners.http.getsockname()[1], "grpc": grpc_port}
+    ports |= {"metrics": listeners.metrics.getsockname()[1]} if listeners.metrics else {}
+    addresses = {name: local_address(listeners.host, port) for name, port in ports.items()}
+    if listeners.ready_file:
+        write_atomically(listeners.ready_file, json.dumps(addresses) + "\n")
+        stack.callback(listeners.ready_file.unlink, missing_ok=True)
+    url = f"{'https' if listeners.tls else 'http'}://{addresses['http']}"
+    _log.info("serving %s on %s and gRPC %s", ", ".join(models) or "no models", url, addresses["grpc"])
 
 
 async def _drain(gateway: Gateway, service: Service) -> None:
@@ -125,21 +143,20 @@ def _stop_signal() -> asyncio.Future[None]:
     return received
 
 
-async def _open_grpc(
-    server: grpc.aio.Server, ports: Ports, tls: ServerTls | None, stack: contextlib.AsyncExitStack
-) -> None:
-    target = Address(ports.host, ports.grpc).target
+async def _open_grpc(server: grpc.aio.Server, listeners: Listeners, stack: contextlib.AsyncExitStack) -> int:
+    target = Address(listeners.host, listeners.grpc_port).target
     try:
-        if tls:
-            server.add_secure_port(target, tls.grpc_credentials())
+        if listeners.tls:
+            port = server.add_secure_port(target, listeners.tls.grpc_credentials())
         else:
-            server.add_insecure_port(target)
+            port = server.add_insecure_port(target)
     except RuntimeError:
         raise HeadwayError(
-            f"port {ports.grpc} on {ports.host} is in use: choose another with --grpc-port"
+            f"port {listeners.grpc_port} on {listeners.host} is in use: choose another with --grpc-port"
         ) from None
     await server.start()
     stack.push_async_callback(server.stop, _FLUSH_S)
+    return int(port)
 
 
 async def _open_http(

@@ -11,13 +11,12 @@ from contextlib import ExitStack
 import pytest
 import yaml
 
-from control_plane.machine import dying_with_parent
+from control_plane.processes import Child
 from control_plane.spec.gateway import load_gateway
-from control_plane.triton.server.host import free_ports
 from tests.support.certificates import make_certificate
 from tests.support.clients import eventually
 from tests.support.monitoring import DOCKER
-from tests.support.programs import program
+from tests.support.programs import program, reserved_port
 from tests.support.usage import parse_command
 
 EVERYTHING = "modelsClaim=models,triton.tlsSecret=inner,gateway.tlsSecret=outer,autoscaling.enabled=true"
@@ -25,9 +24,7 @@ VARIANTS = ["sla=chat", EVERYTHING, "triton.gpus=0,valkey.enabled=false,networkP
 
 
 def helm(*arguments):
-    return subprocess.check_output(
-        [program("helm", "kubernetes-helm"), *arguments, DOCKER / "chart"], text=True
-    )
+    return subprocess.check_output([program("helm"), *arguments, DOCKER / "chart"], text=True)
 
 
 def rendered(values):
@@ -37,7 +34,8 @@ def rendered(values):
 @pytest.fixture(scope="module")
 def api(tmp_path_factory):
     folder, token = tmp_path_factory.mktemp("kubernetes"), secrets.token_hex(8)
-    (clients, peers, port), (certificate, key) = free_ports(3), make_certificate(folder, "127.0.0.1")
+    clients, peers, port = (reserved_port() for _ in range(3))
+    certificate, key = make_certificate(folder, "127.0.0.1")
     (folder / "tokens.csv").write_text(f"{token},admin,1,system:masters\n")
     etcd = {
         "data-dir": folder / "etcd",
@@ -76,10 +74,10 @@ def api(tmp_path_factory):
             return 0, [str(error)]
 
     with ExitStack() as stack:
-        for name, package, flags in (("etcd", "etcd", etcd), ("kube-apiserver", "kubernetes-server", server)):
-            command = [program(name, package), *(f"--{flag}={value}" for flag, value in flags.items())]
-            process = subprocess.Popen(dying_with_parent(command), stderr=subprocess.DEVNULL)
-            stack.callback(stack.enter_context(process).kill)
+        for name, flags in (("etcd", etcd), ("kube-apiserver", server)):
+            stack.enter_context(
+                Child([program(name), *(f"--{flag}={value}" for flag, value in flags.items())])
+            )
         eventually(lambda: ask("/readyz")[0] == 200, 180)
         labels = {"pod-security.kubernetes.io/warn": "restricted"}
         assert ask("/api/v1/namespaces", {"metadata": {"name": "shop", "labels": labels}})[0] == 201

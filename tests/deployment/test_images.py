@@ -14,12 +14,11 @@ import pytest
 
 from control_plane.spec.gateway import load_gateway
 from control_plane.triton.server.host import Host
-from control_plane.triton.server.process import Ports
 from tests.support.certificates import make_certificate
 from tests.support.commands import read_until
 from tests.support.gateway import fetch
 from tests.support.monitoring import DOCKER, MONITORING
-from tests.support.programs import program, promtool, python_312
+from tests.support.programs import program, reserved_ports
 from tests.support.usage import parse_command
 
 KEYS = {"HEADWAY_ADMIN_KEY": "admin", "HEADWAY_KEY": "tenant"}
@@ -29,7 +28,7 @@ KEYS = {"HEADWAY_ADMIN_KEY": "admin", "HEADWAY_KEY": "tenant"}
 def test_the_compose_file_is_valid_and_keeps_triton_private(files, monkeypatch):
     for name, key in KEYS.items():
         monkeypatch.setenv(name, key)
-    command = [program("docker-compose", "docker-compose"), *(f"--file={DOCKER / each}" for each in files)]
+    command = [program("docker-compose"), *(f"--file={DOCKER / each}" for each in files)]
     services = json.loads(subprocess.check_output([*command, "config", "--format=json"]))["services"]
     assert services.keys() == {"triton", "gateway", "valkey", "prometheus", "grafana"}
     published = {
@@ -54,7 +53,7 @@ def test_the_compose_file_is_valid_and_keeps_triton_private(files, monkeypatch):
 
 
 def test_prometheus_accepts_its_config_and_the_alerts():
-    said = subprocess.check_output([promtool(), "check", "config", MONITORING / "prometheus.yml"])
+    said = subprocess.check_output([program("promtool"), "check", "config", MONITORING / "prometheus.yml"])
     assert b"10 rules found" in said
 
 
@@ -62,7 +61,7 @@ def test_the_install_steps_give_a_gateway_without_torch_that_serves_over_tls_on_
     tiny_repository, tmp_path
 ):
     """One environment takes both images' steps, and the embedded Triton stands in for the container's."""
-    subprocess.run([python_312(), "-m", "venv", tmp_path / "venv"], check=True)
+    subprocess.run([program("python3.12"), "-m", "venv", tmp_path / "venv"], check=True)
     python, headway = (tmp_path / "venv/bin" / name for name in ("python", "headway"))
     subprocess.run([python, DOCKER / "install.py", "gateway"], check=True)
     site = next(tmp_path.glob("venv/lib/python3.12/site-packages"))
@@ -86,7 +85,7 @@ def test_the_install_steps_give_a_gateway_without_torch_that_serves_over_tls_on_
     )
     environment = os.environ | KEYS | {"HEADWAY_TRITON_CA": str(inner), "HEADWAY_CA": str(outer)}
     environment.pop("PYTHONPATH", None)
-    replica, gateway = Ports.free(), Ports.free()
+    replica, gateway = reserved_ports(), reserved_ports()
     with ExitStack() as stack:
 
         def start(command, ports, *flags):

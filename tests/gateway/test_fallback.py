@@ -3,8 +3,8 @@
 import openai
 import pytest
 
-from control_plane.triton.server.host import free_ports
 from tests.support.clients import Stream, chat_inputs, eventually, greedy
+from tests.support.programs import reserved_port
 
 LONG = "the bus waits " * 40
 
@@ -31,7 +31,7 @@ def test_a_request_moves_on_for_context_or_cost_but_not_for_a_models_own_error(i
 def test_a_url_stands_in_for_both_protocols(in_front, reference):
     with in_front({"tenants": {"us": {"key": "far-key"}}}) as far:
         url = f"http://{far.http_address}/v1"
-        dead = {"url": f"http://127.0.0.1:{free_ports(1)[0]}/v1", "model": "dead", "cost": 0}
+        dead = {"url": f"http://127.0.0.1:{reserved_port()}/v1", "model": "dead", "cost": 0}
         models = {
             "chat_short": {"fallback": [dead, {"url": url, "model": "chat", "key": "far-key"}]},
             "embed": {

@@ -1,16 +1,24 @@
 """`headway serve` with a Triton of its own."""
 
 import signal
+import socket
 
 import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
 
-from control_plane.triton.server.host import free_ports
 from tests.support import models
 from tests.support.clients import eventually, tensor
-from tests.support.commands import assert_refused, descendants, headway, wait_until_gone
+from tests.support.commands import assert_refused, descendants, headway, read_until, start, wait_until_gone
 from tests.support.gateway import serving
+from tests.support.programs import reserved_port
+
+LOADS_WHEN_TOLD = f"""{models.SLEEPER}
+    def initialize(self, arguments):
+        import os
+        while not os.path.exists("go"):
+            time.sleep(0.01)
+"""
 
 
 @pytest.fixture
@@ -59,6 +67,7 @@ def test_sigterm_drains(folder, holds):
         assert holds.send(gateway, holds.path(released=True)).result().status == 503
         path.touch()
         assert (held.result().status, gateway.process.wait()) == (200, 0)
+        assert not (folder / "ready.json").exists()
         wait_until_gone(children)
 
 
@@ -73,9 +82,25 @@ def test_when_triton_dies_callers_get_503_and_it_is_restarted(folder, holds, vic
 
 
 def test_without_a_triton_it_answers_503(tmp_path):
-    with serving(tmp_path, "--triton", f"127.0.0.1:{free_ports(1)[0]}") as gateway:
+    with serving(tmp_path, "--triton", f"127.0.0.1:{reserved_port()}") as gateway:
         assert [gateway.request(f"/v2/health/{probe}").status for probe in ("live", "ready")] == [200, 503]
         assert gateway.request("/v1/embeddings", {"model": "embed", "input": "bus"}).status == 503
+
+
+@pytest.mark.parametrize("flag", ["--http-port", "--grpc-port", "--metrics-port"])
+def test_a_named_port_is_an_error_if_it_is_taken_before_or_while_triton_starts(folder, flag):
+    port = reserved_port()
+    arguments = "serve", "--http-port=0", "--grpc-port=0", f"{flag}={port}"
+    with socket.create_server(("127.0.0.1", port)):
+        assert_refused(headway(*arguments, cwd=folder), 1, f"port {port} on 127.0.0.1 is in use", flag)
+    models.add_python_model(folder / "model_repository", "late", LOADS_WHEN_TOLD)
+    with start(*arguments, cwd=folder) as process:
+        read_until(process, "starting Triton")
+        with socket.create_server(("127.0.0.1", port)):
+            (folder / "go").touch()
+            said = process.stderr.read()
+    assert process.returncode == 1 and "Traceback" not in said
+    assert f"port {port} on 127.0.0.1 is in use" in said and flag in said
 
 
 def test_serving_beyond_loopback_needs_keys(tmp_path):

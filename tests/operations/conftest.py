@@ -8,6 +8,7 @@ import pytest
 from control_plane.triton.server.process import TritonServer
 from tests.support import models
 from tests.support.gateway import serving
+from tests.support.programs import reserved_ports
 
 LOADED = ("chat", "sleeper", "holder")
 
@@ -22,7 +23,8 @@ def root(tiny_repository, tmp_path_factory):
 
 @contextmanager
 def replica(root, loaded=LOADED, ports=None):
-    server = TritonServer(root, ports=ports)
+    """Its ports stay reserved, so that a test can start another on them."""
+    server = TritonServer(root, ports=ports or reserved_ports())
     server.start()
     try:
         with ThreadPoolExecutor() as pool:

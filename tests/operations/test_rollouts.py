@@ -218,16 +218,5 @@ def test_with_its_own_triton_a_rolled_back_version_stays_out_until_the_config_on
         assert versions(gateway) == ["2"]
         assert "superseded" in gateway.log
     (root / ".headway/history.json").write_text('{"format": 1, "releases": [')
-    assert_refused(
-        headway(
-            "serve",
-            "--repository",
-            root,
-            "--http-port",
-            gateway.ports.http,
-            "--grpc-port",
-            gateway.ports.grpc,
-        ),
-        1,
-        "history.json is damaged",
-    )
+    result = headway("serve", "--repository", root, "--http-port=0", "--grpc-port=0")
+    assert_refused(result, 1, "history.json is damaged")

@@ -13,7 +13,6 @@ import pytest
 from control_plane.gateway.redis.quotas import Lease, SharedQuotas
 from control_plane.gateway.redis.store import SharedStore
 from control_plane.scheduling.admission.quota import Exceeded
-from control_plane.triton.server.host import free_ports
 from tests.support.clients import eventually
 from tests.support.commands import headway
 from tests.support.programs import redis_server
@@ -33,21 +32,20 @@ def sleep(gateway, key, seconds=0.0, **headers):
 
 @pytest.fixture(scope="module")
 def shared(in_front, start_replica):
-    (port,) = free_ports(1)
     config = {
         "tenants": TENANTS,
         "admin_key": "admin",
         "cache": {"max_size": "2kB"},
-        "redis": f"redis://127.0.0.1:{port}",
     }
     config["models"] = {"holder": {"cache": False}}
     with ExitStack() as stack:
-        redis, triton = stack.enter_context(redis_server(port)), stack.enter_context(start_replica())
+        redis, triton = stack.enter_context(redis_server()), stack.enter_context(start_replica())
+        config["redis"] = redis.url
 
         def start():
             return stack.enter_context(in_front([triton], config))
 
-        yield SimpleNamespace(one=start(), other=start(), start=start, redis=redis, port=port, triton=triton)
+        yield SimpleNamespace(one=start(), other=start(), start=start, redis=redis, triton=triton)
 
 
 def test_requests_and_tokens_are_counted_across_gateways(shared):
@@ -75,7 +73,7 @@ def test_a_dead_gateways_lease_expires(shared, tmp_path):
 
 def test_a_renewal_gives_no_place_to_a_request_that_is_being_refused(shared):
     async def check():
-        await (store := SharedStore(f"redis://127.0.0.1:{shared.port}")).connect()
+        await (store := SharedStore(shared.redis.url)).connect()
         quotas = SharedQuotas(store)
         tenant = SimpleNamespace(name="racing", quota=SimpleNamespace(limits=(0, 0, 1)))
         running = await quotas.take(tenant, 1)
@@ -122,14 +120,14 @@ def test_what_one_gateway_applies_another_can_roll_back(shared, root):
 
 def test_without_redis_they_go_on_alone_and_say_so_and_a_missed_clear_is_made_later(shared):
     assert sleep(shared.other, "free", 2e-3).status == 200
-    shared.redis.send_signal(signal.SIGSTOP)
+    shared.redis.program().send_signal(signal.SIGSTOP)
     try:
         eventually(lambda: not shared.one.metric("headway_redis_up"))
         assert "goes on with its own limits" in shared.one.log
         assert [sleep(shared.one, "outage").status for _ in range(3)] == [200, 200, 429]
         shared.one.request("/headway/cache/clear", {}, key="admin")
     finally:
-        shared.redis.send_signal(signal.SIGCONT)
+        shared.redis.program().send_signal(signal.SIGCONT)
     eventually(lambda: shared.one.metric("headway_redis_up") and shared.other.metric("headway_redis_up"))
     assert sleep(shared.other, "free", 2e-3).headers["x-headway-cache"] == "miss"
 

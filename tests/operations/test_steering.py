@@ -3,7 +3,6 @@
 import itertools
 import json
 import random
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -21,6 +20,7 @@ from control_plane.tuning.simulation.costs import Curve, StepCost
 from control_plane.tuning.storage.stored import Profile, Stored
 from tests.support.clients import eventually
 from tests.support.monitoring import MONITORING, metrics_named_in
+from tests.support.programs import program
 
 HOSTILE = "<img src=x onerror=alert(1)>"
 
@@ -120,7 +120,7 @@ def test_the_page_shows_live_figures_and_designs_a_config_with_no_other_host(gat
         list(pool.map(lambda _: complete(gateway, "documents", temperature=0), range(4)))
     with sync_playwright() as playwright:
         page, seen, errors = (
-            playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page(),
+            playwright.chromium.launch(executable_path=program("chromium")).new_page(),
             [],
             [],
         )

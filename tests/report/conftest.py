@@ -1,12 +1,11 @@
-import shutil
-
 import pytest
+
+from tests.support.programs import program
 
 
 @pytest.fixture(scope="module")
 def browser():
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("needs 'chromium' on PATH: apt-get install chromium")
+    chromium = program("chromium")
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:

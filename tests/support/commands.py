@@ -46,13 +46,7 @@ def descendants(process):
 
 def process_of(server):
     """The `tritonserver` of a server that this process started."""
-    return next(
-        each
-        for each in psutil.Process().children(recursive=True)
-        if each.status() != psutil.STATUS_ZOMBIE
-        and each.name() == "tritonserver"
-        and f"--grpc-port={server.ports.grpc}" in each.cmdline()
-    )
+    return server._child.program()
 
 
 def wait_until_gone(processes):

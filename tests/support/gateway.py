@@ -5,21 +5,23 @@ import threading
 import urllib.error
 import urllib.request
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import openai
 import tritonclient.grpc
 import tritonclient.http
 from prometheus_client.parser import text_string_to_metric_families
 
-from control_plane.triton.server.process import Ports
 from tests.support.commands import descendants, read_until, start, wait_until_gone
 
 
 class Gateway:
-    def __init__(self, process, ports, folder):
-        self.process, self.ports, self.folder = process, ports, folder
-        self.grpc_address, self.http_address = ports.address(ports.grpc), ports.address(ports.http)
+    def __init__(self, process, folder):
+        self.process, self.folder = process, folder
         self.log = read_until(process, " on http://")
+        addresses = json.loads((folder / "ready.json").read_text())
+        self.grpc_address, self.http_address = addresses["grpc"], addresses["http"]
+        self.ports = SimpleNamespace(**{name: int(at.rpartition(":")[2]) for name, at in addresses.items()})
         threading.Thread(target=self._keep_log, daemon=True).start()
 
     def _keep_log(self):
@@ -76,16 +78,15 @@ def fetch(url, body=None, key=None, sla=None, **headers):
 @contextmanager
 def serving(folder, *arguments, config=None):
     """Unless a test says otherwise, its class has a target that no machine is too slow for."""
-    ports = Ports.free()
     (folder / "patient.yaml").write_text("ttft: 10m\ntpot: 10m\nlatency: 10m\n")
-    options = ["--http-port", ports.http, "--grpc-port", ports.grpc, "--metrics-port", ports.metrics]
+    options = ["--http-port=0", "--grpc-port=0", "--ready-file=ready.json"]
     options += [] if "--sla" in arguments else ["--sla", "patient.yaml"]
     if config:
         (folder / "gateway.json").write_text(json.dumps(config))
         options += ["--config", "gateway.json"]
     process = start("serve", *arguments, *options, cwd=folder)
     try:
-        yield Gateway(process, ports, folder)
+        yield Gateway(process, folder)
     finally:
         children = descendants(process) if process.poll() is None else []
         process.kill()

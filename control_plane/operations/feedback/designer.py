@@ -1,17 +1,15 @@
 """Asks the simulator for a config, in a process of its own, so that no request waits for it."""
 
 import asyncio
-import multiprocessing
 import os
-import signal
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from control_plane.errors import HeadwayError, Overloaded
 from control_plane.gateway.models.catalog import Catalog
 from control_plane.gateway.upstreams.fleet import Fleet
-from control_plane.machine import die_with_parent
+from control_plane.processes import Worker, WorkerDied
 from control_plane.spec.mix import SlaMix
 from control_plane.spec.workload import Workload
 from control_plane.triton.configs import config_text
@@ -26,9 +24,10 @@ MAX_WAITING = 4
 
 class Designer:
     def __init__(self, fleet: Fleet, catalog: Catalog, results: Path) -> None:
-        """`results` has a folder for replica tuned model."""
+        """`results` has a folder for each tuned model."""
         self._fleet, self._catalog, self._results = fleet, catalog, results
-        self._pool: ProcessPoolExecutor | None = None
+        self._worker: Worker | None = None
+        self._turn = asyncio.Lock()
         self._waiting = 0
 
     def profiled(self) -> dict[str, bool]:
@@ -53,10 +52,8 @@ class Designer:
         return await self._ask(model, self._profile(model), configs, sla_mix, workload, thoroughness)
 
     def close(self) -> None:
-        if self._pool:
-            for worker in multiprocessing.active_children():
-                worker.kill()
-            self._pool.shutdown(cancel_futures=True)
+        if self._worker:
+            self._worker.kill()
 
     def _profile(self, model: str) -> Path:
         return self._results / model / PROFILE_PATH
@@ -64,26 +61,26 @@ class Designer:
     async def _ask(self, *question: Any) -> "Design":
         if self._waiting >= MAX_WAITING:
             raise Overloaded(f"{MAX_WAITING} simulations are waiting: try again in a moment")
-        self._pool = self._pool or ProcessPoolExecutor(
-            1, multiprocessing.get_context("spawn"), _become_a_worker
-        )
         self._waiting += 1
+        # A caller who leaves must not leave an answer behind for the next.
+        return await asyncio.shield(self._ask_in_turn(question))
+
+    async def _ask_in_turn(self, question: tuple[Any, ...]) -> "Design":
         try:
-            return await asyncio.wrap_future(self._pool.submit(_design, *question))
-        except BrokenExecutor:
-            self._pool = None
-            raise HeadwayError("the simulator's process died, perhaps for lack of memory") from None
+            async with self._turn:
+                # Linux shares the cores out by session, so it yields only to those in its own.
+                self._worker = self._worker or Worker(process_group=0)
+                design: Design = await self._worker.call(partial(_design, *question))
+                return design
+        except WorkerDied as error:
+            self._worker = None
+            raise HeadwayError(f"the simulator's process {error}") from None
         finally:
             self._waiting -= 1
 
 
-def _become_a_worker() -> None:
-    die_with_parent()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    os.nice(5)
-
-
 def _design(*question: Any) -> "Design":
+    os.setpriority(os.PRIO_PROCESS, 0, os.getpriority(os.PRIO_PROCESS, os.getppid()) + 5)
     # Imported here, since the gateway starts seconds sooner without SciPy.
     from control_plane.tuning.commands.what_if import Question, design
 

@@ -1,10 +1,11 @@
 """Checks that this machine can run the embedded Triton, and names the cause when it cannot."""
 
 import contextlib
+import errno
 import importlib.metadata
 import importlib.util
+import os
 import platform
-import random
 import socket
 import sys
 import sysconfig
@@ -14,7 +15,6 @@ from pathlib import Path
 from control_plane.errors import HeadwayError
 
 MIN_GLIBC = (2, 35)
-_PRIVATE_PORTS = range(10_000, 30_000)
 
 
 @dataclass(frozen=True)
@@ -101,29 +101,46 @@ def _python_version() -> str:
 
 def check_port(host: str, port: int, flag: str) -> Check:
     try:
-        listen(host, port).close()
-    except socket.gaierror:
-        return Check(f"address {host}", "unknown", "give --host an address of this machine")
-    except OSError as error:
-        found = "in use" if "in use" in str(error) else str(error.strerror).partition(" (")[0].lower()
-        return Check(f"port {port} on {host}", found, f"stop what uses it, or choose another with {flag}")
+        listen(host, port, flag).close()
+    except CannotListen as error:
+        return error.check
     return Check(f"port {port} on {host}", "free")
 
 
-def free_ports(count: int) -> list[int]:
-    """They are bound some seconds later, so they come from below the range that the kernel hands out."""
-    ports = []
-    for port in random.SystemRandom().sample(_PRIVATE_PORTS, 1000):
-        with contextlib.suppress(OSError), listen("127.0.0.1", port):
-            ports.append(port)
-        if len(ports) == count:
-            return ports
-    raise HeadwayError(f"no loopback port is free from {_PRIVATE_PORTS[0]} to {_PRIVATE_PORTS[-1]}")
+class CannotListen(HeadwayError):
+    def __init__(self, check: Check) -> None:
+        super().__init__(str(check))
+        self.check = check
 
 
-def listen(host: str, port: int) -> socket.socket:
-    family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-    return socket.create_server(address, family=family, backlog=4096)
+def listen(host: str, port: int, flag: str) -> socket.socket:
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(address, family=family, backlog=4096)
+    except socket.gaierror:
+        check = Check(f"address {host}", "unknown", "give --host an address of this machine")
+    except OSError as error:
+        found = "in use" if error.errno == errno.EADDRINUSE else os.strerror(error.errno or 0).lower()
+        check = Check(f"port {port} on {host}", found, f"stop what uses it, or choose another with {flag}")
+    raise CannotListen(check)
+
+
+def reserve_port(stack: contextlib.ExitStack) -> int:
+    """A loopback port for a program that cannot pick its own.
+
+    The kernel gives a bound port to nobody who does not name it. Since this socket never listens, the program
+    can still bind the port, as servers do, with SO_REUSEADDR.
+    """
+    holder = stack.enter_context(socket.socket())
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return int(holder.getsockname()[1])
+
+
+def local_address(host: str, port: int) -> str:
+    """Where a client on this machine reaches a port."""
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def require(checks: list[Check]) -> None:

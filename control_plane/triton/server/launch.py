@@ -3,7 +3,6 @@
 import os
 import shutil
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 
 from control_plane.errors import BadInput
@@ -21,12 +20,6 @@ _BACKENDS = {
     "onnxruntime": _BACKEND.format("onnx_backend", "OnnxModel"),
     "tensorrt": _BACKEND.format("plan_backend", "PlanModel"),
 }
-
-
-@dataclass(frozen=True)
-class Launch:
-    command: list[str]
-    environment: dict[str, str]
 
 
 def own_binary(requested: Path | None) -> Path | None:
@@ -54,7 +47,8 @@ def supply_missing_backends(backends: Path) -> None:
             (backends / name / "model.py").write_text(code)
 
 
-def prepare(requested: Path | None, scratch: Path) -> Launch:
+def prepare(requested: Path | None, scratch: Path) -> tuple[list[str], dict[str, str]]:
+    """The command, and its environment."""
     environment = {**os.environ, "TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1"}
 
     def prepend(variable: str, *folders: Path) -> None:
@@ -64,7 +58,7 @@ def prepare(requested: Path | None, scratch: Path) -> Launch:
         # Only Headway's package is lent: its neighbours may not suit that server's Python.
         (scratch / "control_plane").symlink_to(Path(__file__).resolve().parents[2])
         prepend("PYTHONPATH", scratch)
-        return Launch([str(binary)], environment)
+        return [str(binary)], environment
 
     host = Host.inspect()
     require(host.checks())
@@ -85,4 +79,4 @@ def prepare(requested: Path | None, scratch: Path) -> Launch:
         f"--backend-directory={backends}",
         f"--cache-directory={host.triton_files / 'caches'}",
     ]
-    return Launch(command, environment)
+    return command, environment

@@ -1,31 +1,38 @@
 """A Triton server that Headway starts, loads models into, and always stops."""
 
-import os
 import re
 import subprocess
-import sys
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from http.client import HTTPException
 from pathlib import Path
-from typing import IO, Self
+from typing import Self
 
 import psutil
 from tritonclient.utils import InferenceServerException
 
 from control_plane.errors import HeadwayError
-from control_plane.triton import keeper
+from control_plane.keeper import clean_up
+from control_plane.processes import Child
 from control_plane.triton.configs import ModelConfig, copy_of
 from control_plane.triton.connection import LOAD_TIMEOUT_S, LoadFailed, Triton
 from control_plane.triton.layout import misplaced_config
+from control_plane.triton.metrics import read_page
 from control_plane.triton.repository import Repository
-from control_plane.triton.server.host import free_ports
+from control_plane.triton.server.host import local_address, reserve_port
 from control_plane.triton.server.launch import prepare
 
 START_TIMEOUT_S = 120
+_START_ATTEMPTS = 3
+# After a stub has crashed, Triton ignores SIGTERM for half a minute.
+_GRACE_S = 4
+_FOLLOW_S = 0.5
+# Without a GPU, Triton always complains of these.
+_USUAL = re.compile("CUDA|NVML|pinned|DCGM")
 
 
 @dataclass(frozen=True)
@@ -33,16 +40,14 @@ class Ports:
     host: str
     http: int
     grpc: int
-    metrics: int | None
+    metrics: int
 
     @classmethod
-    def free(cls) -> "Ports":
-        return cls("127.0.0.1", *free_ports(3))
+    def reserve(cls, stack: ExitStack) -> "Ports":
+        return cls("127.0.0.1", reserve_port(stack), reserve_port(stack), reserve_port(stack))
 
     def address(self, port: int) -> str:
-        """Where a client on this machine reaches a port."""
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
-        return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        return local_address(self.host, port)
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,10 @@ class TritonTls:
     certificate: Path
     key: Path
     name: str  # that the certificate is for
+
+
+class _PortTaken(HeadwayError):
+    pass
 
 
 class TritonServer(Triton):
@@ -63,12 +72,8 @@ class TritonServer(Triton):
         tls: TritonTls | None = None,
         echo: Callable[[str], None] | None = None,
     ) -> None:
-        """`echo` is given each line of its log."""
-        self.ports = ports or Ports.free()
-        super().__init__((f"grpcs://{tls.name}@" if tls else "") + self.ports.address(self.ports.grpc))
-        self._tls, self._echo = tls, echo
-        self.http_address = self.ports.address(self.ports.http)
-        self.metrics_url = f"http://{self.ports.address(self.ports.metrics or 0)}/metrics"
+        """Without `ports`, its addresses are known once it has started. `echo` is given its log's lines."""
+        self._named_ports, self._tls, self._echo = ports, tls, echo
         self._repository = repository
         self._binary = binary
         self._config_name = config_name
@@ -85,39 +90,36 @@ class TritonServer(Triton):
         self.stop()
 
     def start(self) -> None:
+        for _ in range(0 if self._named_ports else _START_ATTEMPTS - 1):
+            with suppress(_PortTaken):
+                return self._start()
+        return self._start()
+
+    def _start(self) -> None:
         with ExitStack() as stack:
-            scratch = Path(tempfile.mkdtemp(prefix="headway-triton-"))
-            stack.callback(keeper.clean_up, scratch)
-            launch = prepare(self._binary, scratch)
-            # Unnamed, so that it can be read after the keeper has cleaned up, and is never left behind.
-            self._log = stack.enter_context(tempfile.TemporaryFile("a+b"))
-            if self._echo:
-                stack.enter_context(following(self._log, self._echo))
-            self._keeper = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    keeper.__name__,
-                    scratch,
-                    *launch.command,
-                    *self._flags(scratch),
-                ],
-                env=launch.environment,
-                stdin=subprocess.PIPE,
-                stdout=self._log,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,  # Ctrl-C reaches Headway alone, which stops Triton in order
+            self.ports = ports = self._named_ports or Ports.reserve(stack)
+            self.grpc_address = (f"grpcs://{self._tls.name}@" if self._tls else "") + ports.address(
+                ports.grpc
             )
-            stack.callback(lambda: self._keeper.communicate(keeper.AT_ONCE if self._at_once else None))
+            self.http_address = ports.address(ports.http)
+            self.metrics_url = f"http://{ports.address(ports.metrics)}/metrics"
+            scratch = Path(tempfile.mkdtemp(prefix="headway-triton-"))
+            stack.callback(clean_up, scratch)
+            command, environment = prepare(self._binary, scratch)
+            self._child = child = Child([*command, *self._flags(scratch)], _GRACE_S, scratch, env=environment)
+            stack.enter_context(child)
+            if self._echo:
+                stack.enter_context(following(child, self._echo))
+            stack.callback(child.wait)
+            stack.callback(lambda: child.kill() if self._at_once else child.terminate())
             stack.enter_context(self.connect())
             self._wait_until_live()
             self._stack = stack.pop_all()
 
     def stop(self, *, at_once: bool = False) -> None:
         """`at_once` skips the seconds that Triton takes to unload its models."""
-        self._at_once = at_once
         self._given = {}
+        self._at_once = at_once
         self._stack.close()
 
     def load(self, model: str, config: ModelConfig | None = None, timeout_s: float = LOAD_TIMEOUT_S) -> None:
@@ -161,33 +163,29 @@ class TritonServer(Triton):
     def healthy(self) -> bool:
         """Triton does not notice when a Python model's process dies: its calls just hang."""
         try:
-            (server,) = _children(self._keeper.pid)
-            dead = {
-                stub for stub in _children(server) if psutil.Process(stub).status() == psutil.STATUS_ZOMBIE
-            }
-        except (ValueError, OSError, psutil.Error):
-            return self._keeper.poll() is None
+            dead = [
+                stub.pid for stub in self._child.program().children() if stub.status() == psutil.STATUS_ZOMBIE
+            ]
+        except (OSError, psutil.Error):
+            return self._child.poll() is None
         # A stub that was unloaded is a zombie too, but only for an instant.
         if dead:
             time.sleep(0.1)
         return not any(map(psutil.pid_exists, dead))
 
     def require_running(self, wait_s: float = 0) -> None:
-        try:
-            status = self._keeper.wait(wait_s)
-        except subprocess.TimeoutExpired:
-            return
-        if status == 128 + 9:
-            raise HeadwayError("Triton was killed, perhaps for lack of memory")
-        raise HeadwayError(f"Triton stopped with status {status}: {cause_in(self.log())}")
+        with suppress(subprocess.TimeoutExpired):
+            self._child.wait(wait_s)
+            cause = self.last_words()
+            raise (_PortTaken if "already in use" in cause else HeadwayError)(
+                f"Triton {self._child.ending(cause)}"
+            )
 
     def last_words(self) -> str:
         return cause_in(self.log())
 
     def log(self) -> str:
-        # Several loads may read it at once.
-        size = os.fstat(self._log.fileno()).st_size
-        return os.pread(self._log.fileno(), size, 0).decode(errors="replace")
+        return self._child.output().decode(errors="replace")
 
     def _flags(self, scratch: Path) -> list[str]:
         ports = self.ports
@@ -203,7 +201,7 @@ class TritonServer(Triton):
             f"--grpc-address={f'[{ports.host}]' if ':' in ports.host else ports.host}",
             f"--grpc-port={ports.grpc}",
             f"--metrics-address={ports.host}",
-            f"--metrics-port={ports.metrics or free_ports(1)[0]}",
+            f"--metrics-port={ports.metrics}",
         ]
         if self._config_name:
             flags.append(f"--model-config-name={self._config_name}")
@@ -219,21 +217,12 @@ class TritonServer(Triton):
         deadline = time.monotonic() + START_TIMEOUT_S
         while time.monotonic() < deadline:
             self.require_running(wait_s=0.05)
-            try:
+            # Triton answers on gRPC before it binds its other ports, of which the metrics page's is the last.
+            with suppress(InferenceServerException, OSError, HTTPException):
                 if self.client.is_server_live(client_timeout=1):
+                    read_page(self.metrics_url)
                     return
-            except InferenceServerException:
-                continue
         raise HeadwayError(f"Triton did not answer within {START_TIMEOUT_S}s: {cause_in(self.log())}")
-
-
-def _children(pid: int) -> list[int]:
-    return [child.pid for child in psutil.Process(pid).children()]
-
-
-_FOLLOW_S = 0.5
-# Without a GPU, Triton always complains of these.
-_USUAL = re.compile("CUDA|NVML|pinned|DCGM")
 
 
 def cause_in(log: str) -> str:
@@ -249,14 +238,14 @@ def poll_failure_in(log: str, model: str) -> str | None:
 
 
 @contextmanager
-def following(log: IO[bytes], echo: Callable[[str], None]) -> Iterator[None]:
+def following(child: Child, echo: Callable[[str], None]) -> Iterator[None]:
     ended = threading.Event()
 
     def follow() -> None:
         position, is_last = 0, False
         while not is_last:
             is_last = ended.wait(_FOLLOW_S)
-            new = os.pread(log.fileno(), os.fstat(log.fileno()).st_size - position, position)
+            new = child.output(position)
             whole = new if is_last else new[: new.rfind(b"\n") + 1]
             position += len(whole)
             for line in _of_note(whole.decode(errors="replace")):

@@ -189,8 +189,8 @@ class OwnDeployment(Deployment):
     def _start(self) -> None:
         assert self.job.repository
         self._server = TritonServer(self.job.repository.root, binary=self.job.request.triton_binary)
-        self.triton, self.metrics_url = self._server, self._server.metrics_url
         self._server.start()
+        self.triton, self.metrics_url = self._server, self._server.metrics_url
 
 
 class BorrowedDeployment(Deployment):

@@ -1,22 +1,20 @@
 """The gateway that trials go through, as users' traffic does."""
 
 import json
-import os
-import subprocess
-import sys
 import tempfile
 import time
 from contextlib import ExitStack, suppress
+from functools import cached_property
 from pathlib import Path
 
+import psutil
 from tritonclient.utils import InferenceServerException
 
 from control_plane.errors import HeadwayError
 from control_plane.load.calls import Metadata
-from control_plane.machine import dying_with_parent
+from control_plane.processes import PYTHON, Child
 from control_plane.spec.mix import Mix
 from control_plane.triton.connection import Triton
-from control_plane.triton.server.process import Ports
 
 # The class of requests that measure cost: as urgent as any, and never refused.
 PROBE_METADATA: Metadata = (("x-headway-sla", "probe"),)
@@ -32,9 +30,8 @@ class TrialGateway:
     """In a process of its own, so that it does not share an event loop with the load driver."""
 
     def __init__(self, triton_address: str, mix: Mix, repository: Path | None, stack: ExitStack) -> None:
-        ports = Ports.free()
-        self.address = ports.address(ports.grpc)
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="headway-trial-")))
+        folder = Path(tempfile.mkdtemp(prefix="headway-trial-"))
+        self._ready_file, self._cpu_s = folder / "ready.json", 0.0
         files: dict[str, object] = {
             f"class{index}.json": {
                 "priority": each.priority,
@@ -58,46 +55,37 @@ class TrialGateway:
             # Or it would load whatever was last applied in place of the config under trial.
             "state": folder,
             "triton": triton_address,
-            "http-port": ports.http,
-            "grpc-port": ports.grpc,
-            "metrics-port": ports.metrics,
+            "ready-file": self._ready_file,
         }
         flags = [f"--{name}={value}" for name, value in options.items() if value]
-        self._log = stack.enter_context(tempfile.TemporaryFile("a+b"))  # noqa: SIM115
-        self._process = stack.enter_context(
-            subprocess.Popen(
-                dying_with_parent([sys.executable, "-P", "-m", "control_plane", "serve", *flags]),
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
-        )
-        stack.callback(self._process.kill)
+        command = [*PYTHON, "-m", "control_plane", "serve", "--http-port=0", "--grpc-port=0", *flags]
+        self._child = stack.enter_context(Child(command, scratch=folder))
+
+    @cached_property
+    def address(self) -> str:
+        """Known once it serves."""
+        return str(json.loads(self._ready_file.read_text())["grpc"])
 
     def wait_until_serving(self, model: str) -> None:
         deadline = time.monotonic() + _START_TIMEOUT_S
         while time.monotonic() < deadline:
             self.require_running()
-            # A new client each time, since one that was refused waits before it connects again.
-            with suppress(InferenceServerException), Triton(self.address).connect() as client:
+            with (
+                suppress(FileNotFoundError, InferenceServerException),
+                Triton(self.address).connect() as client,
+            ):
                 if client.is_model_ready(model, client_timeout=5):
                     return
             time.sleep(0.05)
-        raise HeadwayError(f"the gateway did not start within {_START_TIMEOUT_S}s: {self._last_line()}")
+        raise HeadwayError(f"the gateway did not start within {_START_TIMEOUT_S}s: {self._child.last_line()}")
 
     @property
     def cpu_s(self) -> float:
         """Used so far."""
-        fields = Path(f"/proc/{self._process.pid}/stat").read_text().rpartition(")")[2].split()
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+        with suppress(psutil.Error):
+            self._cpu_s = sum(self._child.program().cpu_times()[:2])
+        return self._cpu_s
 
     def require_running(self) -> None:
-        if self._process.poll() is not None:
-            raise HeadwayError(
-                f"the gateway stopped with status {self._process.returncode}: {self._last_line()}"
-            )
-
-    def _last_line(self) -> str:
-        self._log.seek(0)
-        return self._log.read().decode(errors="replace").strip().rpartition("\n")[2][:300]
+        if self._child.poll() is not None:
+            raise HeadwayError(f"the gateway {self._child.ending()}")

@@ -1,3 +1,6 @@
+import subprocess
+
+from control_plane.processes import Child
 from control_plane.triton.server.process import cause_in, following
 from tests.support.clients import eventually
 
@@ -8,10 +11,9 @@ def test_a_gpu_out_of_memory_is_a_cause_and_the_usual_complaints_are_not():
     assert cause_in(f"CUDA out of memory\n{usual}") == "CUDA out of memory"
 
 
-def test_a_log_is_followed_in_whole_lines_to_its_end(tmp_path):
-    lines = []
-    with (tmp_path / "log").open("a+b", buffering=0) as log, following(log, lines.append):
-        log.write(b"first\nsec")
+def test_a_log_is_followed_in_whole_lines_to_its_end():
+    lines, script = [], r"printf 'first\nsec'; read line; printf ond"
+    with Child(["sh", "-c", script], stdin=subprocess.PIPE) as child, following(child, lines.append):
         eventually(lambda: lines == ["first"])
-        log.write(b"ond")
+        child.communicate(b"\n")
     assert lines == ["first", "second"]

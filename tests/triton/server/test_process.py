@@ -10,17 +10,27 @@ import pytest
 
 from control_plane.errors import HeadwayError
 from control_plane.triton.configs import set_parameters
-from control_plane.triton.server.host import Host, free_ports, require
+from control_plane.triton.server.host import Host, require, reserve_port
 from control_plane.triton.server.process import Ports, TritonServer
 from tests.support.clients import eventually
-from tests.support.commands import assert_refused, descendants, headway, read_until, start, wait_until_gone
+from tests.support.commands import (
+    assert_refused,
+    descendants,
+    headway,
+    process_of,
+    read_until,
+    start,
+    wait_until_gone,
+)
+from tests.support.gateway import fetch
 from tests.support.models import BROKEN, add_python_model
+from tests.support.programs import reserved_ports
 
 
 def test_it_listens_on_loopback_only(triton):
     listening = {
         connection.laddr
-        for process in psutil.Process().children(recursive=True)
+        for process in (process_of(triton), *process_of(triton).children())
         for connection in process.net_connections()
         if connection.status == psutil.CONN_LISTEN
     }
@@ -59,15 +69,32 @@ def test_triton_never_outlives_headway(own_repository, tmp_path, how):
     assert not any(region.exists() for region in regions)
 
 
-def test_a_port_in_use_is_named(tmp_path, own_repository):
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        port = taken.getsockname()[1]
-        assert_refused(headway("serve", "--http-port", port, cwd=tmp_path), 1, f"port {port}", "in use")
-        with (
-            pytest.raises(HeadwayError, match="in use"),
-            TritonServer(None, ports=replace(Ports.free(), grpc=port)),
-        ):
-            pass
+def take(port):
+    return socket.create_server(("127.0.0.1", port))
+
+
+@pytest.mark.parametrize("service", ["http", "grpc", "metrics"])
+def test_a_named_port_that_is_in_use_is_an_error(service):
+    ports = reserved_ports()
+    with take(port := getattr(ports, service)), pytest.raises(HeadwayError, match=f"{port}' already in use"):
+        TritonServer(None, ports=ports).start()
+
+
+@pytest.mark.parametrize("service", ["http", "grpc", "metrics"])
+def test_a_port_that_is_taken_after_it_was_picked_is_replaced(service, monkeypatch):
+    reserve, taken = Ports.reserve, []
+
+    def lose_the_first(stack):
+        ports = reserve(stack)
+        if not taken:
+            taken.append(take(getattr(ports, service)))
+        return ports
+
+    monkeypatch.setattr(Ports, "reserve", lose_the_first)
+    with TritonServer(None) as server, taken[0]:
+        assert getattr(server.ports, service) != taken[0].getsockname()[1]
+        assert server.version and fetch(f"http://{server.http_address}/v2/health/live").status == 200
+        server.stop(at_once=True)
 
 
 def test_a_named_binary_is_the_one_started_and_its_last_words_are_shown(tmp_path):
@@ -105,6 +132,8 @@ def test_doctor_shows_a_models_own_error(tmp_path):
     assert_refused(headway("doctor", "--repository", tmp_path), 1, "broken", "the lookup table is missing")
 
 
-def test_free_ports_are_not_among_those_that_the_kernel_hands_out():
-    ports = free_ports(50)
-    assert len(set(ports)) == 50 and max(ports) < 32768
+def test_the_kernel_hands_a_reserved_port_to_nobody():
+    with contextlib.ExitStack() as stack:
+        ports = [reserve_port(stack) for _ in range(200)]
+        ports += [stack.enter_context(take(0)).getsockname()[1] for _ in range(400)]
+    assert len(set(ports)) == 600
