@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 import yaml
+from google.protobuf import text_format
+from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from control_plane.spec.gateway import load_gateway
 from control_plane.spec.prices import load_price_list
@@ -19,7 +21,7 @@ from tests.support.gateway import serving
 from tests.support.usage import COMMANDS, parse_command
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 TRACE = (Path(__file__).with_name("samples") / "trace.csv").read_text()
 
 
@@ -42,7 +44,8 @@ def commands(program):
 
 
 def words(command):
-    """Brackets mark what may be left out."""
+    """Brackets mark what may be left out, and a redirection is the shell's."""
+    command = command.partition(" > ")[0]
     return shlex.split(re.sub(r"\[(--[^\]]*|[A-Z]+=[^\]]*)\]", r"\1", command), comments=True)
 
 
@@ -55,7 +58,8 @@ def test_every_command_line_is_one_that_headway_and_make_take():
 
 
 def test_every_settings_file_loads(tmp_path, monkeypatch):
-    (tmp_path / "premium.yaml").write_text("ttft: 1s")
+    for name in ("premium", "search"):
+        (tmp_path / f"{name}.yaml").write_text("ttft: 1s")
     (tmp_path / "requests.csv").write_text(TRACE)
     readers = {
         "attainment": load_sla,
@@ -72,6 +76,11 @@ def test_every_settings_file_loads(tmp_path, monkeypatch):
             assert next(
                 (readers[key] for key in keys if key in readers), lambda path: load_gateway(path, [])
             )(path)
+
+
+def test_every_model_config_parses():
+    configs = [text_format.Parse(block, ModelConfig()) for block in blocks("pbtxt")]
+    assert configs and all(config.ListFields() for config in configs)
 
 
 @pytest.fixture(scope="module")
