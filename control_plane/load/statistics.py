@@ -17,6 +17,7 @@ CONFIDENCE = 0.95
 BACKLOG_SLOPE = 0.02
 # Growth under this share of the target is noise, however short the run.
 BACKLOG_FLOOR = 0.1
+# Past this share of a core, or with sends late by this share of the target, a run measures the driver.
 _DRIVER_BUSY_SHARE = 0.9
 _DRIVER_LATE_SHARE = 0.1
 # On cores shared with the server, sends are always a little late.

@@ -125,3 +125,11 @@ def test_every_link_leads_somewhere(page):
         assert not anchor or anchor in {
             re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings
         }, anchor
+
+
+def test_every_source_path_in_the_guide_to_extending_exists():
+    paths = re.findall(r"`(\w+/[\w/.]+)`", (ROOT / "docs/extending.md").read_text())
+    assert len(paths) > 10
+    assert [
+        path for path in paths if not (ROOT / path).exists() and not (ROOT / "control_plane" / path).exists()
+    ] == []

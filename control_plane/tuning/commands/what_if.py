@@ -22,6 +22,7 @@ from control_plane.tuning.simulation.performance_model import PerformanceModel
 from control_plane.tuning.storage.profiles import BUNDLED_PROFILES, read_performance
 from control_plane.tuning.storage.stored import stored_profile
 
+# A page waits for a design, so its runs are short, and a rival must gain more than their noise.
 _DESIGN_EFFORT, _GAIN = 0.05, 1.08
 # Of a tune's, since a caller waits for the answer.
 _EFFORT = 0.2

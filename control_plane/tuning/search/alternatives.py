@@ -20,6 +20,7 @@ NEAREST_TARGET_MARGIN = 1.3
 _CURVE_POINTS = 10
 # Settings that meet the SLA only when all but idle do not meet it, and a ratio to them would mean nothing.
 _USABLE_LOAD = 0.05
+# The gateway or the driver is named as the limit if the model alone would carry this much more.
 _LIMITED_GAIN = 1.1
 
 

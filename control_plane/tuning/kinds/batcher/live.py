@@ -33,6 +33,7 @@ from control_plane.tuning.simulation.performance_model import PerformanceModel
 _USUAL_ENCODER_TOKENS = 512
 _VLLM_INPUTS = {"text_input", "sampling_parameters", "stream", "return_num_output_tokens"}
 _FIRST_REQUESTS = 16
+# A stall does not show in every burst, so priority levels must survive several.
 _BURSTS = 6
 _BATCHES_IN_A_BURST = 5
 
