@@ -2,11 +2,9 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
-
-import huggingface_hub
-import transformers
+from typing import Any, NamedTuple
 
 from control_plane.errors import BadInput, HeadwayError
 from control_plane.files import user_path
@@ -17,11 +15,25 @@ _SETTINGS = ["*.json", "*.txt", "*.jinja", "*.model"]
 _OTHER_FORMATS = ["onnx/*", "openvino/*", "original/*", "runs/*"]
 
 
+class Exported(NamedTuple):
+    """What an exporter says of the model that it has written."""
+
+    check: str  # how well it matched the original
+    max_tokens: int
+    shapes: Mapping[str, Any] = {}  # by their fields in the manifest
+
+
+def resolve(checkpoint: str) -> str:
+    """A folder's absolute path, or else a name on the hub."""
+    if user_path(checkpoint).is_dir():
+        return str(user_path(checkpoint).resolve())
+    if checkpoint.startswith((".", "/", "~")) or checkpoint.count("/") > 1:
+        raise BadInput(f"the checkpoint folder {checkpoint} does not exist; check the path")
+    return checkpoint
+
+
 def fetch(checkpoint: str, *, weights: bool) -> Path:
-    folder = user_path(checkpoint)
-    if not folder.is_dir():
-        if checkpoint.startswith((".", "/", "~")) or checkpoint.count("/") > 1:
-            raise BadInput(f"the checkpoint folder {checkpoint} does not exist; check the path")
+    if not (folder := Path(resolve(checkpoint))).is_absolute():
         folder = _download(checkpoint, [*_SETTINGS, "*.safetensors"] if weights else _SETTINGS)
         if weights and not any(folder.glob("*.safetensors")):
             folder = _download(checkpoint, ["pytorch_model*.bin"])
@@ -33,6 +45,8 @@ def fetch(checkpoint: str, *, weights: bool) -> Path:
 
 
 def _download(name: str, patterns: list[str]) -> Path:
+    import huggingface_hub
+
     try:
         return Path(
             huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=_OTHER_FORMATS)
@@ -72,6 +86,8 @@ def token_limit(model: Any, tokenizer: Any) -> int:
 
 
 def save_tokenizer(source: Path, folder: Path) -> Any:
+    import transformers
+
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
     if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.all_special_ids):
         raise BadInput(f"the checkpoint has no usable tokenizer: save one with a {TOKENIZER_FILE} beside it")

@@ -11,18 +11,15 @@ from scipy.special import log_softmax
 
 from control_plane.engine.runtimes.onnx import OnnxRuntime
 from control_plane.engine.runtimes.onnx_session import open_session
-from control_plane.engine.runtimes.protocol import SequenceChunk
+from control_plane.engine.runtimes.protocol import Runtime, SequenceChunk
 from control_plane.errors import BadInput, HeadwayError
-from control_plane.export.checkpoint import fingerprint, load_weights, save_tokenizer
-from control_plane.export.int8 import sample_text
-from control_plane.export.llama_graph import LlamaGraph
-from control_plane.export.rotation import rotate
-from control_plane.model_contract.manifest import CHUNK_LANES, ONNX_FILE, DecoderShape, Manifest, Precision
+from control_plane.export.checkpoint import Exported, load_weights, save_tokenizer
+from control_plane.export.llama_graph import LlamaGraph, rotate
+from control_plane.export.precision import require_same_logits, sample_text
+from control_plane.model_contract.manifest import CHUNK_LANES, ONNX_FILE, DecoderShape, Precision
 
 ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
 MAX_CONTEXT_TOKENS = 32_768
-# Of the largest logit. Rounding in fp32 stays near 1e-6 of it; a wrong graph is near 1.
-LOGIT_TOLERANCE = 1e-3
 _CHECK_TOKENS = 48
 # In nats a token. Rounding costs about 0.01, and a wrong graph several.
 MAX_DIVERGENCE = 0.3
@@ -50,8 +47,7 @@ def _head_size(config: Any) -> int:
     return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
 
 
-def export_decoder(checkpoint: str, source: Path, folder: Path, precision: Precision) -> str:
-    """Writes the model into `folder`, and says how well it matched."""
+def export_decoder(source: Path, folder: Path, precision: Precision) -> Exported:
     tokenizer = save_tokenizer(source, folder)
     model = load_weights(transformers.AutoModelForCausalLM, source)
     config = model.config
@@ -81,30 +77,16 @@ def export_decoder(checkpoint: str, source: Path, folder: Path, precision: Preci
         rotate(model)
     LlamaGraph(model, shape, max_tokens, folder / ONNX_FILE, int8=precision == "int8").write()
     del model
-    check = (_exactness if precision == "fp32" else _loss)(folder, shape, sequences.tolist(), expected)
-    Manifest("decoder", checkpoint, precision, max_tokens, fingerprint(folder), shape).write(folder)
-    return check
+    runtime = OnnxRuntime(open_session(folder / ONNX_FILE), shape, *sequences.shape)
+    check = (_exactness if precision == "fp32" else _loss)(runtime, sequences.tolist(), expected)
+    return Exported(check, max_tokens, {"decoder": shape})
 
 
-def _exactness(
-    folder: Path, shape: DecoderShape, sequences: list[list[int]], expected: NDArray[np.float32]
-) -> str:
-    error = _largest_error(folder, shape, sequences, expected)
-    if not error <= LOGIT_TOLERANCE * np.abs(expected).max():
-        raise HeadwayError(f"the exported decoder differs from transformers by {error:.2g} in a logit")
-    return f"logits within {error:.1e} of transformers"
-
-
-def _loss(
-    folder: Path, shape: DecoderShape, sequences: list[list[int]], expected: NDArray[np.float32]
-) -> str:
-    runner = OnnxRuntime(open_session(folder / ONNX_FILE), shape, len(sequences), len(sequences[0]))
+def _loss(runtime: Runtime, sequences: list[list[int]], expected: NDArray[np.float32]) -> str:
     rises, divergences, agreements = [], [], []
     for position, following in enumerate(np.array(sequences).T[1:]):
-        feeds = [
-            SequenceChunk(row, [tokens[position]], position, True) for row, tokens in enumerate(sequences)
-        ]
-        ours, theirs = (log_softmax(each, axis=1) for each in (runner.run(feeds, []), expected[:, position]))
+        decodes = [SequenceChunk(row, [ids[position]], position, True) for row, ids in enumerate(sequences)]
+        ours, theirs = log_softmax([runtime.run(decodes, []), expected[:, position]], axis=-1)
         rises.append((theirs - ours)[range(len(sequences)), following])
         divergences.append((np.exp(theirs) * (theirs - ours)).sum(axis=1))
         agreements.append(ours.argmax(axis=1) == theirs.argmax(axis=1))
@@ -117,13 +99,9 @@ def _loss(
     return loss
 
 
-def _largest_error(
-    folder: Path, shape: DecoderShape, sequences: list[list[int]], expected: NDArray[np.float32]
-) -> float:
+def _exactness(runtime: Runtime, sequences: list[list[int]], expected: NDArray[np.float32]) -> str:
     """Runs every kind of step: chunks alone, chunks beside a decode, and decodes around an idle slot."""
-    length = len(sequences[0])
-    third = length // 3
-    runner = OnnxRuntime(open_session(folder / ONNX_FILE), shape, len(sequences), length)
+    third = len(sequences[0]) // 3
     steps: list[tuple[list[int], list[tuple[int, int]]]] = [
         ([], [(0, third), (1, third), (2, third)]),
         ([0], [(1, third), (2, third)]),
@@ -133,14 +111,12 @@ def _largest_error(
     positions = [0] * len(sequences)
     errors = []
 
-    def feed(row: int, count: int) -> SequenceChunk:
-        positions[row] += count
-        return SequenceChunk(
-            row, sequences[row][positions[row] - count : positions[row]], positions[row] - count, True
-        )
+    def advance(row: int, count: int) -> SequenceChunk:
+        start, positions[row] = positions[row], positions[row] + count
+        return SequenceChunk(row, sequences[row][start : start + count], start, True)
 
     for decodes, chunks in steps:
-        logits = runner.run([feed(row, 1) for row in decodes], [feed(*chunk) for chunk in chunks])
+        logits = runtime.run([advance(row, 1) for row in decodes], [advance(*chunk) for chunk in chunks])
         rows = decodes + [row for row, _ in chunks]
         errors.append(np.abs(logits - expected[rows, [positions[row] - 1 for row in rows]]).max())
-    return float(np.max(errors))
+    return f"logits within {require_same_logits('decoder', errors, expected):.1e} of transformers"

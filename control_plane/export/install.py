@@ -10,7 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from control_plane.errors import BadInput, HeadwayError
-from control_plane.files import replace_directory, user_path
+from control_plane.export.checkpoint import resolve
+from control_plane.files import replace_directory
 from control_plane.model_contract.manifest import (
     FP16_KINDS,
     INT8_KINDS,
@@ -52,9 +53,8 @@ def takes(config: ModelConfig, precision: Precision) -> bool:
 def change_precision(repository: Repository, model: str, precision: Precision, progress: Progress) -> None:
     """Exports the model from its own checkpoint, unless its weights are in that precision already."""
     if repository.needs_export(model):
-        export_model(
-            repository, model, parameter(repository.config(model), "checkpoint"), progress, precision
-        )
+        checkpoint = parameter(repository.config(model), "checkpoint")
+        export_model(repository, model, checkpoint, progress, precision)
     elif (manifest := repository.manifest(model)).precision != precision:
         export_model(repository, model, manifest.checkpoint, progress, precision)
 
@@ -63,10 +63,8 @@ def export_model(
     repository: Repository, model: str, checkpoint: str, progress: Progress, precision: Precision = "fp32"
 ) -> None:
     """Creates `model`, or replaces its weights."""
-    if user_path(checkpoint).is_dir():
-        checkpoint = str(user_path(checkpoint).resolve())
     with draft_folder(repository) as draft:
-        _export(repository, model, checkpoint, draft, progress, precision)
+        _export(repository, model, resolve(checkpoint), draft, progress, precision)
 
 
 def _export(

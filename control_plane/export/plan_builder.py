@@ -9,7 +9,7 @@ from pathlib import Path
 from control_plane.engine.runtimes.onnx_session import open_session
 from control_plane.engine.runtimes.tensorrt_session import PlanSession
 from control_plane.errors import HeadwayError
-from control_plane.export.half import expected_answers, require_close, write_half
+from control_plane.export.precision import expected_answers, require_close, write_half
 from control_plane.export.worker import report
 from control_plane.model_contract.manifest import ONNX_FILE, PLAN_FILE, Manifest
 from control_plane.triton.plans import PlanRecord, PlanShapes

@@ -34,11 +34,14 @@ def plan_shapes(repository: Repository, model: str, workload: Workload) -> PlanS
         name: [read_config(path) for path in sorted((repository.root / name / "configs").glob("*.pbtxt"))]
         for name in (model, holder)
     }
-    most_rows = max(1, *(each.max_batch_size for each in (repository.config(holder), *tuned[holder])))
-    preferred = [max(e.dynamic_batching.preferred_batch_size, default=e.max_batch_size) for e in tuned[model]]
-    usual_rows = sorted({min(max(rows, 1), most_rows) for rows in preferred or [_UNTUNED_ROWS]})
+    max_rows = max(1, *(config.max_batch_size for config in (repository.config(holder), *tuned[holder])))
+    preferred = [
+        max(config.dynamic_batching.preferred_batch_size, default=config.max_batch_size)
+        for config in tuned[model]
+    ]
+    usual_rows = sorted({min(max(rows, 1), max_rows) for rows in preferred or [_UNTUNED_ROWS]})
     usual_tokens = min(workload.for_model(model).prompt_tokens.median, manifest.max_tokens)
-    return PlanShapes(usual_rows[-MAX_PROFILES:], most_rows, usual_tokens, manifest.max_tokens)
+    return PlanShapes(usual_rows[-MAX_PROFILES:], max_rows, usual_tokens, manifest.max_tokens)
 
 
 def build_plan(
@@ -64,12 +67,8 @@ def refresh_plans(repository: Repository, models: Iterable[str], progress: Progr
         folder = repository.root / model / "1"
         if (record := PlanRecord.read(folder)) and (reason := record.staleness(folder)):
             progress(f"{model}: its plan is stale, since {reason}")
-            _build(
-                repository,
-                folder,
-                PlanRecord(record.precision, record.shapes, circumstances(folder)),
-                progress,
-            )
+            renewed = PlanRecord(record.precision, record.shapes, circumstances(folder))
+            _build(repository, folder, renewed, progress)
 
 
 def _build(repository: Repository, folder: Path, record: PlanRecord, progress: Progress) -> None:

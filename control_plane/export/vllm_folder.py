@@ -5,7 +5,8 @@ from importlib.resources import files
 from pathlib import Path
 
 from control_plane.errors import BadInput
-from control_plane.files import user_path, write_atomically
+from control_plane.export.checkpoint import resolve
+from control_plane.files import write_atomically
 from control_plane.triton.configs import is_vllm
 from control_plane.triton.repository import CONFIG_FILE, Repository
 
@@ -47,11 +48,7 @@ parameters {{ key: "max_num_batched_tokens" value {{ string_value: "2048" }} }}
 def write_vllm_model(
     repository: Repository, model: str, checkpoint: str, tensor_parallel: int, pipeline_parallel: int
 ) -> Path:
-    if user_path(checkpoint).is_dir():
-        checkpoint = str(user_path(checkpoint).resolve())
-    elif checkpoint.startswith((".", "/", "~")) or checkpoint.count("/") > 1:
-        raise BadInput(f"the checkpoint folder {checkpoint} does not exist; check the path")
-    folder = repository.root / model
+    checkpoint, folder = resolve(checkpoint), repository.root / model
     if model in repository.models():
         kind = (
             "a vLLM model, whose 1/model.json you can edit" if is_vllm(repository.config(model)) else "taken"

@@ -7,13 +7,12 @@ output is the outcome, as JSON.
 import json
 import sys
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
 from control_plane.errors import BadInput, HeadwayError
-from control_plane.model_contract.manifest import FP16_KINDS, INT8_KINDS, Manifest, Precision
+from control_plane.export.checkpoint import fetch, fingerprint
+from control_plane.model_contract.manifest import FP16_KINDS, INT8_KINDS, Kind, Manifest, Precision
 
 _DESCRIPTIONS = {
     "decoder": "a text decoder",
@@ -27,13 +26,8 @@ _DESCRIPTIONS = {
 def export(checkpoint: str, folder: Path, wanted_kind: str | None, precision: Precision = "fp32") -> str:
     import transformers
 
-    from control_plane.export.checkpoint import fetch, fingerprint
-    from control_plane.export.decoder import export_decoder
-    from control_plane.export.encoder import export_encoder
-    from control_plane.export.half import halve
-    from control_plane.export.image_classifier import export_image_classifier
-    from control_plane.export.reranker import export_reranker
-    from control_plane.export.transcriber import export_transcriber
+    from control_plane.export import decoder, encoders, transcriber
+    from control_plane.export.precision import halve
 
     kind = _kind_of(
         transformers.AutoConfig.from_pretrained(fetch(checkpoint, weights=False), trust_remote_code=False)
@@ -49,22 +43,21 @@ def export(checkpoint: str, folder: Path, wanted_kind: str | None, precision: Pr
         )
     if precision == "fp16" and kind not in FP16_KINDS:
         raise BadInput(f"it is {_DESCRIPTIONS[kind]}, which is exported only in fp32")
-    exporters: dict[str, Callable[[str, Path, Path], str]] = {
-        "decoder": partial(export_decoder, precision=precision),
-        "encoder": partial(export_encoder, precision=precision),
-        "reranker": partial(export_reranker, precision=precision),
-        "transcriber": export_transcriber,
-        "image_classifier": export_image_classifier,
-    }
-    check = exporters[kind](checkpoint, fetch(checkpoint, weights=True), folder)
+    exporter = {
+        "decoder": decoder.export_decoder,
+        "encoder": encoders.export_encoder,
+        "reranker": encoders.export_reranker,
+        "transcriber": transcriber.export_transcriber,
+        "image_classifier": encoders.export_image_classifier,
+    }[kind]
+    check, max_tokens, shapes = exporter(fetch(checkpoint, weights=True), folder, precision)
     if precision == "fp16" and kind != "decoder":
-        manifest = Manifest.read(folder)
-        check += f"; {halve(folder, manifest.max_tokens)}"
-        replace(manifest, precision=precision, fingerprint=fingerprint(folder)).write(folder)
+        check += f"; {halve(folder, max_tokens)}"
+    Manifest(kind, checkpoint, precision, max_tokens, fingerprint(folder), **shapes).write(folder)
     return check
 
 
-def _kind_of(config: Any) -> str:
+def _kind_of(config: Any) -> Kind:
     """Refuses what is not supported, before any weights are downloaded."""
     import transformers
 

@@ -15,6 +15,8 @@ ONNX_FILE = "model.onnx"
 PLAN_FILE = "model.plan"
 TOKENIZER_FILE = "tokenizer.json"
 LABELS_FILE = "labels.txt"
+# The inputs of a text encoder's graph, and the field of a tokenizer's `Encoding` that fills each.
+TOKEN_INPUTS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
 # How many prompts can share a step of a decoder that is exported now. Each lane costs time when idle.
 CHUNK_LANES = 3
 

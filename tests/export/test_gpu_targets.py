@@ -10,7 +10,7 @@ import pytest
 from tokenizers import Tokenizer, processors
 
 from control_plane.engine.runtimes.onnx_session import open_session
-from control_plane.export import half
+from control_plane.export import precision
 from control_plane.export.plans import plan_shapes
 from control_plane.gateway.models.tokenizer import TextCodec
 from control_plane.gpus import Gpu, gpus
@@ -61,7 +61,7 @@ def test_without_a_gpu_tensorrt_says_so_in_one_line_and_changes_nothing(tmp_path
 @pytest.mark.parametrize("model", ["embed", "rerank", "resnet"])
 def test_the_fp16_graph_answers_alike_and_has_inputs_that_tensorrt_takes(media_repository, tmp_path, model):
     folder = shutil.copytree(media_repository.weights_folder(model), tmp_path / "1")
-    assert "is within" in half.halve(folder, media_repository.manifest(model).max_tokens)
+    assert "is within" in precision.halve(folder, media_repository.manifest(model).max_tokens)
     graph, kinds = onnx.load(folder / ONNX_FILE).graph, onnx.TensorProto
     assert kinds.FLOAT not in {each.data_type for each in graph.initializer if np.prod(each.dims) > 64}
     assert {each.type.tensor_type.elem_type for each in (*graph.input, *graph.output)} <= {
@@ -74,9 +74,9 @@ def test_the_fp16_graph_answers_alike_and_has_inputs_that_tensorrt_takes(media_r
 
 def test_the_check_refuses_a_graph_that_answers_otherwise(media_repository):
     folder = media_repository.weights_folder("embed")
-    cases = [(feed, -answer) for feed, answer in half.expected_answers(folder, 32, 2)]
+    cases = [(feed, -answer) for feed, answer in precision.expected_answers(folder, 32, 2)]
     with pytest.raises(Exception, match="is off by"):
-        half.require_close(open_session(folder / ONNX_FILE), cases, "the plan")
+        precision.require_close(open_session(folder / ONNX_FILE), cases, "the plan")
 
 
 def test_an_fp16_llm_also_runs_on_the_cpu_and_fits_its_cap_to_a_gpu(

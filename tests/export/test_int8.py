@@ -9,8 +9,8 @@ from control_plane.engine.runtimes.onnx import OnnxRuntime
 from control_plane.engine.runtimes.onnx_session import open_session
 from control_plane.engine.runtimes.protocol import SequenceChunk
 from control_plane.errors import BadInput, HeadwayError
-from control_plane.export import int8, worker
-from control_plane.export.rotation import rotate
+from control_plane.export import precision, worker
+from control_plane.export.llama_graph import rotate
 from control_plane.model_contract.manifest import ONNX_FILE, Manifest
 from control_plane.triton.server.process import TritonServer
 from tests.support.checkpoints import reference_embeddings, save_llama
@@ -80,6 +80,6 @@ def test_a_reranker_takes_int8_and_an_image_classifier_does_not(tiny_reranker, t
 
 
 def test_too_great_a_loss_is_refused(tiny_llama, tmp_path, monkeypatch):
-    monkeypatch.setattr(int8, "_WEIGHT_LEVELS", 1)
+    monkeypatch.setattr(precision, "_WEIGHT_LEVELS", 1)
     with pytest.raises(HeadwayError, match="loses too much"):
         worker.export(str(tiny_llama), tmp_path, None, "int8")

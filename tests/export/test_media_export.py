@@ -11,9 +11,9 @@ from control_plane.engine.runtimes.onnx_session import open_session
 from control_plane.engine.speech.audio import log_mel
 from control_plane.engine.speech.whisper import MEL_FILTERS_FILE, STEP_FILE, Options, WhisperDecoder
 from control_plane.errors import BadInput, HeadwayError
-from control_plane.export import whisper_graphs, worker
+from control_plane.export import transcriber, worker
 from control_plane.export.checkpoint import fingerprint
-from control_plane.export.image_classifier import image_size
+from control_plane.export.encoders import image_size
 from control_plane.model_contract.manifest import ONNX_FILE, Manifest
 from control_plane.triton.configs import Engine
 from control_plane.triton.repository import Repository
@@ -92,7 +92,7 @@ def test_an_english_only_whisper_equals_transformers(tmp_path):
 
 def test_a_speech_model_that_differs_from_transformers_is_refused(tiny_whisper, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        whisper_graphs._Layers,
+        transcriber._Layers,
         "parameter",
         lambda self, t: self.weight(np.float32(1.01) * t.detach().numpy()),
     )

@@ -11,13 +11,11 @@ from tokenizers import Encoding, Tokenizer
 from control_plane.engine.triton_models.backend import EncoderClient, LoadedModel, error_response, utf8_text
 from control_plane.errors import BadInput
 from control_plane.model_contract.error_tags import ErrorTag, tagged
-from control_plane.model_contract.manifest import TOKENIZER_FILE, Manifest
+from control_plane.model_contract.manifest import TOKEN_INPUTS, TOKENIZER_FILE, Manifest
 from control_plane.model_contract.parameters import truncates
 from control_plane.scheduling.grouping import group_by_length
 
 MAX_TEXT_BYTES = 100_000
-# Where the tokenizer puts each of an encoder's inputs.
-_FIELDS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
 
 
 class TextModel(ABC):
@@ -82,7 +80,7 @@ class TextModel(ABC):
         inputs = {name: np.zeros((len(rows), len(rows[-1])), np.int64) for name in self.encoder_inputs}
         for name, padded in inputs.items():
             for index, row in enumerate(rows):
-                padded[index, : len(row)] = getattr(row, _FIELDS[name])
+                padded[index, : len(row)] = getattr(row, TOKEN_INPUTS[name])
         return self._encoder.run(inputs, self.encoder_output)
 
 
