@@ -7,19 +7,24 @@ from typing import Any
 import triton_python_backend_utils as pb_utils
 
 from control_plane.engine.llm.engine import LlmEngine
-from control_plane.engine.triton_models.backend import LoadedModel, Metrics, input_array, utf8_text
-from control_plane.engine.triton_models.chat_reply import ChatReply, flag
+from control_plane.engine.triton_models.backend import (
+    LlmMetrics,
+    LoadedModel,
+    input_array,
+    input_scalar,
+    utf8_text,
+)
+from control_plane.engine.triton_models.chat_reply import ChatReply
 from control_plane.errors import BadInput
 from control_plane.gpus import has_cuda
 from control_plane.model_contract.hints import Adjustment, SchedulingHints
 from control_plane.model_contract.manifest import Manifest
-from control_plane.model_contract.metrics import LLM_METRIC_PREFIX, LLM_METRICS
 from control_plane.model_contract.sampling import parse_sampling, written_sampling
 
 
 class ChatModel:
     def initialize(self, arguments: dict[str, str]) -> None:
-        model = LoadedModel.from_arguments(arguments)
+        model = LoadedModel(arguments)
         is_half = Manifest.read(model.folder).precision == "fp16"
         gpu = model.gpu_if(is_half and has_cuda(), "a GPU needs onnxruntime-gpu, and --precision fp16")
         self._engine = engine = LlmEngine(model.folder, model.parameters, model.instances, gpu)
@@ -29,7 +34,7 @@ class ChatModel:
                 f"{model.name}: the KV cache holds {kv_tokens} tokens, not {engine.wanted_kv_tokens}, "
                 "to leave 20% of the available memory free"
             )
-        self._metrics = Metrics(model, LLM_METRIC_PREFIX, LLM_METRICS, engine.metrics)
+        self._metrics = LlmMetrics(model, engine.metrics)
         self._wake = threading.Event()
         self._closing = False
         self._thread = threading.Thread(target=self._step_until_closed, name="steps", daemon=True)
@@ -52,7 +57,7 @@ class ChatModel:
         self._metrics.close()
 
     def _submit(self, request: Any, reply: ChatReply) -> None:
-        echo = not flag(request, "exclude_input_in_output", default=reply.stream)
+        echo = not input_scalar(request, "exclude_input_in_output", default=reply.stream)
         if echo and reply.stream:
             raise BadInput("a stream cannot repeat the prompt: leave exclude_input_in_output out, or set it")
         parameters = json.loads(request.parameters() or "{}")
@@ -60,8 +65,8 @@ class ChatModel:
             self._engine.steering.adjust(adjustment)
             request.get_response_sender().send(flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
             return
-        sampling = parse_sampling(written_sampling(_first(request, "sampling_parameters"), parameters))
-        text, ids = _first(request, "text_input"), input_array(request, "input_ids")
+        sampling = parse_sampling(written_sampling(input_scalar(request, "sampling_parameters"), parameters))
+        text, ids = input_scalar(request, "text_input"), input_array(request, "input_ids")
         if (text is None) == (ids is None):
             raise BadInput("give the prompt as either text_input or input_ids")
         prompt_text = "" if text is None else utf8_text(text, "text_input")
@@ -83,8 +88,3 @@ class ChatModel:
             if pause_s or (self._engine.idle and not self._closing):
                 self._wake.wait(pause_s or None)
                 self._wake.clear()
-
-
-def _first(request: Any, name: str) -> bytes | None:
-    tensor = input_array(request, name)
-    return None if tensor is None else bytes(tensor.flat[0])

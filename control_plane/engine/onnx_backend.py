@@ -53,7 +53,7 @@ class OnnxModel:
         return open_session(_graph_path(model.folder, model.config), thread_count(model.parameters), gpu)
 
     def initialize(self, arguments: dict[str, str]) -> None:
-        model = LoadedModel.from_arguments(arguments)
+        model = LoadedModel(arguments)
         self._session = self.open(model)
         self._outputs = [output["name"] for output in model.config["output"]]
         self._batched = model.config["max_batch_size"] > 0

@@ -45,7 +45,7 @@ class _Chunk:
 
 class TranscribeModel:
     def initialize(self, arguments: dict[str, str]) -> None:
-        model = LoadedModel.from_arguments(arguments)
+        model = LoadedModel(arguments)
         self._encoder = EncoderClient(model, 8)
         self._max_audio_s = whole_number(model.parameters, "max_audio_seconds", 1800, 1, 86_400)
         folder = self._encoder.folder

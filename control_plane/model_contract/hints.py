@@ -1,4 +1,4 @@
-"""Who sent a request and how urgent it is, as request parameters. Python models cannot see `priority`."""
+"""What the gateway tells an LLM's engine, as request parameters. Python models cannot see `priority`."""
 
 import math
 from collections.abc import Iterable
@@ -12,13 +12,15 @@ PREFIX = "headway_"
 _TIMES = {
     "headway_ttft_us": "ttft_s",
     "headway_tpot_us": "tpot_s",
-    "headway_longest_step_us": "longest_step_s",
+    "headway_longest_step_us": "max_step_s",
 }
 _NUMBERS = {"headway_priority", "headway_best_effort", "headway_waited_us", *_TIMES}
 
 
 @dataclass(frozen=True)
 class SchedulingHints:
+    """Who sent a request, and how urgent it is."""
+
     urgency: Urgency = field(default=Urgency())
     tenant: str = ""
     waited_s: float = 0.0  # before it reached Triton
@@ -51,12 +53,17 @@ class SchedulingHints:
 # The config is in force again this long after the last word, so a gateway that dies leaves nothing behind.
 LEASE_S = 10.0
 _MARK = f"{PREFIX}adjust"
-_MOST = {"step_token_budget": 16384, "max_running_requests": 2048, "yields_from": 100, "percent_of_time": 100}
+_MAXIMUMS = {
+    "step_token_budget": 16384,
+    "max_running_requests": 2048,
+    "yields_from": 100,
+    "percent_of_time": 100,
+}
 
 
 @dataclass(frozen=True)
 class Adjustment:
-    """None leaves a setting as configured."""
+    """A change to a running LLM, sent as a request that has only parameters. None is as configured."""
 
     step_token_budget: int | None = None
     max_running_requests: int | None = None
@@ -71,10 +78,10 @@ class Adjustment:
     def read(cls, parameters: dict[str, Any]) -> Self | None:
         if _MARK not in parameters:
             return None
-        values = {name: parameters[PREFIX + name] for name in _MOST if PREFIX + name in parameters}
+        values = {name: parameters[PREFIX + name] for name in _MAXIMUMS if PREFIX + name in parameters}
         for name, value in values.items():
-            if type(value) is not int or not 1 <= value <= _MOST[name]:
-                raise BadInput(f"{PREFIX}{name} must be a whole number from 1 to {_MOST[name]}")
+            if type(value) is not int or not 1 <= value <= _MAXIMUMS[name]:
+                raise BadInput(f"{PREFIX}{name} must be a whole number from 1 to {_MAXIMUMS[name]}")
         return cls(**values)
 
     def rest_s(self, requests: Iterable[Request], step_s: float) -> float:

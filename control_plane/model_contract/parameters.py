@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass, replace
-from typing import Any
 
 from control_plane.errors import BadInput, brief, suggest
 from control_plane.model_contract.manifest import DecoderShape, Manifest
@@ -15,10 +14,6 @@ MEMORY_HEADROOM = 0.2
 BLOCK_TOKENS = 16
 _PREFIX_CACHE_CONTEXTS = 2
 MAX_AUDIO_BYTES = 25 * 2**20
-
-
-def parameters_of(config: dict[str, Any]) -> dict[str, str]:
-    return {key: value["string_value"] for key, value in config.get("parameters", {}).items()}
 
 
 def whole_number(parameters: dict[str, str], key: str, default: int, low: int, high: int) -> int:

@@ -5,7 +5,7 @@ from control_plane.scheduling.steps.scheduler import StepScheduler
 from control_plane.scheduling.steps.step import StepLimits, Urgency
 
 URGENT = Urgency(1, ttft_s=0.5, tpot_s=0.1)
-BULK = Urgency(3, longest_step_s=0.15)
+BULK = Urgency(3, max_step_s=0.15)
 CLASSES = [URGENT, Urgency(2, ttft_s=2, tpot_s=0.5), BULK]
 
 

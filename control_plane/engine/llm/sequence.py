@@ -76,7 +76,7 @@ class Sequence:
         self.tokens.append(token)
         at_eos = token in self._eos_token_ids or len(self.tokens) == self._eos_at
         text = "" if at_eos else self._text.push(token)
-        if not (at_eos or self._text.stopped or len(self.tokens) == self.request.most_tokens):
+        if not (at_eos or self._text.stopped or len(self.tokens) == self.request.max_total_tokens):
             return Output(token, text, None)
         text += self._text.finish()
         return Output(token, text, "stop" if at_eos or self._text.stopped else "length")

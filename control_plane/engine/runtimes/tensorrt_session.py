@@ -33,21 +33,19 @@ class PlanSession:
         self._stream = int(cuda("cuStreamCreate", 0))
         self._buffers: dict[str, GpuMemory] = {}
         self._profile = 0
-        self._inputs, self._outputs = self._named("INPUT"), self._named("OUTPUT")
-        # By profile and input: the least, usual and most shape.
-        self._profiles = [
-            {
-                each.name: list(map(tuple, self._engine.get_tensor_profile_shape(each.name, n)))
-                for each in self._inputs
-            }
-            for n in range(self._engine.num_optimization_profiles)
+        self._outputs = self.get_outputs()
+        bounds = self._engine.get_tensor_profile_shape  # the smallest, usual and largest shape
+        # By profile, the elements of its inputs at their usual shapes.
+        self._usual_sizes = [
+            sum(math.prod(tuple(bounds(name, profile)[1])) for (name,) in self.get_inputs())
+            for profile in range(self._engine.num_optimization_profiles)
         ]
 
     def get_inputs(self) -> list[Named]:
-        return self._inputs
+        return self._named("INPUT")
 
     def get_outputs(self) -> list[Named]:
-        return self._outputs
+        return self._named("OUTPUT")
 
     def run(self, outputs: list[str] | None, feed: dict[str, NDArray[Any]]) -> list[NDArray[Any]]:
         use_gpu(self._gpu)
@@ -58,8 +56,8 @@ class PlanSession:
                 raise BadInput(f"the plan does not take '{name}' of the shape {list(values.shape)}")
             cuda("cuMemcpyHtoD", self._bind(name, values.nbytes), values.ctypes.data, values.nbytes)
         results = {
-            each.name: np.empty(tuple(self._context.get_tensor_shape(each.name)), self._dtype(each.name))
-            for each in self._outputs
+            name: np.empty(tuple(self._context.get_tensor_shape(name)), self._dtype(name))
+            for (name,) in self._outputs
         }
         addresses = {name: self._bind(name, values.nbytes) for name, values in results.items()}
         if not self._context.execute_async_v3(self._stream):
@@ -70,11 +68,9 @@ class PlanSession:
         return [results[name] for name in outputs or results]
 
     def _choose_profile(self, feed: dict[str, NDArray[Any]]) -> None:
-        def distance(index: int) -> float:
-            usual = (math.prod(shapes[1]) for shapes in self._profiles[index].values())
-            return abs(math.log(sum(usual) / max(1, sum(each.size for each in feed.values()))))
-
-        if (nearest := min(range(len(self._profiles)), key=distance)) != self._profile:
+        size = max(1, sum(values.size for values in feed.values()))
+        distances = [abs(math.log(usual / size)) for usual in self._usual_sizes]
+        if (nearest := distances.index(min(distances))) != self._profile:
             self._context.set_optimization_profile_async(nearest, self._stream)
             self._profile = nearest
 

@@ -3,6 +3,7 @@
 import io
 import itertools
 from collections.abc import Iterator
+from operator import attrgetter
 
 import av
 import numpy as np
@@ -18,7 +19,7 @@ FFT_SAMPLES = 400
 HOP_SAMPLES = 160
 # Other formats include playlists, which would have FFmpeg open the files and URLs that they name.
 _CONTAINERS = {"format_whitelist": "wav,flac,mp3,ogg,mp4,webm", "protocol_whitelist": "none"}
-_LOWEST_RATE, _HIGHEST_RATE = 4_000, 192_000
+_MIN_RATE, _MAX_RATE = 4_000, 192_000
 _MAX_CHANNELS = 8
 # A cut is made in this last share of a window, in the middle of its quietest stretch of this length.
 _CUT_SHARE = 0.2
@@ -55,10 +56,10 @@ def _within_limits(frames: Iterator[av.AudioFrame], name: str, max_s: int) -> It
     """Counts what is really decoded: a header can say anything, and hours of silence pack into kilobytes."""
     duration_s = 0.0
     for frame in frames:
-        if not _LOWEST_RATE <= frame.rate <= _HIGHEST_RATE or frame.layout.nb_channels > _MAX_CHANNELS:
+        if not _MIN_RATE <= frame.rate <= _MAX_RATE or frame.layout.nb_channels > _MAX_CHANNELS:
             raise BadInput(
                 f"{name} has {frame.layout.nb_channels} channels at {frame.rate} Hz: "
-                f"use up to {_MAX_CHANNELS}, at {_LOWEST_RATE} to {_HIGHEST_RATE} Hz"
+                f"use up to {_MAX_CHANNELS}, at {_MIN_RATE} to {_MAX_RATE} Hz"
             )
         duration_s += frame.samples / frame.rate
         if round(duration_s, 3) > max_s:
@@ -68,7 +69,7 @@ def _within_limits(frames: Iterator[av.AudioFrame], name: str, max_s: int) -> It
 
 def _resampled(frames: Iterator[av.AudioFrame]) -> Iterator[Samples]:
     # Files that were joined can change their rate or channels midway.
-    for _, alike in itertools.groupby(frames, lambda each: (each.rate, each.layout.name, each.format.name)):
+    for _, alike in itertools.groupby(frames, attrgetter("rate", "layout.name", "format.name")):
         # Without the option, channels are summed to more than their mean.
         resampler = av.AudioResampler("flt", "mono", SAMPLE_RATE, options={"rematrix_maxval": "1"}, threads=1)
         for frame in itertools.chain(alike, [None]):

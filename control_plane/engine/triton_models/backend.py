@@ -3,7 +3,6 @@
 import json
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,34 +11,24 @@ import triton_python_backend_utils as pb_utils
 from numpy.typing import NDArray
 
 from control_plane.errors import BadInput, HeadwayError
-from control_plane.model_contract.parameters import parameters_of, whole_number
+from control_plane.model_contract.metrics import LLM_METRIC_PREFIX, LLM_METRICS
+from control_plane.model_contract.parameters import whole_number
 
 # Each update of a metric is a call to another process, too slow for every step.
 _METRICS_INTERVAL_S = 0.25
 
 
-@dataclass(frozen=True)
 class LoadedModel:
-    name: str
-    instance: str
-    folder: Path  # of the version that is loaded
-    config: dict[str, Any]
-    gpu: int | None  # that Triton gave this instance
-
-    @classmethod
-    def from_arguments(cls, arguments: dict[str, str]) -> "LoadedModel":
-        folder = Path(pb_utils.get_model_dir())
-        return cls(
-            arguments["model_name"],
-            arguments["model_instance_name"],
-            folder,
-            json.loads(arguments["model_config"]),
-            int(arguments["model_instance_device_id"]) if arguments["model_instance_kind"] == "GPU" else None,
-        )
-
-    @property
-    def parameters(self) -> dict[str, str]:
-        return parameters_of(self.config)
+    def __init__(self, arguments: dict[str, str]) -> None:
+        """From what Triton hands to `initialize`."""
+        self.name, self.instance = arguments["model_name"], arguments["model_instance_name"]
+        self.folder = Path(pb_utils.get_model_dir())  # of the version that is loaded
+        self.config: dict[str, Any] = json.loads(arguments["model_config"])
+        written = self.config.get("parameters", {})
+        self.parameters: dict[str, str] = {key: value["string_value"] for key, value in written.items()}
+        self.instances: int = sum(group["count"] for group in self.config["instance_group"])
+        has_gpu = arguments["model_instance_kind"] == "GPU"
+        self.gpu = int(arguments["model_instance_device_id"]) if has_gpu else None
 
     def gpu_if(self, can_use_it: bool, fix: str) -> int | None:
         """Triton gives a GPU to any instance group that names no kind."""
@@ -47,14 +36,15 @@ class LoadedModel:
             pb_utils.Logger.log_warn(f"{self.name} runs on the CPU: {fix}")
         return self.gpu if can_use_it else None
 
-    @property
-    def instances(self) -> int:
-        return sum(group["count"] for group in self.config["instance_group"])
-
 
 def input_array(request: Any, name: str) -> Any:
     tensor = pb_utils.get_input_tensor_by_name(request, name)
     return None if tensor is None else tensor.as_numpy()
+
+
+def input_scalar(request: Any, name: str, default: Any = None) -> Any:
+    values = input_array(request, name)
+    return default if values is None else values.item(0)
 
 
 def utf8_text(raw: bytes, name: str) -> str:
@@ -83,6 +73,8 @@ def row_name(noun: str, index: int, rows: int) -> str:
 
 
 class EncoderClient:
+    """Calls the plain ONNX model that stands behind a text or audio model."""
+
     def __init__(self, model: LoadedModel, default_rows: int) -> None:
         self._name = model.parameters["encoder"]
         self.max_rows = whole_number(model.parameters, "encoder_batch_size", default_rows, 1, 65536)
@@ -101,21 +93,16 @@ class EncoderClient:
         return np.array(pb_utils.get_output_tensor_by_name(response, output).as_numpy())
 
 
-class Metrics:
-    """A model's own readings on Triton's metrics page. Those that end in `_total` are counters."""
-
-    def __init__(
-        self, model: LoadedModel, prefix: str, described: dict[str, str], read: Callable[[], dict[str, float]]
-    ) -> None:
-        family = pb_utils.MetricFamily
+class LlmMetrics:
+    def __init__(self, model: LoadedModel, read: Callable[[], dict[str, float]]) -> None:
         # A family must outlive its metrics.
-        self._families = {
-            name: family(prefix + name, text, family.COUNTER if name.endswith("_total") else family.GAUGE)
-            for name, text in described.items()
-        }
+        self._families = {}
+        for name, text in LLM_METRICS.items():
+            kind = pb_utils.MetricFamily.COUNTER if name.endswith("_total") else pb_utils.MetricFamily.GAUGE
+            self._families[name] = pb_utils.MetricFamily(LLM_METRIC_PREFIX + name, text, kind)
         labels = {"model": model.name, "model_instance": model.instance}
         self._metrics = {name: family.Metric(labels=labels) for name, family in self._families.items()}
-        self._read, self._published = read, dict.fromkeys(described, 0.0)
+        self._read, self._published = read, dict.fromkeys(LLM_METRICS, 0.0)
         self._due_at = 0.0
 
     def publish(self, *, at_once: bool) -> None:

@@ -7,30 +7,17 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from control_plane.engine.llm.sequence import Output, StepRecord
-from control_plane.engine.triton_models.backend import error_response, input_array
+from control_plane.engine.triton_models.backend import error_response, input_scalar
 
-
-def flag(request: Any, name: str, default: bool = False) -> bool:
-    value = input_array(request, name)
-    return default if value is None else bool(value.flat[0])
+_EXTRAS = ("finish_reason", "num_input_tokens", "num_output_tokens", "num_cached_tokens", "output_ids")
 
 
 class ChatReply:
     def __init__(self, request: Any) -> None:
-        self.stream = flag(request, "stream")
-        self.steps: list[StepRecord] | None = [] if flag(request, "return_steps") else None
+        self.stream = bool(input_scalar(request, "stream"))
+        self.steps: list[StepRecord] | None = [] if input_scalar(request, "return_steps") else None
         self._sender = request.get_response_sender()
-        self._extras = [
-            name
-            for name in (
-                "finish_reason",
-                "num_input_tokens",
-                "num_output_tokens",
-                "num_cached_tokens",
-                "output_ids",
-            )
-            if flag(request, f"return_{name}")
-        ]
+        self._extras = [name for name in _EXTRAS if input_scalar(request, f"return_{name}")]
         self._prompt_tokens = self.cached_tokens = 0
         self._unsent_text: list[str] = []
         self._unsent_tokens: list[int] = []

@@ -28,7 +28,7 @@ class TextModel(ABC):
         """One for each row of the request."""
 
     def initialize(self, arguments: dict[str, str]) -> None:
-        model = LoadedModel.from_arguments(arguments)
+        model = LoadedModel(arguments)
         self._encoder = EncoderClient(model, 64)
         self._max_tokens = Manifest.read(self._encoder.folder).max_tokens
         self._tokenizer = Tokenizer.from_file(str(self._encoder.folder / TOKENIZER_FILE))

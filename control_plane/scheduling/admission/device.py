@@ -18,7 +18,7 @@ _SLICE_SHARE_OF_TARGET = 0.1
 _SLICED_FOR_S, _PACED_FOR_S = 60.0, 5.0
 # Requests sent this close together join one batch.
 _BURST_S = 0.002
-_ROOMY_STRAIN, _TIGHT_STRAIN = 0.45, 0.65
+_GROW_BELOW_SLO_RATIO, _CUT_ABOVE_SLO_RATIO = 0.45, 0.65
 _GROWTH_PER_SECOND, _CUT, _CUT_EVERY_S = 0.02, 0.5, 0.5
 
 
@@ -44,18 +44,18 @@ class Device:
     def __init__(self) -> None:
         self._flows: dict[tuple[str, int], _Flow] = {}
 
-    def admits(self, model: str, ticket: QueuedRequest, now: float, stream_rows: int = 0) -> bool:
+    def admits(self, model: str, request: QueuedRequest, now: float, stream_rows: int = 0) -> bool:
         """`stream_rows` is the in-flight limit of a model that streams."""
-        flow = self._flow(model, ticket.priority)
+        flow = self._flow(model, request.priority)
         if not (above := self._above(flow, now - (_PACED_FOR_S if stream_rows else _SLICED_FOR_S))):
             return True
-        if flow.rows and flow.rows + ticket.rows > (flow.share * stream_rows or flow.slice_rows):
+        if flow.rows and flow.rows + request.rows > (flow.share * stream_rows or flow.slice_rows):
             return False
-        if stream_rows or not any(each.rows for each in above):
+        if stream_rows or not any(other.rows for other in above):
             return True
         if flow.rows:
             return now - flow.began_at < _BURST_S
-        share = GUARANTEED_SHARE if any(each.unanswered for each in above) else flow.share
+        share = GUARANTEED_SHARE if any(other.unanswered for other in above) else flow.share
         return now - flow.ended_at >= flow.slice_s * (1 - share) / share
 
     def pace(self, model: str, now: float) -> tuple[int, float] | None:
@@ -68,32 +68,32 @@ class Device:
         first = min(yielding, key=lambda flow: flow.priority, default=None)
         return (first.priority, first.share) if first and first.share < 1 else None
 
-    def sent(self, model: str, ticket: QueuedRequest, now: float) -> None:
-        flow = self._flow(model, ticket.priority)
+    def sent(self, model: str, request: QueuedRequest, now: float) -> None:
+        flow = self._flow(model, request.priority)
         if not flow.rows:
             flow.began_at = now
-        flow.rows += ticket.rows
+        flow.rows += request.rows
         flow.unanswered += 1
-        if (target_s := min(ticket.first_output_target_s, ticket.tpot_target_s * 10)) < math.inf:
+        if (target_s := min(request.first_output_target_s, request.tpot_target_s * 10)) < math.inf:
             flow.seen_at, flow.target_s = now, target_s
 
-    def first_output(self, model: str, ticket: QueuedRequest) -> None:
-        self._flow(model, ticket.priority).unanswered -= 1
+    def first_output(self, model: str, request: QueuedRequest) -> None:
+        self._flow(model, request.priority).unanswered -= 1
 
-    def ended(self, model: str, ticket: QueuedRequest, now: float, *, succeeded: bool) -> None:
-        flow = self._flow(model, ticket.priority)
+    def ended(self, model: str, request: QueuedRequest, now: float, *, succeeded: bool) -> None:
+        flow = self._flow(model, request.priority)
         was_full = flow.rows + 1 > flow.slice_rows
-        flow.rows -= ticket.rows
-        flow.unanswered -= ticket.first_output_at is None
+        flow.rows -= request.rows
+        flow.unanswered -= request.first_output_at is None
         if not succeeded or len(self._flows) == 1:
             return
-        flow.slice_s, flow.ended_at = now - ticket.sent_at, now
+        flow.slice_s, flow.ended_at = now - request.sent_at, now
         if above := self._above(flow, now - _SLICED_FOR_S):
-            if flow.slice_s > _SLICE_SHARE_OF_TARGET * min(each.target_s for each in above):
-                flow.slice_rows = max(1.0, flow.slice_rows - 0.5 * ticket.rows)
+            if flow.slice_s > _SLICE_SHARE_OF_TARGET * min(other.target_s for other in above):
+                flow.slice_rows = max(1.0, flow.slice_rows - 0.5 * request.rows)
             elif was_full:
-                flow.slice_rows += ticket.rows / 4
-        if (slo_ratio := ticket.slo_ratio(now)) > 0:
+                flow.slice_rows += request.rows / 4
+        if (slo_ratio := request.slo_ratio(now)) > 0:
             for other in self._flows.values():
                 if other.model != model and other.priority > flow.priority:
                     _judge(other, slo_ratio, now)
@@ -104,11 +104,11 @@ class Device:
 
     def _above(self, flow: _Flow, since: float) -> list[_Flow]:
         return [
-            each
-            for each in self._flows.values()
-            if each.priority < flow.priority
-            and each.model != flow.model
-            and (each.seen_at > since or (each.rows and each.target_s < math.inf))
+            other
+            for other in self._flows.values()
+            if other.priority < flow.priority
+            and other.model != flow.model
+            and (other.seen_at > since or (other.rows and other.target_s < math.inf))
         ]
 
 
@@ -116,8 +116,8 @@ def _judge(flow: _Flow, urgent_slo_ratio: float, now: float) -> None:
     # A flow that was not running has earned neither trust nor blame.
     if not flow.rows and now - flow.ended_at > _PACED_FOR_S:
         return
-    if urgent_slo_ratio < _ROOMY_STRAIN:
+    if urgent_slo_ratio < _GROW_BELOW_SLO_RATIO:
         flow.share = min(1.0, flow.share + _GROWTH_PER_SECOND * min(now - flow.judged_at, _PACED_FOR_S))
-    elif urgent_slo_ratio > _TIGHT_STRAIN and now - flow.cut_at > _CUT_EVERY_S:
+    elif urgent_slo_ratio > _CUT_ABOVE_SLO_RATIO and now - flow.cut_at > _CUT_EVERY_S:
         flow.share, flow.cut_at = max(GUARANTEED_SHARE, _CUT * flow.share), now
     flow.judged_at = now

@@ -18,28 +18,28 @@ class Forecast(ABC):
         self._now = 0.0
 
     @abstractmethod
-    def alone_s(self, ticket: QueuedRequest) -> float:
+    def alone_s(self, request: QueuedRequest) -> float:
         """To its first output, on an idle model."""
 
     @abstractmethod
-    def behind_s(self, ticket: QueuedRequest, queued_work: float) -> float:
+    def behind_s(self, request: QueuedRequest, queued_work: float) -> float:
         """To its first output, behind what is in flight and this much more."""
 
     @abstractmethod
     def resize(self, limit_rows: int, parallel_rows: int) -> None: ...
 
-    def sent(self, ticket: QueuedRequest, now: float) -> None:
+    def sent(self, request: QueuedRequest, now: float) -> None:
         self._pass_time(now)
-        self.rows += ticket.rows
-        self.work += ticket.work
+        self.rows += request.rows
+        self.work += request.work
 
-    def first_output(self, ticket: QueuedRequest, now: float) -> None:
+    def first_output(self, request: QueuedRequest, now: float) -> None:
         self._pass_time(now)
 
-    def ended(self, ticket: QueuedRequest, now: float, succeeded: bool) -> None:
+    def ended(self, request: QueuedRequest, now: float, succeeded: bool) -> None:
         self._pass_time(now)
-        self.rows -= ticket.rows
-        self.work -= ticket.work
+        self.rows -= request.rows
+        self.work -= request.work
 
     def _pass_time(self, now: float) -> None:
         if self.rows:
@@ -64,33 +64,33 @@ class BatchForecast(Forecast):
         """About what the smallest request takes alone."""
         return self._alone.predict((1, 1))
 
-    def alone_s(self, ticket: QueuedRequest) -> float:
-        return max(self._alone.predict((1, ticket.work)), self._seconds_for(ticket.work))
+    def alone_s(self, request: QueuedRequest) -> float:
+        return max(self._alone.predict((1, request.work)), self._seconds_for(request.work))
 
-    def behind_s(self, ticket: QueuedRequest, queued_work: float) -> float:
-        return self._seconds_for(self.work + queued_work + ticket.work)
+    def behind_s(self, request: QueuedRequest, queued_work: float) -> float:
+        return self._seconds_for(self.work + queued_work + request.work)
 
     def resize(self, limit_rows: int, parallel_rows: int) -> None:
         # Half the replicas take twice the time.
         self._busy_s *= self._parallel_rows / parallel_rows
         self.limit_rows, self._parallel_rows = limit_rows, parallel_rows
 
-    def sent(self, ticket: QueuedRequest, now: float) -> None:
-        ticket.work_ahead = self.work if self.rows else 0
-        super().sent(ticket, now)
+    def sent(self, request: QueuedRequest, now: float) -> None:
+        request.work_ahead = self.work if self.rows else 0
+        super().sent(request, now)
 
-    def ended(self, ticket: QueuedRequest, now: float, succeeded: bool) -> None:
-        super().ended(ticket, now, succeeded)
+    def ended(self, request: QueuedRequest, now: float, succeeded: bool) -> None:
+        super().ended(request, now, succeeded)
         spent_s, self._unsettled_s = self._unsettled_s, 0.0
         if not succeeded:
             return
         # A busy model is never seen alone, but it is no slower alone than in a crowd.
-        if not ticket.work_ahead or now - ticket.sent_at < self._alone.predict((1, ticket.work)):
-            self._alone.observe((1, ticket.work), now - ticket.sent_at)
+        if not request.work_ahead or now - request.sent_at < self._alone.predict((1, request.work)):
+            self._alone.observe((1, request.work), now - request.sent_at)
         keep = max(math.exp(-spent_s / _MEMORY_S), 1 - 1 / _MIN_MEMORY_REQUESTS)
         self._busy_s = keep * self._busy_s + spent_s
-        self._done_work = keep * self._done_work + ticket.work
-        self._done += ticket.rows
+        self._done_work = keep * self._done_work + request.work
+        self._done += request.rows
 
     def _seconds_for(self, work: float) -> float:
         # A batch's time is known at its first answer, but its work only at its last.
@@ -115,60 +115,60 @@ class StreamForecast(Forecast):
 
     def __init__(self, limit_rows: int) -> None:
         super().__init__(limit_rows)
-        self._most_rows = limit_rows
+        self._max_rows = limit_rows
         self._allowed = float(limit_rows)
         self._lone_misses = 0
         self._prefill_work = 0.0
-        self._crowding = 0.0  # stream-seconds so far
+        self._stream_seconds = 0.0
         self._first_output = OnlineFit(features=2, memory=50)
         self._stream_s = self._charged_work = self._prompt_work = 0.0
 
-    def alone_s(self, ticket: QueuedRequest) -> float:
-        return self._first_output.predict((1, ticket.prompt_work))
+    def alone_s(self, request: QueuedRequest) -> float:
+        return self._first_output.predict((1, request.prompt_work))
 
-    def behind_s(self, ticket: QueuedRequest, queued_work: float) -> float:
+    def behind_s(self, request: QueuedRequest, queued_work: float) -> float:
         # Those ahead are taken to be like recent ones, whatever this one's own length.
-        queued = queued_work / (self._charged_work or ticket.work)
-        prefill_work = self._prefill_work + queued * self._prompt_work + ticket.prompt_work
+        queued = queued_work / (self._charged_work or request.work)
+        prefill_work = self._prefill_work + queued * self._prompt_work + request.prompt_work
         slots_short = max(0.0, self.rows + queued + 1 - self.limit_rows)
         slot_s = slots_short * self._stream_s / self.limit_rows
-        return max(self._first_output.predict((1, prefill_work)), slot_s + self.alone_s(ticket))
+        return max(self._first_output.predict((1, prefill_work)), slot_s + self.alone_s(request))
 
     def resize(self, limit_rows: int, parallel_rows: int) -> None:
-        self._allowed = min(max(self._allowed * limit_rows / self._most_rows, 1), limit_rows)
-        self.limit_rows, self._most_rows = round(self._allowed), limit_rows
+        self._allowed = min(max(self._allowed * limit_rows / self._max_rows, 1), limit_rows)
+        self.limit_rows, self._max_rows = round(self._allowed), limit_rows
 
-    def sent(self, ticket: QueuedRequest, now: float) -> None:
-        super().sent(ticket, now)
-        self._charged_work = blend(self._charged_work, ticket.work)
-        self._prompt_work = blend(self._prompt_work, ticket.prompt_work)
+    def sent(self, request: QueuedRequest, now: float) -> None:
+        super().sent(request, now)
+        self._charged_work = blend(self._charged_work, request.work)
+        self._prompt_work = blend(self._prompt_work, request.prompt_work)
         # Without a first token to mark it, the end of a prefill cannot be seen.
-        if ticket.streams:
-            self._prefill_work += ticket.prompt_work
-        ticket.work_ahead, ticket.crowding_before = self._prefill_work, self._crowding
+        if request.streams:
+            self._prefill_work += request.prompt_work
+        request.work_ahead, request.stream_seconds_before = self._prefill_work, self._stream_seconds
 
-    def first_output(self, ticket: QueuedRequest, now: float) -> None:
-        super().first_output(ticket, now)
-        self._prefill_work -= ticket.prompt_work
-        self._first_output.observe((1, ticket.work_ahead), now - ticket.sent_at)
+    def first_output(self, request: QueuedRequest, now: float) -> None:
+        super().first_output(request, now)
+        self._prefill_work -= request.prompt_work
+        self._first_output.observe((1, request.work_ahead), now - request.sent_at)
 
-    def ended(self, ticket: QueuedRequest, now: float, succeeded: bool) -> None:
-        super().ended(ticket, now, succeeded)
-        if ticket.streams and ticket.first_output_at is None:
-            self._prefill_work -= ticket.prompt_work
-        if not succeeded or now <= ticket.sent_at:
+    def ended(self, request: QueuedRequest, now: float, succeeded: bool) -> None:
+        super().ended(request, now, succeeded)
+        if request.streams and request.first_output_at is None:
+            self._prefill_work -= request.prompt_work
+        if not succeeded or now <= request.sent_at:
             return
-        self._stream_s = blend(self._stream_s, now - ticket.sent_at)
-        if ticket.produced_tokens > 1 and ticket.tpot_target_s < math.inf:
-            began_at = ticket.first_output_at or ticket.sent_at + self.alone_s(ticket)
-            streams = (self._crowding - ticket.crowding_before) / (now - ticket.sent_at)
-            self._adapt((now - began_at) / (ticket.produced_tokens - 1) / ticket.tpot_target_s, streams)
+        self._stream_s = blend(self._stream_s, now - request.sent_at)
+        if request.produced_tokens > 1 and request.tpot_target_s < math.inf:
+            began_at = request.first_output_at or request.sent_at + self.alone_s(request)
+            streams = (self._stream_seconds - request.stream_seconds_before) / (now - request.sent_at)
+            self._adapt((now - began_at) / (request.produced_tokens - 1) / request.tpot_target_s, streams)
 
     def _adapt(self, slo_ratio: float, streams: float) -> None:
         if slo_ratio <= 1:
             self._lone_misses = 0
             if slo_ratio <= self._ROOM_TO_GROW:
-                self._allowed = min(self._allowed + self._GROWTH, self._most_rows)
+                self._allowed = min(self._allowed + self._GROWTH, self._max_rows)
         elif streams < 1.5:
             self._lone_misses += 1
         else:
@@ -176,7 +176,7 @@ class StreamForecast(Forecast):
             self._allowed = max(min(self._allowed, streams * self._AIM / slo_ratio), 0.8 * self._allowed, 1)
         # Where no limit would help, requests are served and counted as misses.
         too_slow_alone = self._lone_misses >= self._LONE_MISSES_TO_GIVE_UP
-        self.limit_rows = self._most_rows if too_slow_alone else int(self._allowed)
+        self.limit_rows = self._max_rows if too_slow_alone else int(self._allowed)
 
     def _elapse(self, seconds: float) -> None:
-        self._crowding += seconds * self.rows
+        self._stream_seconds += seconds * self.rows

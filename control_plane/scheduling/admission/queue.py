@@ -78,80 +78,82 @@ class AdmissionQueue:
     def queued_by_priority(self) -> dict[int, int]:
         return {priority: len(level.queue) for priority, level in self._levels.items()}
 
-    def offer(self, ticket: QueuedRequest) -> Refusal | None:
-        """Queues the ticket, unless it is refused. Call `dispatch` next."""
-        level = self._level(ticket.priority)
+    def offer(self, request: QueuedRequest) -> Refusal | None:
+        """Queues the request, unless it is refused. Call `dispatch` next."""
+        level = self._level(request.priority)
         refusal = None
-        if not self._has_room(level.queue, ticket):
+        if not self._has_room(level.queue, request):
             refusal = Refusal.QUEUE_FULL
-        elif ticket.first_output_target_s < math.inf and self._would_miss(level, ticket):
+        elif request.first_output_target_s < math.inf and self._would_miss(level, request):
             refusal = Refusal.WOULD_MISS
         if refusal:
-            ticket.stage = Stage.ENDED
+            request.stage = Stage.ENDED
             return refusal
-        level.queue.push(ticket)
+        level.queue.push(request)
         self.queued += 1
-        ticket.stage = Stage.QUEUED
+        request.stage = Stage.QUEUED
         return None
 
-    def wait_s(self, ticket: QueuedRequest) -> float:
-        """To the first output of a ticket that is not queued."""
-        level = self._level(ticket.priority)
-        ahead = sum(each.queue.work for priority, each in self._levels.items() if priority < ticket.priority)
-        return level.forecast.behind_s(ticket, ahead + level.queue.work_ahead_of(ticket))
+    def wait_s(self, request: QueuedRequest) -> float:
+        """To the first output of a request that is not queued."""
+        level = self._level(request.priority)
+        ahead = sum(
+            other.queue.work for priority, other in self._levels.items() if priority < request.priority
+        )
+        return level.forecast.behind_s(request, ahead + level.queue.work_ahead_of(request))
 
-    def send_by(self, ticket: QueuedRequest) -> float:
-        """When a ticket still queued can no longer meet its target; never, if it never could."""
-        alone_s = self._levels[ticket.priority].forecast.alone_s(ticket)
-        if alone_s >= ticket.first_output_target_s:
+    def send_by(self, request: QueuedRequest) -> float:
+        """When a request still queued can no longer meet its target; never, if it never could."""
+        alone_s = self._levels[request.priority].forecast.alone_s(request)
+        if alone_s >= request.first_output_target_s:
             return math.inf
-        return ticket.arrived_at + ticket.first_output_target_s - alone_s
+        return request.arrived_at + request.first_output_target_s - alone_s
 
-    def dispatch(self, now: float, keep: int = 0) -> list[QueuedRequest]:
-        """The tickets to send now, leaving at least `keep` queued."""
-        return list(self.release(now, keep, lambda _: True))
+    def dispatch(self, now: float) -> list[QueuedRequest]:
+        """The requests to send now."""
+        return list(self.release(now, 0, lambda _: True))
 
     def release(
         self, now: float, keep: int, admits: Callable[[QueuedRequest], bool]
     ) -> Iterator[QueuedRequest]:
-        """As `dispatch`, one at a time, so that `admits` can take account of those before."""
-        while self.queued > keep and (ticket := self._next(admits)):
-            self.send(ticket, now)
-            yield ticket
+        """As `dispatch`, but leaves `keep` queued, and goes one at a time, so `admits` sees those before."""
+        while self.queued > keep and (request := self._next(admits)):
+            self.send(request, now)
+            yield request
 
-    def send(self, ticket: QueuedRequest, now: float) -> None:
-        """Sends a queued ticket, whether or not it is its turn."""
-        level = self._levels[ticket.priority]
-        level.queue.remove(ticket)
-        level.queue.charge(ticket.tenant, ticket.work)
-        level.credit = max(0.0, level.credit - ticket.work) if level.queue else 0.0
+    def send(self, request: QueuedRequest, now: float) -> None:
+        """Sends a queued request, whether or not it is its turn."""
+        level = self._levels[request.priority]
+        level.queue.remove(request)
+        level.queue.charge(request.tenant, request.work)
+        level.credit = max(0.0, level.credit - request.work) if level.queue else 0.0
         for priority, lower in self._levels.items():
-            if priority > ticket.priority and lower.queue:
-                lower.credit += earned(ticket.work)
+            if priority > request.priority and lower.queue:
+                lower.credit += earned(request.work)
         self.queued -= 1
-        self.rows_in_flight += ticket.rows
-        level.rows_in_flight += ticket.rows
-        ticket.stage, ticket.sent_at = Stage.IN_FLIGHT, now
-        level.forecast.sent(ticket, now)
+        self.rows_in_flight += request.rows
+        level.rows_in_flight += request.rows
+        request.stage, request.sent_at = Stage.IN_FLIGHT, now
+        level.forecast.sent(request, now)
 
-    def first_output(self, ticket: QueuedRequest, now: float) -> None:
-        ticket.first_output_at = now
-        self._levels[ticket.priority].forecast.first_output(ticket, now)
+    def first_output(self, request: QueuedRequest, now: float) -> None:
+        request.first_output_at = now
+        self._levels[request.priority].forecast.first_output(request, now)
 
-    def end(self, ticket: QueuedRequest, now: float, succeeded: bool = False) -> None:
+    def end(self, request: QueuedRequest, now: float, succeeded: bool = False) -> None:
         """For every way out, from any stage."""
-        stage, ticket.stage = ticket.stage, Stage.ENDED
+        stage, request.stage = request.stage, Stage.ENDED
         if stage is Stage.QUEUED:
-            self._levels[ticket.priority].queue.remove(ticket)
+            self._levels[request.priority].queue.remove(request)
             self.queued -= 1
         elif stage is Stage.IN_FLIGHT:
-            level = self._levels[ticket.priority]
-            self.rows_in_flight -= ticket.rows
-            level.rows_in_flight -= ticket.rows
-            level.forecast.ended(ticket, now, succeeded)
-            if ticket.output_tokens:
+            level = self._levels[request.priority]
+            self.rows_in_flight -= request.rows
+            level.rows_in_flight -= request.rows
+            level.forecast.ended(request, now, succeeded)
+            if request.output_tokens:
                 level.queue.charge(
-                    ticket.tenant, OUTPUT_TOKEN_WORK * (ticket.produced_tokens - ticket.output_tokens)
+                    request.tenant, OUTPUT_TOKEN_WORK * (request.produced_tokens - request.output_tokens)
                 )
 
     def _level(self, priority: int) -> _Level:
@@ -161,55 +163,55 @@ class AdmissionQueue:
             self._levels = dict(sorted({**self._levels, priority: level}.items()))
         return self._levels[priority]
 
-    def _has_room(self, queue: FairQueue, ticket: QueuedRequest) -> bool:
+    def _has_room(self, queue: FairQueue, request: QueuedRequest) -> bool:
         free_requests = self.limits.requests - len(queue)
         free_bytes = self.limits.size_bytes - queue.size_bytes
-        if free_requests < 1 or (queue and ticket.size_bytes > free_bytes):
+        if free_requests < 1 or (queue and request.size_bytes > free_bytes):
             return False
-        requests, size_bytes = queue.held_by(ticket.tenant) if self.limits.shared else (0, 0)
+        requests, size_bytes = queue.held_by(request.tenant) if self.limits.shared else (0, 0)
         return not requests or (
             requests < _ROOM_FACTOR * (free_requests - 1)
-            and size_bytes <= _ROOM_FACTOR * (free_bytes - ticket.size_bytes)
+            and size_bytes <= _ROOM_FACTOR * (free_bytes - request.size_bytes)
         )
 
-    def _would_miss(self, level: _Level, ticket: QueuedRequest) -> bool:
+    def _would_miss(self, level: _Level, request: QueuedRequest) -> bool:
         if not self.queued and not self.rows_in_flight:
             return False
-        alone_s = level.forecast.alone_s(ticket)
-        spare_s = ticket.first_output_target_s - alone_s
-        return spare_s > 0 and self.wait_s(ticket) > alone_s + _PROMISED_SHARE * spare_s
+        alone_s = level.forecast.alone_s(request)
+        spare_s = request.first_output_target_s - alone_s
+        return spare_s > 0 and self.wait_s(request) > alone_s + _PROMISED_SHARE * spare_s
 
     def _next(self, admits: Callable[[QueuedRequest], bool]) -> QueuedRequest | None:
         first, starved = None, None
         urgent_rows = 0
         for level in self._levels.values():
             urgent_rows += level.rows_in_flight
-            if not (ticket := level.queue.peek()):
+            if not (request := level.queue.peek()):
                 continue
             if first is None:
-                first = ticket, level, urgent_rows
-            elif starved is None and level.credit >= ticket.work and admits(ticket):
+                first = request, level, urgent_rows
+            elif starved is None and level.credit >= request.work and admits(request):
                 # Where the model preempts, it gives the share itself to whatever it has been sent.
                 if not self.capacity.preempts:
-                    starved = ticket, level, urgent_rows
+                    starved = request, level, urgent_rows
                 elif level.rows_in_flight < self.capacity.limit_rows:
-                    return ticket
+                    return request
         if not (chosen := starved or first):
             return None
-        ticket, level, urgent_rows = chosen
+        request, level, urgent_rows = chosen
         rows = urgent_rows if self.capacity.preempts else self.rows_in_flight
         fits = (
-            rows + ticket.rows <= self.capacity.limit_rows
-            and level.rows_in_flight + ticket.rows <= level.forecast.limit_rows
+            rows + request.rows <= self.capacity.limit_rows
+            and level.rows_in_flight + request.rows <= level.forecast.limit_rows
         )
-        return ticket if (not rows or (fits and self._leaves_time(ticket))) and admits(ticket) else None
+        return request if (not rows or (fits and self._leaves_time(request))) and admits(request) else None
 
-    def _leaves_time(self, ticket: QueuedRequest) -> bool:
+    def _leaves_time(self, request: QueuedRequest) -> bool:
         """Rows are not time: a window of long bulk requests could outlast an urgent one's whole target."""
-        if self.capacity.streams or ticket.urgent_target_s == math.inf:
+        if self.capacity.streams or request.urgent_target_s == math.inf:
             return True
-        allowed_s = _BULK_SHARE_OF_TARGET * ticket.urgent_target_s
+        allowed_s = _BULK_SHARE_OF_TARGET * request.urgent_target_s
         # On a model that is too slow even for one, holding back would help nobody.
         return (
-            self._batch_forecast.behind_s(ticket, 0) <= allowed_s or self._batch_forecast.floor_s > allowed_s
+            self._batch_forecast.behind_s(request, 0) <= allowed_s or self._batch_forecast.floor_s > allowed_s
         )

@@ -13,10 +13,10 @@ class Exceeded:
     retry_after_s: float  # infinite if the request alone is more than the limit
 
 
-class _Allowance:
+class _TokenBucket:
     """Refills evenly, and holds a minute's worth, which may be spent at once."""
 
-    def __init__(self, setting: str, per_minute: int, earlier: "_Allowance | None") -> None:
+    def __init__(self, setting: str, per_minute: int, earlier: "_TokenBucket | None") -> None:
         self._setting = setting
         self._per_minute = per_minute
         self._left = float(per_minute)
@@ -43,22 +43,22 @@ class Quota:
         self, requests_per_minute: int | None, tokens_per_minute: int | None, max_concurrent: int | None
     ) -> None:
         self.concurrent = 0
-        self._requests: _Allowance | None = None
-        self._tokens: _Allowance | None = None
+        self._requests: _TokenBucket | None = None
+        self._tokens: _TokenBucket | None = None
         self.set_limits(requests_per_minute, tokens_per_minute, max_concurrent)
 
     def set_limits(self, requests: int | None, tokens: int | None, max_concurrent: int | None) -> None:
         """What has been spent stays spent."""
         self.limits = requests or 0, tokens or 0, max_concurrent or 0
         self._max_concurrent = max_concurrent
-        self._requests = _Allowance("requests_per_minute", requests, self._requests) if requests else None
-        self._tokens = _Allowance("tokens_per_minute", tokens, self._tokens) if tokens else None
+        self._requests = _TokenBucket("requests_per_minute", requests, self._requests) if requests else None
+        self._tokens = _TokenBucket("tokens_per_minute", tokens, self._tokens) if tokens else None
 
     def shortfall(self, tokens: int, now: float) -> Exceeded | None:
         if self._max_concurrent and self.concurrent >= self._max_concurrent:
             return Exceeded("max_concurrent", self._max_concurrent, 1.0)
-        for allowance, amount in ((self._tokens, tokens), (self._requests, 1)):
-            if allowance and (exceeded := allowance.shortfall(amount, now)):
+        for bucket, amount in ((self._tokens, tokens), (self._requests, 1)):
+            if bucket and (exceeded := bucket.shortfall(amount, now)):
                 return exceeded
         return None
 

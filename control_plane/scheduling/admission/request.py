@@ -47,7 +47,7 @@ class QueuedRequest:
     produced_tokens: int = 0
     # What the forecast knew when it was sent.
     work_ahead: float = 0.0
-    crowding_before: float = 0.0
+    stream_seconds_before: float = 0.0
 
     @property
     def work(self) -> float:

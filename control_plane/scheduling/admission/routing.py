@@ -16,7 +16,7 @@ from control_plane.scheduling.admission.request import OUTPUT_TOKEN_WORK, Queued
 
 _REMEMBERED_BLOCKS = 8192
 # A decode also reads its context, and this many tokens of that cost about what a prompt token does.
-_CONTEXT_TOKENS_A_WORK = 256
+_CONTEXT_TOKENS_PER_WORK = 256
 _RETRY_SHARE, _MAX_SAVED_RETRIES = 0.2, 1000
 
 
@@ -31,73 +31,73 @@ class ReplicaLoad:
         # When it last answered, or was last given work while idle.
         self.heard_at = 0.0
         self.unanswered: dict[QueuedRequest, None] = {}  # an ordered set
-        self._owed_work_a_second = 0.0
+        self._owed_work_per_s = 0.0
         self._blocks: OrderedDict[int, None] = OrderedDict()
 
-    def add(self, ticket: QueuedRequest, now: float) -> None:
+    def add(self, request: QueuedRequest, now: float) -> None:
         if not self.rows:
             self.heard_at = now
-        self.rows += ticket.rows
-        self.work += ticket.work
+        self.rows += request.rows
+        self.work += request.work
         self.sent_at = now
-        self.unanswered[ticket] = None
-        self._owed_work_a_second += _owed_work_a_second(ticket)
+        self.unanswered[request] = None
+        self._owed_work_per_s += _owed_work_per_s(request)
         # Backwards, so that a block never outlasts the one before it.
-        for key in reversed(ticket.prefix_keys):
+        for key in reversed(request.prefix_keys):
             self._blocks[key] = None
             self._blocks.move_to_end(key)
         while len(self._blocks) > _REMEMBERED_BLOCKS:
             self._blocks.popitem(last=False)
 
-    def answered(self, ticket: QueuedRequest, now: float) -> None:
-        self.unanswered.pop(ticket, None)
+    def answered(self, request: QueuedRequest, now: float) -> None:
+        self.unanswered.pop(request, None)
         self.heard_at = now
 
-    def remove(self, ticket: QueuedRequest) -> None:
-        self.unanswered.pop(ticket, None)
-        self.rows -= ticket.rows
-        self.work -= ticket.work
-        self._owed_work_a_second -= _owed_work_a_second(ticket)
+    def remove(self, request: QueuedRequest) -> None:
+        self.unanswered.pop(request, None)
+        self.rows -= request.rows
+        self.work -= request.work
+        self._owed_work_per_s -= _owed_work_per_s(request)
         if not self.rows:
             # Rounding must not break a tie between idle replicas.
-            self.work = self._owed_work_a_second = 0.0
+            self.work = self._owed_work_per_s = 0.0
 
     def forget_prefixes(self) -> None:
         self._blocks.clear()
 
-    def cost(self, ticket: QueuedRequest, now: float, *, generates: bool) -> float:
-        """The work that stands between this ticket and its target, for each row of capacity."""
-        own = ticket.prompt_work * (1 - self._known_share(ticket))
-        if not generates or (ttft_s := ticket.first_output_target_s) == math.inf:
+    def cost(self, request: QueuedRequest, now: float, *, generates: bool) -> float:
+        """The work that stands between this request and its target, for each row of capacity."""
+        own = request.prompt_work * (1 - self._known_share(request))
+        if not generates or (ttft_s := request.first_output_target_s) == math.inf:
             return (self.work + own) / self.limit_rows
         waiting = sum(
-            each.prompt_work
-            for each in self.unanswered
+            other.prompt_work
+            for other in self.unanswered
             # Without a first token to mark its end, a prefill is taken to last as long as it may.
-            if each.priority <= ticket.priority and (each.streams or now - each.sent_at < ttft_s)
+            if other.priority <= request.priority and (other.streams or now - other.sent_at < ttft_s)
         )
-        return (ttft_s * self._owed_work_a_second + waiting + own) / self.limit_rows
+        return (ttft_s * self._owed_work_per_s + waiting + own) / self.limit_rows
 
-    def _known_share(self, ticket: QueuedRequest) -> float:
-        for count, key in enumerate(ticket.prefix_keys):
+    def _known_share(self, request: QueuedRequest) -> float:
+        for count, key in enumerate(request.prefix_keys):
             if key not in self._blocks:
-                return count / len(ticket.prefix_keys)
-        return float(bool(ticket.prefix_keys))
+                return count / len(request.prefix_keys)
+        return float(bool(request.prefix_keys))
 
 
 def choose_replica(
-    loads: Sequence[ReplicaLoad], ticket: QueuedRequest, now: float, *, generates: bool
+    loads: Sequence[ReplicaLoad], request: QueuedRequest, now: float, *, generates: bool
 ) -> int:
     def rank(index: int) -> tuple[bool, float, float]:
         load = loads[index]
-        is_full = load.rows + ticket.rows > load.limit_rows
-        return is_full, load.cost(ticket, now, generates=generates), load.sent_at
+        is_full = load.rows + request.rows > load.limit_rows
+        return is_full, load.cost(request, now, generates=generates), load.sent_at
 
     return min(range(len(loads)), key=rank) if len(loads) > 1 else 0
 
 
-def _owed_work_a_second(ticket: QueuedRequest) -> float:
-    return (OUTPUT_TOKEN_WORK + ticket.prompt_work / _CONTEXT_TOKENS_A_WORK) / ticket.tpot_target_s
+def _owed_work_per_s(request: QueuedRequest) -> float:
+    return (OUTPUT_TOKEN_WORK + request.prompt_work / _CONTEXT_TOKENS_PER_WORK) / request.tpot_target_s
 
 
 class RetryBudget:

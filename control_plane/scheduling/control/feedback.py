@@ -9,14 +9,14 @@ Its rules:
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from control_plane.scheduling.control.observations import RequestRecord, mean
+from control_plane.scheduling.control.observations import Records, mean
 from control_plane.scheduling.sla import percentile
 
 Setting = Literal["max_in_flight", "step_token_budget", "max_running_requests"]
+Proposal = tuple[Setting, int, str]  # with the direction, and the reason
 WINDOW_S = 15.0
 # Of the config's value. An engine has slots for twice its cap.
 BOUNDS: dict[Setting, tuple[float, float]] = {
@@ -50,7 +50,7 @@ class Change:
 
 
 @dataclass(frozen=True)
-class _Dial:
+class _SettingState:
     value: int
     direction: int = 0
     turns: int = 0
@@ -60,137 +60,133 @@ class _Dial:
 class Feedback:
     def __init__(self, configured: dict[Setting, int], now: float) -> None:
         self.configured = configured
-        self._dials = {setting: _Dial(value) for setting, value in configured.items()}
+        self._states = {setting: _SettingState(value) for setting, value in configured.items()}
         self._changed_at = self._troubled_at = now
 
     @property
     def values(self) -> dict[Setting, int]:
-        return {setting: dial.value for setting, dial in self._dials.items()}
+        return {setting: state.value for setting, state in self._states.items()}
 
-    def observe(
-        self, now: float, recent: Sequence[RequestRecord], engine: EngineReading | None
-    ) -> Change | None:
+    def observe(self, now: float, recent: Records, engine: EngineReading | None) -> Change | None:
         """`recent` are the model's requests that ended in the last `WINDOW_S`."""
         judged = [
-            each
-            for each in recent
-            if each.allowed_misses is not None
-            and (each.was_computed or each.was_shed)
-            and each.arrived_at >= self._changed_at
+            record
+            for record in recent
+            if record.allowed_misses is not None
+            and (record.was_computed or record.was_shed)
+            and record.arrived_at >= self._changed_at
         ]
-        if any(not each.met for each in judged) or _usual_slo_ratio(judged) > 0.5:
+        if any(not record.met for record in judged) or _median_slo_ratio(judged) > 0.5:
             self._troubled_at = now
         if now - self._changed_at < _SETTLE_S or len(judged) < _MIN_REQUESTS:
             return None
-        if "step_token_budget" in self._dials:
+        if "step_token_budget" in self._states:
             # Once the budget has had to rise, a near miss is reason enough to go on.
-            is_rising = self._dials["step_token_budget"].direction > 0
-            wishes = _llm_wishes(judged, engine, self.values, is_rising)
+            is_rising = self._states["step_token_budget"].direction > 0
+            proposals = _llm_proposals(judged, engine, self.values, is_rising)
         else:
-            wishes = _batch_wishes(judged)
-        for setting, direction, reason in wishes:
+            proposals = _batch_proposals(judged)
+        for setting, direction, reason in proposals:
             if change := self._turn(setting, direction, reason, now):
                 return change
         return self._relax(now)
 
     def _relax(self, now: float) -> Change | None:
-        for setting, dial in self._dials.items():
-            calm_s = now - max(self._troubled_at, self._changed_at)
-            if (home := self.configured[setting]) != dial.value and calm_s >= _CALM_S * 2**dial.turns:
+        calm_s = now - max(self._troubled_at, self._changed_at)
+        for setting, state in self._states.items():
+            if (goal := self.configured[setting]) != state.value and calm_s >= _CALM_S * 2**state.turns:
                 stride = _STRIDES[setting]
-                value = min(max(home, math.floor(dial.value / stride)), math.ceil(dial.value * stride))
-                direction = 1 if home > dial.value else -1
-                self._dials[setting], self._changed_at = _Dial(value, direction, dial.turns, now), now
-                return Change(
-                    setting, dial.value, value, f"no request came near its target for {calm_s:.0f}s"
-                )
+                value = min(max(goal, math.floor(state.value / stride)), math.ceil(state.value * stride))
+                reason = f"no request came near its target for {calm_s:.0f}s"
+                return self._change(setting, value, state.turns, reason, now)
         return None
 
     def _turn(self, setting: Setting, direction: int, reason: str, now: float) -> Change | None:
-        dial = self._dials[setting]
-        if now - dial.changed_at > _FORGET_TURNS_S:
-            dial = replace(dial, direction=0, turns=0)
-        turns_back = dial.direction == -direction
-        if turns_back and now - dial.changed_at < _TURN_S * 2**dial.turns:
+        state = self._states[setting]
+        if now - state.changed_at > _FORGET_TURNS_S:
+            state = replace(state, direction=0, turns=0)
+        turns_back = state.direction == -direction
+        if turns_back and now - state.changed_at < _TURN_S * 2**state.turns:
             return None
-        turns = dial.turns + turns_back
+        turns = state.turns + turns_back
         if (stride := _STRIDES[setting] ** (0.5**turns)) < _MIN_STRIDE:
             return None
-        wanted = math.ceil(dial.value * stride) if direction > 0 else math.floor(dial.value / stride)
+        wanted = math.ceil(state.value * stride) if direction > 0 else math.floor(state.value / stride)
         value = self._bounded(setting, wanted)
-        if (value - dial.value) * direction <= 0:
+        if (value - state.value) * direction <= 0:
             return None
-        self._dials[setting], self._changed_at = _Dial(value, direction, turns, now), now
-        return Change(setting, dial.value, value, reason)
+        return self._change(setting, value, turns, reason, now)
+
+    def _change(self, setting: Setting, value: int, turns: int, reason: str, now: float) -> Change:
+        before, self._changed_at = self._states[setting].value, now
+        self._states[setting] = _SettingState(value, 1 if value > before else -1, turns, now)
+        return Change(setting, before, value, reason)
 
     def _bounded(self, setting: Setting, value: int) -> int:
-        home = self.configured[setting]
-        least, most = (max(1, round(home * factor)) for factor in BOUNDS[setting])
+        configured = self.configured[setting]
+        low, high = (max(1, round(configured * factor)) for factor in BOUNDS[setting])
         if setting == "step_token_budget":
-            least, most = max(least, min(home, _MIN_STEP_TOKENS)), min(most, _MAX_STEP_TOKENS)
-        return min(max(value, least), most)
+            low, high = max(low, min(configured, _MIN_STEP_TOKENS)), min(high, _MAX_STEP_TOKENS)
+        return min(max(value, low), high)
 
 
-Wish = tuple[Setting, int, str]
+def _queued_over(share: float, records: Records) -> bool:
+    """Whether the gateway's queue took more than this share of the time to the first output."""
+    return sum(record.queue_s - share * record.first_output_s for record in records) > 0
 
 
-def _usual_slo_ratio(judged: Sequence[RequestRecord]) -> float:
-    return percentile([each.first_output_slo_ratio for each in judged], 0.5)
+def _median_slo_ratio(judged: Records) -> float:
+    return percentile([record.first_output_slo_ratio for record in judged], 0.5)
 
 
-def _is_too_many(misses: int, judged: Sequence[RequestRecord]) -> bool:
+def _is_too_many(misses: int, judged: Records) -> bool:
     """At its goodput, a model uses all the misses that it is allowed, and they come in bunches."""
-    return misses >= 2 and misses > 3 * sum(each.allowed_misses or 0 for each in judged)
+    return misses >= 2 and misses > 3 * sum(record.allowed_misses or 0 for record in judged)
 
 
-def _llm_wishes(
-    judged: Sequence[RequestRecord], engine: EngineReading | None, values: dict[Setting, int], is_rising: bool
-) -> list[Wish]:
-    late = sum(each.was_shed or each.first_output_slo_ratio > 1 for each in judged)
-    slow = sum(each.tpot_slo_ratio > 1 for each in judged)
-    tail_slo_ratio = percentile([each.first_output_slo_ratio for each in judged], 0.95)
-    is_near = _usual_slo_ratio(judged) > 0.6 or (is_rising and tail_slo_ratio > 0.6)
+def _llm_proposals(
+    judged: Records, engine: EngineReading | None, values: dict[Setting, int], is_rising: bool
+) -> list[Proposal]:
+    late = sum(record.was_shed or record.first_output_slo_ratio > 1 for record in judged)
+    slow = sum(record.tpot_slo_ratio > 1 for record in judged)
+    tail_slo_ratio = percentile([record.first_output_slo_ratio for record in judged], 0.95)
+    is_near = _median_slo_ratio(judged) > 0.6 or (is_rising and tail_slo_ratio > 0.6)
     if not (_is_too_many(late + slow, judged) or (is_near and not slow)):
         return []
     budget, cap = values["step_token_budget"], values["max_running_requests"]
-    prompt_tokens = mean([each.prompt_tokens for each in judged])
+    prompt_tokens = mean([record.prompt_tokens for record in judged])
     steps = f", with steps of {engine.step_s * 1e3:.0f}ms" if engine else ""
-    wishes: list[Wish] = []
+    proposals: list[Proposal] = []
     if engine and engine.evictions and engine.kv_used > 0.85:
         return [("max_running_requests", -1, f"the KV cache is {engine.kv_used:.0%} full, and is evicting")]
     if late >= slow:
         trouble = f"{late} of {len(judged)} first tokens were late, and the median took "
-        trouble += f"{_usual_slo_ratio(judged):.0%} of its target{steps}"
+        trouble += f"{_median_slo_ratio(judged):.0%} of its target{steps}"
         if engine.full_steps > 0.05 if engine else prompt_tokens > budget / 2:
-            wishes.append(("step_token_budget", 1, f"{trouble}; prompts are waiting for the budget"))
-        queued = mean([each.queue_s for each in judged]) > 0.2 * mean([e.first_output_s for e in judged])
-        if (
-            not slow
-            and cap < budget
-            and (engine.running >= cap and engine.kv_used < 0.7 if engine else queued)
-        ):
-            wishes.append(("max_running_requests", 1, f"{trouble}; requests are waiting for a slot"))
-        return wishes
+            proposals.append(("step_token_budget", 1, f"{trouble}; prompts are waiting for the budget"))
+        at_cap = engine.running >= cap and engine.kv_used < 0.7 if engine else _queued_over(0.2, judged)
+        if at_cap and not slow and cap < budget:
+            proposals.append(("max_running_requests", 1, f"{trouble}; requests are waiting for a slot"))
+        return proposals
     trouble = f"{slow} of {len(judged)} streams missed their TPOT{steps}"
     if engine and engine.running > 0.75 * cap:
-        wishes.append(("max_running_requests", -1, f"{trouble}; too many run at once"))
+        proposals.append(("max_running_requests", -1, f"{trouble}; too many run at once"))
     # With the budget far above the prompts, one cut would change nothing, and the next would overshoot.
-    if 2 * cap <= budget <= 4 * prompt_tokens + cap and _usual_slo_ratio(judged) < 0.5:
-        wishes.append(("step_token_budget", -1, f"{trouble}; prompts are lengthening the steps"))
-    return wishes
+    if 2 * cap <= budget <= 4 * prompt_tokens + cap and _median_slo_ratio(judged) < 0.5:
+        proposals.append(("step_token_budget", -1, f"{trouble}; prompts are lengthening the steps"))
+    return proposals
 
 
-def _batch_wishes(judged: Sequence[RequestRecord]) -> list[Wish]:
-    misses = sum(not each.met for each in judged)
-    timed = [each for each in judged if each.first_output_slo_ratio]
+def _batch_proposals(judged: Records) -> list[Proposal]:
+    misses = sum(not record.met for record in judged)
+    timed = [record for record in judged if record.first_output_slo_ratio]
     if not (timed and _is_too_many(misses, judged)):
         return []
-    inside = percentile(
-        [each.first_output_slo_ratio * (1 - each.queue_s / each.first_output_s) for each in timed], 0.9
-    )
+    own = [record.first_output_slo_ratio * (1 - record.queue_s / record.first_output_s) for record in timed]
+    inside = percentile(own, 0.9)
     trouble = f"{misses} of {len(judged)} requests missed, and Triton took up to {inside:.0%} of the target"
     if inside > 0.8:
         return [("max_in_flight", -1, f"{trouble}; too much waits there, where it cannot be reordered")]
-    if inside < 0.25 and mean([each.queue_s for each in timed]) > mean([e.first_output_s for e in timed]) / 2:
+    if inside < 0.25 and _queued_over(0.5, timed):
         return [("max_in_flight", 1, f"{trouble}; requests wait in the gateway instead")]
     return []

@@ -34,5 +34,8 @@ class RequestRecord(NamedTuple):
         return self.outcome == "ok" and bool(self.replica)
 
 
+Records = Sequence[RequestRecord]
+
+
 def mean(values: Sequence[float]) -> float:
     return sum(values) / len(values) if values else 0.0

@@ -1,10 +1,9 @@
 """Judges a config on probation by its requests, against the targets and against the config before it."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-from control_plane.scheduling.control.observations import RequestRecord
+from control_plane.scheduling.control.observations import Records
 
 # How unlikely the misses must be by chance. The first is asked again and again, and so is stricter.
 _EARLY_CHANCE, _FINAL_CHANCE = 1e-6, 1e-3
@@ -21,14 +20,16 @@ class MissCount:
     allowed: float  # misses, by the classes' targets
 
     @classmethod
-    def of(cls, served: Sequence[RequestRecord], overdue: int = 0) -> "MissCount":
+    def of(cls, served: Records, overdue: int = 0) -> "MissCount":
         """A config can make good requests invalid, so those count. Best-effort work need only succeed."""
-        counted = [each for each in served if each.met is not None or each.outcome in _INVALID]
+        counted = [record for record in served if record.met is not None or record.outcome in _INVALID]
         misses = sum(
-            each.outcome != "ok" and not each.was_shed if each.allowed_misses is None else not each.met
-            for each in counted
+            record.outcome != "ok" and not record.was_shed
+            if record.allowed_misses is None
+            else not record.met
+            for record in counted
         )
-        allowed = sum(each.allowed_misses or _BEST_EFFORT_FAILURES for each in counted)
+        allowed = sum(record.allowed_misses or _BEST_EFFORT_FAILURES for record in counted)
         return cls(len(counted) + overdue, misses + overdue, allowed)
 
     @property

@@ -1,40 +1,38 @@
 """What recent traffic says of a model: how many replicas it needs, and whether its requests have changed."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from control_plane.scheduling.admission.request import OUTPUT_TOKEN_WORK
-from control_plane.scheduling.control.observations import RequestRecord, mean
+from control_plane.scheduling.control.observations import Records, mean
 
 # Of its capacity, what a replica is meant to carry, so that there is time to start another.
 UTILIZATION = 0.8
+# Once lengths have drifted by the first factor, they must come back within the second to end the drift.
+_DRIFT_FACTOR, _BACK_FACTOR = 1.5, 1.3
+_MIN_REQUESTS = 20
+Lengths = tuple[float, float]  # the mean prompt and output, in tokens
 
 
 @dataclass(frozen=True)
 class TunedCapacity:
     goodput_rps: float
-    lengths: tuple[float, float] | None  # the mean prompt and output, in tokens
+    lengths: Lengths | None
 
 
 def replicas_for(
-    recent: Sequence[RequestRecord],
-    window_s: float,
-    tuned: TunedCapacity | None,
-    limit_rows: int,
-    replicas: int,
+    recent: Records, window_s: float, tuned: TunedCapacity | None, limit_rows: int, replicas: int
 ) -> float:
     """A fraction, since models share replicas. `limit_rows` is one replica's."""
-    computed = [each for each in recent if each.was_computed]
-    if not (offered := len(computed) + sum(each.was_shed for each in recent)):
+    computed = [record for record in recent if record.was_computed]
+    if not (offered := len(computed) + sum(record.was_shed for record in recent)):
         return 0.0
     if tuned:
         needed = offered / window_s / tuned.goodput_rps
         if tuned.lengths and computed:
-            seen = mean([_work(each.prompt_tokens, each.output_tokens) for each in computed])
-            needed *= seen / _work(*tuned.lengths)
+            needed *= _work(*_mean_lengths(computed)) / _work(*tuned.lengths)
     else:
         # By Little's law, this is how much of its in-flight limit was in use.
-        row_s = sum(each.rows * (each.ended_at - each.arrived_at - each.queue_s) for each in computed)
+        row_s = sum(done.rows * (done.ended_at - done.arrived_at - done.queue_s) for done in computed)
         needed = row_s / window_s / limit_rows
     # Whatever the estimate says, replicas that turn work away are full.
     if len(computed) < 0.95 * offered:
@@ -46,27 +44,27 @@ def _work(prompt_tokens: float, output_tokens: float) -> float:
     return prompt_tokens + OUTPUT_TOKEN_WORK * output_tokens
 
 
-_FACTOR = 1.5
-# Once it has drifted, it must come back this near before the wait begins anew.
-_BACK_FACTOR = 1.3
-_MIN_REQUESTS = 20
-Lengths = tuple[float, float]  # the mean prompt and output, in tokens
+def _mean_lengths(records: Records) -> Lengths:
+    prompts, outputs = zip(*((record.prompt_tokens, record.output_tokens) for record in records), strict=True)
+    return mean(prompts), mean(outputs)
 
 
 class Drift:
+    """Notices when requests have, for a long while, not been of the size that a config was chosen for."""
+
     def __init__(self, planned: Lengths | None) -> None:
         """Without `planned`, the first traffic that it sees stands in."""
         self._planned = planned
         self._since: float | None = None
 
-    def observe(self, now: float, recent: Sequence[RequestRecord], timeout_s: float) -> str | None:
+    def observe(self, now: float, recent: Records, timeout_s: float) -> str | None:
         """Says how the traffic has changed, once for each lasting change."""
-        answered = [each for each in recent if each.outcome == "ok"]
+        answered = [record for record in recent if record.outcome == "ok"]
         if len(answered) < _MIN_REQUESTS:
             return None
-        seen = mean([e.prompt_tokens for e in answered]), mean([e.output_tokens for e in answered])
+        seen = _mean_lengths(answered)
         planned = self._planned = self._planned or seen
-        factor = _FACTOR if self._since is None else _BACK_FACTOR
+        factor = _DRIFT_FACTOR if self._since is None else _BACK_FACTOR
         changes = [
             f"{name} average {new:.0f} tokens, not {old:.0f}"
             for name, old, new in zip(("prompts", "answers"), planned, seen, strict=True)

@@ -32,7 +32,7 @@ class Batch:
     def __init__(self, limits: StepLimits, token_budget: int, memory: Memory, timer: StepTimer) -> None:
         self.timer, self.ledger, self._memory = timer, memory.ledger, memory
         self._limits, self.token_budget = limits, token_budget
-        self.cap = self.most_requests = limits.max_running
+        self.cap = self.max_requests = limits.max_running
         self.begin()
 
     def begin(self) -> Step:
@@ -58,7 +58,7 @@ class Batch:
         step = self.step
         if step.evicted:
             requests = [request for request in requests if request.reserved]
-        if not (requests := requests[: min(self.tokens_left, self._seats())]):
+        if not (requests := requests[: min(self.tokens_left, self._requests_left())]):
             return
         if (limit_s := self._limit_for(requests[0])) < math.inf:
             fitting = self.timer.decodes_within(requests, limit_s - self.predicted_s())
@@ -73,7 +73,9 @@ class Batch:
         step, pool = self.step, self._pool
         taken, admitting = 0, True
         for request in requests:
-            if not (self.tokens_left and self._seats() and len(step.chunks) < self._limits.max_chunks):
+            if not (
+                self.tokens_left and self._requests_left() and len(step.chunks) < self._limits.max_chunks
+            ):
                 break
             waits = not request.reserved
             if waits and not (admitting and len(pool.decoding) + len(pool.prefilling) < self.max_running):
@@ -94,12 +96,12 @@ class Batch:
             taken += 1
         return taken
 
-    def next_waiting(self) -> list[Request]:
-        """As many as one step could admit."""
-        return self._pool.waiting[: self._limits.max_chunks]
+    def next_prompts(self) -> list[Request]:
+        """Those that are begun, then as many waiting ones as one step could admit."""
+        return self._pool.prefilling + self._pool.waiting[: self._limits.max_chunks]
 
-    def _seats(self) -> int:
-        return self.most_requests - len(self.step.decodes) - len(self.step.chunks)
+    def _requests_left(self) -> int:
+        return self.max_requests - len(self.step.decodes) - len(self.step.chunks)
 
     def _chunk(self, request: Request) -> int:
         tokens = min(request.uncomputed, self.tokens_left)
@@ -112,8 +114,8 @@ class Batch:
 
     def _limit_for(self, request: Request) -> float:
         limit_s = min(self.limit_s, self._outer_limit_s)
-        if self._limits.preemption and request.urgency.longest_step_s < limit_s:
+        if self._limits.preemption and request.urgency.max_step_s < limit_s:
             # The weights must be read whatever the limit, so with nothing urgent running, a step is
             # never cut to little but that.
-            return min(limit_s, max(request.urgency.longest_step_s, 2 * self.timer.empty_s))
+            return min(limit_s, max(request.urgency.max_step_s, 2 * self.timer.empty_s))
         return limit_s

@@ -1,4 +1,4 @@
-"""The requests that one policy chooses from."""
+"""The requests that one policy chooses from, and the account of the KV cache that they hold."""
 
 from bisect import bisect_left, insort
 from dataclasses import dataclass, field
@@ -49,6 +49,8 @@ class Pool:
 
 
 class KvLedger:
+    """In tokens. A request holds what it reserved, or what it has grown to."""
+
     def __init__(self, capacity_tokens: int) -> None:
         self.capacity_tokens = capacity_tokens
         self.used_tokens = 0

@@ -81,14 +81,16 @@ class StepScheduler:
         """None is as configured. A lower cap holds new requests back, and lets those that run finish."""
         limits, batch = self.limits, self._batch
         batch.cap = min(max_running or limits.max_running, limits.slots)
-        running = min(batch.most_requests, self.ledger.owners)
-        batch.most_requests = max(limits.max_running, batch.cap, running)
+        running = min(batch.max_requests, self.ledger.owners)
+        batch.max_requests = max(limits.max_running, batch.cap, running)
         batch.token_budget = self._policy.token_budget(
-            replace(limits, step_tokens=step_tokens or limits.step_tokens, max_running=batch.most_requests)
+            replace(limits, step_tokens=step_tokens or limits.step_tokens, max_running=batch.max_requests)
         )
 
     def add(self, request: Request) -> None:
-        assert request.most_tokens <= min(self.limits.kv_tokens, self.limits.context_tokens), "it cannot end"
+        assert request.max_total_tokens <= min(self.limits.kv_tokens, self.limits.context_tokens), (
+            "it cannot end"
+        )
         request.number = next(self._numbers)
         level = self._own_level(request)
         level.pool.enqueue(request, level.policy.rank(request))
@@ -105,7 +107,7 @@ class StepScheduler:
         if self._promoted:
             self._end_promotions()
         if len(self._levels) > 1:
-            self._promote_the_starved()
+            self._promote_starved()
         step = self._batch.begin()
         self._fill(now)
         # All that the policy chose may have been evicted, which has made room for the others.
@@ -151,16 +153,16 @@ class StepScheduler:
     def admit(self, request: Request, step: Step) -> bool:
         levels = self._levels.values()
         # A less urgent request must not take the room that a more urgent one is waiting for.
-        if self._short_of_kv or any(each.pool.waiting for each in levels if each.priority < request.level):
+        if self._short_of_kv or any(level.pool.waiting for level in levels if level.priority < request.level):
             return False
-        tokens = request.prompt_tokens + request.generated if self._grows else request.most_tokens
+        tokens = request.prompt_tokens + request.generated if self._grows else request.max_total_tokens
         if not self._fits(tokens, step, []):
             lower = [
-                each for level in levels if level.priority > request.level for each in level.pool.running
+                other for level in levels if level.priority > request.level for other in level.pool.running
             ]
             if not (lower and self._fits(tokens, step, lower)):
                 return False
-            lower.sort(key=_dispensability)
+            lower.sort(key=_eviction_order)
             while not self._fits(tokens, step, []):
                 self._evict(lower.pop(), step)
         pool = self._levels[request.level].pool
@@ -174,8 +176,10 @@ class StepScheduler:
         if not self._grows or len(step.decodes) + len(decodes) <= self.ledger.free_tokens:
             return decodes
         planned = set(step.requests)
-        victims = [each for each in self.running if each.level >= decodes[0].level and each not in planned]
-        victims.sort(key=_dispensability)
+        victims = [
+            other for other in self.running if other.level >= decodes[0].level and other not in planned
+        ]
+        victims.sort(key=_eviction_order)
         while len(step.decodes) + len(decodes) > self.ledger.free_tokens:
             self._evict(victim := victims.pop(), step)
             self._short_of_kv = True
@@ -236,13 +240,13 @@ class StepScheduler:
             urgent += served[priority]
 
     def _end_promotions(self) -> None:
-        for request in [each for each in self._promoted if each.generated >= each.promoted_until]:
+        for request in [other for other in self._promoted if other.generated >= other.promoted_until]:
             del self._promoted[request]
             request.promoted_until = 0
             self._leave_level(request)
             self._own_level(request).pool.decoding.insert(0, request)
 
-    def _promote_the_starved(self) -> None:
+    def _promote_starved(self) -> None:
         top, *lower = self._levels.values()
         for level in lower:
             pool = level.pool
@@ -261,5 +265,5 @@ class StepScheduler:
                 top.pool.enqueue(request, _PROMOTED_RANK)
 
 
-def _dispensability(request: Request) -> tuple[int, int, bool, int]:
+def _eviction_order(request: Request) -> tuple[int, int, bool, int]:
     return request.level, request.urgency.priority, request.missed, request.number

@@ -14,8 +14,8 @@ class Urgency:
     ttft_s: float = math.inf
     tpot_s: float = math.inf
     # The longest that this request may make a step, so that a more urgent arrival never waits long.
-    longest_step_s: float = math.inf
-    best_effort: bool = False  # its targets are wishes, and a miss costs nothing
+    max_step_s: float = math.inf
+    best_effort: bool = False  # its targets only guide it, and a miss costs nothing
 
 
 @dataclass(slots=True, eq=False)
@@ -42,7 +42,7 @@ class Request:
         return self.prompt_tokens + self.generated - self.computed
 
     @property
-    def most_tokens(self) -> int:
+    def max_total_tokens(self) -> int:
         return self.prompt_tokens + self.max_output_tokens
 
     @property

@@ -63,7 +63,9 @@ class StepTimer:
         return tokens * (self._prompt_s + self._attention_s * (request.computed + tokens))
 
     def decodes_s(self, requests: list[Request]) -> float:
-        return len(requests) * self._decode_s + self._context_s * sum([each.computed for each in requests])
+        return len(requests) * self._decode_s + self._context_s * sum(
+            [request.computed for request in requests]
+        )
 
     def tokens_within(self, request: Request, tokens: int, spare_s: float) -> int:
         token_s = self._prompt_s + self._attention_s * (request.computed + tokens)

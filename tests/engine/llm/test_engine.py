@@ -111,7 +111,7 @@ def test_the_default_cache_is_what_the_running_cap_needs(open_engine):
 def test_the_queue_is_bounded(open_engine):
     engine = open_engine(max_waiting_requests=1)
     submit(engine, [5], 1)
-    with pytest.raises(Overloaded, match="max_waiting_requests"):
+    with pytest.raises(Overloaded, match=r"max_waiting_requests\) \[queue_full\]$"):
         submit(engine, [5], 1)
 
 

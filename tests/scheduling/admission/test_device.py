@@ -16,9 +16,9 @@ def run(urgent_rps, *, shaped, seconds=30):
     work = {"urgent": {}, "bulk": {}}
     latencies_s, bulk_done = [], 0
 
-    def send(model, ticket, now, seconds):
-        ticket.sent_at, work[model][ticket] = now, seconds
-        device.sent(model, ticket, now)
+    def send(model, request, now, seconds):
+        request.sent_at, work[model][request] = now, seconds
+        device.sent(model, request, now)
 
     for tick in range(round(seconds / TICK_S)):
         now = tick * TICK_S
@@ -30,12 +30,12 @@ def run(urgent_rps, *, shaped, seconds=30):
             send("bulk", QueuedRequest("a", 1, 3, now, 1), now, 0.004)
         speed = 0.25 if all(work.values()) else 1
         for model, queue in work.items():
-            if ticket := next(iter(queue), None):
-                queue[ticket] -= speed * TICK_S
-                if queue[ticket] < 1e-9:
-                    del queue[ticket]
-                    device.ended(model, ticket, now + TICK_S, succeeded=True)
-                    latencies_s += [now - ticket.arrived_at] * (model == "urgent")
+            if request := next(iter(queue), None):
+                queue[request] -= speed * TICK_S
+                if queue[request] < 1e-9:
+                    del queue[request]
+                    device.ended(model, request, now + TICK_S, succeeded=True)
+                    latencies_s += [now - request.arrived_at] * (model == "urgent")
                     bulk_done += model == "bulk"
     met = sum(each <= TARGET_S for each in latencies_s) / max(len(latencies_s), 1)
     return met, bulk_done * 0.004 / seconds

@@ -24,12 +24,12 @@ def chat(prompt_tokens, priority=1, **more):
     )
 
 
-def loaded(*tickets, limit_rows=8, answered=False):
+def loaded(*requests, limit_rows=8, answered=False):
     load = ReplicaLoad(limit_rows)
-    for ticket in tickets:
-        load.add(ticket, 0)
+    for request in requests:
+        load.add(request, 0)
         if answered:
-            load.answered(ticket, 0)
+            load.answered(request, 0)
     return load
 
 
@@ -70,21 +70,21 @@ def test_a_conversation_stays_with_its_prefix_until_that_replica_is_busier_than_
 def test_no_replica_passes_its_limit_while_another_has_room(limits, prompts, generates):
     loads, placed = [ReplicaLoad(each) for each in limits], []
     for now, tokens in enumerate(prompts[: sum(limits)]):
-        ticket = chat(tokens, prefix_keys=(7,))
-        placed.append((load := loads[choose_replica(loads, ticket, now, generates=generates)], ticket))
-        load.add(ticket, now)
+        request = chat(tokens, prefix_keys=(7,))
+        placed.append((load := loads[choose_replica(loads, request, now, generates=generates)], request))
+        load.add(request, now)
         assert load.rows <= load.limit_rows
-    for load, ticket in placed:
-        load.remove(ticket)
+    for load, request in placed:
+        load.remove(request)
     assert all(each.cost(chat(10), math.inf, generates=generates) == 10 / each.limit_rows for each in loads)
 
 
 def test_idle_replicas_take_turns():
     loads, chosen = [ReplicaLoad(4) for _ in range(3)], []
     for now in range(6):
-        chosen.append(choose_replica(loads, ticket := chat(0.1 + now), now, generates=True))
-        loads[chosen[-1]].add(ticket, now)
-        loads[chosen[-1]].remove(ticket)
+        chosen.append(choose_replica(loads, request := chat(0.1 + now), now, generates=True))
+        loads[chosen[-1]].add(request, now)
+        loads[chosen[-1]].remove(request)
     assert chosen == [0, 1, 2, 0, 1, 2]
 
 

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from control_plane.scheduling.steps.policies.headway import LONGEST_GAP_TPOTS
+from control_plane.scheduling.steps.policies.headway import MAX_GAP_TPOTS
 from control_plane.scheduling.steps.step import Request, Urgency
 from tests.support.steps import URGENT, advance, met, play, scheduler_with, step_s
 
@@ -104,7 +104,7 @@ def test_headway_bounds_the_gap_between_tokens(seed):
     ends = list(itertools.accumulate(map(step_s, steps)))
     for request in requests:
         own = [at for at, step in zip(ends, steps, strict=True) if request in step.decodes]
-        assert all(b - a <= LONGEST_GAP_TPOTS * URGENT.tpot_s for a, b in itertools.pairwise(own))
+        assert all(b - a <= MAX_GAP_TPOTS * URGENT.tpot_s for a, b in itertools.pairwise(own))
 
 
 def test_headway_still_batches_when_no_step_is_quick_enough_for_the_target():

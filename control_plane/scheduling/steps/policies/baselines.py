@@ -1,4 +1,4 @@
-"""The policies that know no targets."""
+"""The published policies that Headway's own is compared with."""
 
 import math
 from collections import Counter
@@ -9,6 +9,15 @@ from control_plane.scheduling.steps.policies.policy import Policy
 from control_plane.scheduling.steps.pool import Pool, by_rank
 from control_plane.scheduling.steps.step import Request, Step, StepLimits
 
+_MEMORY_SHARE = 0.95
+# `MemorySla`'s α, δ and ε, for which its paper gives no values.
+_WIDTH, _STRIDE, _TOLERANCE = 8, 2, 0.05
+_SEGMENT_TOKENS = 50
+_SURVIVAL_MARGIN, _MAX_SURVIVAL = 0.05, 0.99
+# In WAIT's paper arrivals never pause. Here all goes once a request has waited this share of its target.
+_FLUSH_SHARE = 0.25
+_MAX_HOLD_S = 0.25
+
 
 class Static(Policy):
     """Forms a batch, and runs it until every member is done."""
@@ -17,8 +26,8 @@ class Static(Policy):
     _forming = True
 
     def fill(self, batch: Batch, pool: Pool, now: float) -> None:
-        newcomers = batch.next_waiting() if self._forming or not pool.running else []
-        self._forming = bool(batch.prompts(pool.prefilling + newcomers, whole=True))
+        prompts = batch.next_prompts() if self._forming or not pool.running else pool.prefilling.copy()
+        self._forming = bool(batch.prompts(prompts, whole=True))
         if not self._forming:
             batch.decodes(pool.decoding)
 
@@ -26,14 +35,18 @@ class Static(Policy):
         return bool(pool.decoding)
 
 
-class Orca(Policy):
-    """Advances every running request, then admits whole prompts."""
-
-    reserves_answers, cuts_prompts = True, False
+class Sarathi(Policy):
+    """Sarathi-Serve: all decodes, then begun prompts, then new ones, cut to a token budget."""
 
     def fill(self, batch: Batch, pool: Pool, now: float) -> None:
         batch.decodes(pool.decoding)
-        batch.prompts(pool.prefilling + batch.next_waiting(), whole=True)
+        batch.prompts(batch.next_prompts(), whole=not self.cuts_prompts)
+
+
+class Orca(Sarathi):
+    """Advances every running request, then admits whole prompts."""
+
+    reserves_answers, cuts_prompts = True, False
 
 
 class Vllm(Policy):
@@ -42,24 +55,13 @@ class Vllm(Policy):
     cuts_prompts = False
 
     def fill(self, batch: Batch, pool: Pool, now: float) -> None:
-        if not batch.prompts(pool.prefilling + batch.next_waiting(), whole=True):
+        if not batch.prompts(batch.next_prompts(), whole=True):
             batch.decodes(pool.decoding)
 
 
-class Sarathi(Policy):
-    """Sarathi-Serve: all decodes, then begun prompts, then new ones, cut to a token budget."""
-
-    def fill(self, batch: Batch, pool: Pool, now: float) -> None:
-        batch.decodes(pool.decoding)
-        batch.prompts(pool.prefilling + batch.next_waiting())
-
-
-_MEMORY_SHARE = 0.95
-# The paper's α, δ and ε, for which it gives no values.
-_WIDTH, _STRIDE, _TOLERANCE = 8, 2, 0.05
-
-
 class MemorySla(Sarathi):
+    """After arXiv 2503.05248: the cap on running requests follows memory and the time of a step."""
+
     def __init__(self, limits: StepLimits) -> None:
         super().__init__(limits)
         self._low, self._high = 1.0, float(limits.max_running)
@@ -91,16 +93,16 @@ class Fair(Policy):
     """FairBatching, arXiv 2510.14392: a step may last as long as the least slack of a decode."""
 
     def fill(self, batch: Batch, pool: Pool, now: float) -> None:
-        prompts = sorted(pool.prefilling + batch.next_waiting(), key=by_rank)
+        prompts = sorted(batch.next_prompts(), key=by_rank)
         due_at = {
-            each: each.arrived_at + each.urgency.ttft_s + each.generated * each.urgency.tpot_s
-            for each in pool.decoding
+            stream: stream.first_token_due_at + stream.generated * stream.urgency.tpot_s
+            for stream in pool.decoding
         }
         decodes = sorted(due_at, key=due_at.__getitem__)
-        tpot_s = min([each.urgency.tpot_s for each in decodes + prompts])
+        tpot_s = min([request.urgency.tpot_s for request in decodes + prompts])
         batch.limit_s = max(due_at[decodes[0]] - now if decodes else 0, tpot_s)
         soon = now + batch.limit_s + tpot_s
-        urgent = len([each for each in decodes if due_at[each] <= soon])
+        urgent = len([request for request in decodes if due_at[request] <= soon])
         batch.decodes(decodes[:urgent])
         batch.prompts(prompts)
         batch.decodes(decodes[urgent:])
@@ -120,11 +122,11 @@ class Slai(Policy):
         soon = now + self._step_s * (self._STEPS_AHEAD_WHEN_FULL if is_full else self._STEPS_AHEAD)
         critical: list[Request] = []
         others: list[Request] = []
-        for each in pool.decoding:
-            can_wait = soon < each.last_token_at + each.urgency.tpot_s < math.inf
-            (others if can_wait else critical).append(each)
+        for request in pool.decoding:
+            can_wait = soon < request.last_token_at + request.urgency.tpot_s < math.inf
+            (others if can_wait else critical).append(request)
         batch.decodes(critical)
-        batch.prompts(pool.prefilling + batch.next_waiting())
+        batch.prompts(batch.next_prompts())
         batch.decodes(others)
 
     def rank(self, request: Request) -> tuple[float, ...]:
@@ -134,21 +136,16 @@ class Slai(Policy):
         self._step_s = blend(self._step_s, seconds)
 
 
-_SEGMENT_TOKENS = 50
-_SURVIVAL_MARGIN, _MAX_SURVIVAL = 0.05, 0.99
-# The paper's arrivals never pause. Here all goes once a request has waited this share of its target.
-_FLUSH_SHARE = 0.25
-_MAX_HOLD_S = 0.25
-
-
 class NestedWait(Policy):
+    """Nested WAIT, arXiv 2504.11320: a segment of decode positions runs once enough wait to enter it."""
+
     def __init__(self, limits: StepLimits) -> None:
         super().__init__(limits)
         self._reached: Counter[int] = Counter()  # answers, by the segments that they entered
         self._step_s = self._gap_s = self._arrived_at = 0.0
 
     def fill(self, batch: Batch, pool: Pool, now: float) -> None:
-        prompts = pool.prefilling + batch.next_waiting()
+        prompts = batch.next_prompts()
         flush_at = min(map(_flush_at, pool.decoding + prompts))
         if now >= flush_at:
             batch.decodes(pool.decoding)
@@ -157,11 +154,12 @@ class NestedWait(Policy):
         # The fluid model's rule: a step may last no longer than a threshold's worth takes to arrive.
         first = min(max(1.0, self._step_s / self._gap_s) if self._gap_s else 1.0, self.limits.max_running)
         if len(pool.prefilling) + len(pool.waiting) >= int(first):
-            entering = Counter(each.generated for each in pool.decoding)
+            entering = Counter(request.generated for request in pool.decoding)
             segments, threshold = 1, first * self._survival(0)
             while entering[segments * _SEGMENT_TOKENS] >= max(1, int(threshold)):
                 segments, threshold = segments + 1, threshold * self._survival(segments)
-            batch.decodes([each for each in pool.decoding if each.generated < segments * _SEGMENT_TOKENS])
+            end = segments * _SEGMENT_TOKENS
+            batch.decodes([stream for stream in pool.decoding if stream.generated < end])
             batch.prompts(prompts[: math.ceil(first)])
         batch.step.retry_at = min(batch.step.retry_at, flush_at)
 

@@ -9,6 +9,8 @@
 
 import heapq
 import math
+from itertools import compress
+from operator import not_
 
 from control_plane.scheduling.shares import earned
 from control_plane.scheduling.steps.batch import Batch
@@ -17,7 +19,7 @@ from control_plane.scheduling.steps.pool import Pool, by_rank
 from control_plane.scheduling.steps.step import Request
 from control_plane.scheduling.steps.timer import STEP_SHARE_OF_TTFT
 
-LONGEST_GAP_TPOTS = 4
+MAX_GAP_TPOTS = 4
 # Of each target, the rest covers transport and the timer's error.
 _AIM = 0.96
 # Past this share of a TPOT for the decodes alone, another stream would make them all miss.
@@ -52,11 +54,12 @@ class Headway(Policy):
             batch.max_running = 0
         due_at = _tokens_due_at(streams, decoding_s)
         batch.limit_s = max(min(due_at, default=math.inf) - now, 1.001 * decoding_s)
-        timely, rest = self._triage(batch, pool, now, 1 / (1 - min(decoding_s / tpot_s, _MAX_STRETCH)))
+        stretch = 1 / (1 - min(decoding_s / tpot_s, _MAX_STRETCH))
+        timely, rest = self._split_by_deadline(batch, pool, now, stretch)
         # Only those that could not wait for the step after this one need a place in it.
         soon = now + batch.limit_s + min(tpot_s, batch.limit_s)
-        ahead = [each for each, at in zip(streams, due_at, strict=True) if soon < at < math.inf]
-        batch.decodes([each for each, at in zip(streams, due_at, strict=True) if not soon < at < math.inf])
+        ahead, due = _partition(streams, [soon < at < math.inf for at in due_at])
+        batch.decodes(due)
 
         aged, tokens_left = self._aged_among(pool), batch.tokens_left
         batch.prompts(aged + timely)
@@ -64,14 +67,14 @@ class Headway(Policy):
             self._credit_tokens += earned(tokens_left - batch.tokens_left)
         batch.decodes(ahead)
         # No other may take the KV that the aged one is waiting for.
-        admits = all(each.reserved for each in aged)
-        if rest := [each for each in rest if each not in aged and (admits or each.reserved)]:
+        admits = all(prompt.reserved for prompt in aged)
+        if rest := [prompt for prompt in rest if prompt not in aged and (admits or prompt.reserved)]:
             # An arrival that can still be on time must not wait long for these.
             spare_s = max(STEP_SHARE_OF_TTFT * rest[0].urgency.ttft_s, 2 * decoding_s)
             batch.limit_s = min(batch.limit_s, spare_s)
             batch.prompts(rest)
 
-    def _triage(
+    def _split_by_deadline(
         self, batch: Batch, pool: Pool, now: float, stretch: float
     ) -> tuple[list[Request], list[Request]]:
         """The prompts that can all be on time, and the others. This is Moore and Hodgson's rule.
@@ -102,31 +105,33 @@ class Headway(Policy):
                 ends_at += heapq.heappop(kept)[0]
         timely = {request for _, _, request in kept}
         prompts.sort(key=by_rank)
-        return [each for each in prompts if each in timely], [each for each in prompts if each not in timely]
+        return _partition(prompts, [prompt in timely for prompt in prompts])
 
     def _aged_among(self, pool: Pool) -> list[Request]:
         """The oldest prompt that has missed goes first, once its share has paid for it."""
         if self._aged and not pool.has_prompt(self._aged):
             self._aged = None
         if not self._aged and self._credit_tokens:
-            missed = [
-                each for each in (*pool.prefilling, pool.first_waiting_from((True,))) if each and each.missed
-            ]
+            begun_or_next = *pool.prefilling, pool.first_waiting_from((True,))
+            missed = [prompt for prompt in begun_or_next if prompt and prompt.missed]
             oldest = min(missed, key=by_rank, default=None)
             if not oldest or self._credit_tokens >= oldest.uncomputed:
                 self._aged, self._credit_tokens = oldest, 0.0
         return [self._aged] if self._aged else []
 
 
+def _partition(requests: list[Request], chosen: list[bool]) -> tuple[list[Request], list[Request]]:
+    return list(compress(requests, chosen)), list(compress(requests, map(not_, chosen)))
+
+
 def _tightest_tpot_s(streams: list[Request], quickest_step_s: float, now: float) -> float:
     """Of those that can still meet theirs. The others are marked."""
     tightest_s = math.inf
-    for each in streams:
-        if (tpot_s := each.urgency.tpot_s) < tightest_s and not each.missed:
-            each.missed = now + (each.max_output_tokens - each.generated) * quickest_step_s > _answer_due_at(
-                each
-            )
-            tightest_s = tightest_s if each.missed else tpot_s
+    for stream in streams:
+        if (tpot_s := stream.urgency.tpot_s) < tightest_s and not stream.missed:
+            left_s = (stream.max_output_tokens - stream.generated) * quickest_step_s
+            stream.missed = now + left_s > _answer_due_at(stream)
+            tightest_s = tightest_s if stream.missed else tpot_s
     return tightest_s
 
 
@@ -144,13 +149,13 @@ def _answer_due_at(request: Request) -> float:
 
 def _tokens_due_at(streams: list[Request], decoding_s: float) -> list[float]:
     due_at = []
-    for each in streams:
-        tpot_s = _AIM * each.urgency.tpot_s
-        gap_ends_at = each.last_token_at + LONGEST_GAP_TPOTS * tpot_s
-        if each.missed:
+    for stream in streams:
+        tpot_s = _AIM * stream.urgency.tpot_s
+        gap_ends_at = stream.last_token_at + MAX_GAP_TPOTS * tpot_s
+        if stream.missed:
             # On a model that is far too slow for the target, prompts still get half the time.
-            due_at.append(max(gap_ends_at, each.last_token_at + 2 * decoding_s))
+            due_at.append(max(gap_ends_at, stream.last_token_at + 2 * decoding_s))
         else:
-            on_pace_at = each.first_token_at + each.generated * tpot_s
+            on_pace_at = stream.first_token_at + stream.generated * tpot_s
             due_at.append(on_pace_at if on_pace_at < gap_ends_at else gap_ends_at)
     return due_at
