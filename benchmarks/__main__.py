@@ -62,7 +62,7 @@ BENCHMARKS = {
 
 
 def main(arguments: list[str]) -> None:
-    names = list(itertools.takewhile(lambda each: not each.startswith("-"), arguments))
+    names = list(itertools.takewhile(lambda word: not word.startswith("-"), arguments))
     options = arguments[len(names) :]
     if options and "tuner" not in names:
         sys.exit(f"only tuner takes options, and they go last: tuner {options[0]}")

@@ -116,7 +116,7 @@ def quick_search(
         command = [str(HOME / "bin/model-analyzer"), "profile", "--config-file=profile.yaml"]
         rows = _run(command, scratch, SEARCH_LIMIT_S, table="results/metrics-model-inference.csv")
         # The checkpoint is written when the search ends, before any report is drawn.
-        ended_at = max(each.stat().st_mtime for each in (scratch / "checkpoints").iterdir())
+        ended_at = max(checkpoint.stat().st_mtime for checkpoint in (scratch / "checkpoints").iterdir())
         # The rows are in Model Analyzer's own order, which may put a config that misses the budget first.
         best = next((row for row in rows if row["Satisfies Constraints"] == "Yes"), rows[0])
         config = read_config(scratch / "output_model_repository" / best["Model Config Path"] / "config.pbtxt")

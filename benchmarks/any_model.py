@@ -143,36 +143,38 @@ def _lay_out(case: Case) -> None:
         rows = np.random.default_rng(0).integers(1000, 20_000, (256, TOKENS)).tolist()
         tensors = [{"input_ids": ids, "attention_mask": [1] * TOKENS} for ids in rows]
         shaped = [
-            {name: {"content": each, "shape": [TOKENS]} for name, each in row.items()} for row in tensors
+            {name: {"content": cell, "shape": [TOKENS]} for name, cell in row.items()} for row in tensors
         ]
         case.data.write_text(json.dumps({"data": shaped}))
 
 
-def _draw(subject: LiveModel, rate_rps: float, seconds: float, arrivals: str = "poisson") -> Schedule:
+def _draw(live_model: LiveModel, rate_rps: float, seconds: float, arrivals: str = "poisson") -> Schedule:
     count = max(SAMPLE, round(rate_rps * seconds))
-    return draw_schedule(Workload(arrivals=arrivals), subject.maker.limits, count, rate_rps, subject.random)
+    return draw_schedule(
+        Workload(arrivals=arrivals), live_model.maker.limits, count, rate_rps, live_model.random
+    )
 
 
-def _try(subject: LiveModel, schedule: Schedule, *, stop_early: bool = True) -> Trial:
-    allowed = [subject.mix.classes[0].targets.allowed_misses(len(schedule))] * stop_early
-    return subject.try_rate(schedule, lambda: schedule.duration_s + 30, allowed)[0]
+def _try(live_model: LiveModel, schedule: Schedule, *, stop_early: bool = True) -> Trial:
+    allowed = [live_model.mix.classes[0].targets.allowed_misses(len(schedule))] * stop_early
+    return live_model.try_rate(schedule, lambda: schedule.duration_s + 30, allowed)[0]
 
 
 def _kept(case: Case, tool: str, rate_rps: float) -> float:
     """The attainment at a tool's promised rate, on the path that the tool itself measured."""
-    with opened(case.job(tool), UNBOUNDED, bare=tool == "analyzer") as subject:
-        subject.activate(subject.previous, UNBOUNDED)
-        return _try(subject, _draw(subject, rate_rps, 15), stop_early=False).attainment
+    with opened(case.job(tool), UNBOUNDED, bare=tool == "analyzer") as live_model:
+        live_model.activate(live_model.previous, UNBOUNDED)
+        return _try(live_model, _draw(live_model, rate_rps, 15), stop_early=False).attainment
 
 
 def _exhaustive(case: Case, goodput_rps: float) -> Row:
     """Every config tries to beat the best rate so far, and climbs for as long as it passes."""
     best_rps, best = goodput_rps, None
-    with opened(case.job("headway"), UNBOUNDED) as subject:
-        schedule = _draw(subject, goodput_rps, 15)
-        for settings in (subject.previous, *map(subject.base.changed, case.grid)):
-            subject.activate(settings, UNBOUNDED)
-            while _try(subject, schedule.at_rate(STEP * best_rps)).passed:
+    with opened(case.job("headway"), UNBOUNDED) as live_model:
+        schedule = _draw(live_model, goodput_rps, 15)
+        for settings in (live_model.previous, *map(live_model.base.changed, case.grid)):
+            live_model.activate(settings, UNBOUNDED)
+            while _try(live_model, schedule.at_rate(STEP * best_rps)).passed:
                 best_rps, best = STEP * best_rps, settings.describe()
     return {
         "tool": "exhaustive sweep",
@@ -187,14 +189,14 @@ def _exhaustive(case: Case, goodput_rps: float) -> Row:
 def _side_by_side(case: Case, around_rps: float) -> Iterator[Row]:
     """Each config's goodput through the gateway, by bisection on the same arrivals, in alternate trials."""
     with opened(case.job("headway"), UNBOUNDED) as ours, opened(case.job("analyzer"), UNBOUNDED) as theirs:
-        for subject in (ours, theirs):
-            subject.activate(subject.previous, UNBOUNDED)
+        for live_model in (ours, theirs):
+            live_model.activate(live_model.previous, UNBOUNDED)
         for arrivals, shares in (("poisson", (0.55, 1.35)), ("bursty", (0.35, 1.1))):
             schedule = _draw(ours, around_rps * shares[0], 12, arrivals)
-            bounds = {subject: [share * around_rps for share in shares] for subject in (ours, theirs)}
-            for _, (subject, own) in itertools.product(range(BISECTIONS), bounds.items()):
+            bounds = {live_model: [share * around_rps for share in shares] for live_model in (ours, theirs)}
+            for _, (live_model, own) in itertools.product(range(BISECTIONS), bounds.items()):
                 middle_rps = math.sqrt(own[0] * own[1])
-                own[not _try(subject, schedule.at_rate(middle_rps)).passed] = middle_rps
+                own[not _try(live_model, schedule.at_rate(middle_rps)).passed] = middle_rps
             lowest_rps = shares[0] * around_rps
             passed_rps = [low if low > lowest_rps else f"under {high:.3g}" for low, high in bounds.values()]
             yield {

@@ -30,7 +30,7 @@ while True:
 
 def _changes(front) -> list[str]:
     changes = headway_json("status", "--json", "--changes=100", f"--server={front.address}")["changes"]
-    return [each["summary"] for each in reversed(changes)]
+    return [change["summary"] for change in reversed(changes)]
 
 
 def _disturbed(before: Workload, after: Workload, *, steals: bool, **parameters: str) -> Iterator[Row]:
@@ -58,7 +58,7 @@ def _disturbed(before: Workload, after: Workload, *, steals: bool, **parameters:
             }
             row = {"config": parameters or "tuned", "loop": loop, "rate_rps": rate_rps}
             for name, (since, until) in stretches.items():
-                own = [each for each, at in zip(run.outcomes, at_s, strict=True) if since <= at < until]
+                own = [outcome for outcome, at in zip(run.outcomes, at_s, strict=True) if since <= at < until]
                 row[name] = f"{attainment(own, Traffic('chat').targets):.1%} of {len(own)}"
             yield row | {"changes": _changes(front)}
 
@@ -108,7 +108,7 @@ async def _beside_a_backlog(address: str, urgent: Traffic, bulk: Traffic, count:
     return {
         "urgent_requests": count,
         "attainment": attainment(run.outcomes, urgent.targets),
-        "bulk_a_second": bulk.done_a_second(bulk_schedule, await flood, since, since + schedule.duration_s),
+        "bulk_a_second": bulk.done_per_second(bulk_schedule, await flood, since, since + schedule.duration_s),
     }
 
 

@@ -40,7 +40,9 @@ async def _load(address: str, model: str, rate_rps: float, seconds: float, metad
 
 def _errors(outcomes) -> dict[str, int]:
     return dict(
-        collections.Counter((each.error or "unanswered")[:70] for each in outcomes if not each.finished)
+        collections.Counter(
+            (outcome.error or "unanswered")[:70] for outcome in outcomes if not outcome.finished
+        )
     )
 
 
@@ -83,8 +85,12 @@ def failover() -> Iterator[Row]:
                 "replica": name,
                 "model": model,
                 "requests": len(run.outcomes),
-                "lost_before_the_first_byte": _errors(each for each in run.outcomes if each.first_at is None),
-                "broken_streams": _errors(each for each in run.outcomes if each.first_at is not None),
+                "lost_before_the_first_byte": _errors(
+                    outcome for outcome in run.outcomes if outcome.first_at is None
+                ),
+                "broken_streams": _errors(
+                    outcome for outcome in run.outcomes if outcome.first_at is not None
+                ),
             }
 
 
@@ -111,7 +117,7 @@ async def _under_load(front, model: str, rate_rps: float, metadata, work: Callab
     while not working.done():
         loads.append(asyncio.create_task(_load(front.address, model, rate_rps, 5, metadata)))
         await asyncio.sleep(5)
-    return working.result(), [each for run in await asyncio.gather(*loads) for each in run.outcomes]
+    return working.result(), [outcome for run in await asyncio.gather(*loads) for outcome in run.outcomes]
 
 
 def rollouts() -> Iterator[Row]:
@@ -164,7 +170,7 @@ def shared_quota() -> Iterator[Row]:
                     _load(other.address, "noop", 30, seconds, key),
                 )
 
-            served = [sum(each.finished for each in run.outcomes) for run in uvloop.run(run())]
+            served = [sum(outcome.finished for outcome in run.outcomes) for run in uvloop.run(run())]
     yield {
         "offered": 90 * seconds,
         "served": served,

@@ -81,18 +81,18 @@ def _headway(precision: str) -> Iterator[str]:
 def goodput(precision: str) -> Iterator[Row]:
     """In each round both get the same arrivals, from too high a rate down to the first that passes."""
     llm_peers.install_llama(chat_in("fp32").manifest("chat").checkpoint)
-    load, strains, pilot = _Load(), {}, None
+    load, slo_ratios, pilot = _Load(), {}, None
     for options in _LLAMA_OPTIONS:
         with llm_peers.llama_server(*options.split()) as url:
             if not pilot:
                 rate_rps = _PILOT_LOAD * load.capacity_rps(url)
                 pilot = load.draw(round(rate_rps * _PILOT_S)).at_rate(rate_rps)
-            strains[options] = round(load.slo_ratio(url, pilot), 2)
-    yield {"pilot_rps": rate_rps, "p90_share_of_target": strains}
+            slo_ratios[options] = round(load.slo_ratio(url, pilot), 2)
+    yield {"pilot_rps": rate_rps, "p90_share_of_target": slo_ratios}
     with ExitStack() as stack:
         urls = {
             "llama-server": stack.enter_context(
-                llm_peers.llama_server(*min(strains, key=strains.get).split())
+                llm_peers.llama_server(*min(slo_ratios, key=slo_ratios.get).split())
             ),
             f"Headway {precision}": stack.enter_context(_headway(precision)),
         }

@@ -75,7 +75,7 @@ def soak() -> Iterator[Row]:
         "callers": callers,
         "seconds": run.seconds,
         "requests": len(run.outcomes),
-        "failed": sum(not each.finished for each in run.outcomes),
+        "failed": sum(not outcome.finished for outcome in run.outcomes),
         **{
             name: metrics[f"headway_llm_{name}"]
             for name in ("evictions_total", "kv_used_tokens", "running_requests")

@@ -27,9 +27,9 @@ def overhead() -> Iterator[Row]:
         addresses = {"bare": server.grpc_address, "proxy": proxy.address, "gateway": front.address}
         for _, (through, address) in itertools.product(range(ROUNDS), addresses.items()):
             serial = uvloop.run(closed_loop(Server(address), calls, 1, send_s=1.5, limit_s=30))
-            latencies_ms[through].append(median(each.first_output_s for each in serial.outcomes) * 1e3)
+            latencies_ms[through].append(median(outcome.first_output_s for outcome in serial.outcomes) * 1e3)
             busy = uvloop.run(closed_loop(Server(address), calls, 32, send_s=2.5, limit_s=30))
-            rates[through].append(sum(each.finished for each in busy.outcomes) / busy.seconds)
+            rates[through].append(sum(outcome.finished for outcome in busy.outcomes) / busy.seconds)
     for through in addresses:
         yield {
             "through": through,
@@ -40,7 +40,7 @@ def overhead() -> Iterator[Row]:
         }
 
 
-async def _cpu_us_a_request(front: Started, tenants: int, queued: int) -> float:
+async def _cpu_us_per_request(front: Started, tenants: int, queued: int) -> float:
     """The gateway's own CPU time, once the backlog stands."""
     traffic = Traffic("sleeper")
     calls = [
@@ -64,10 +64,10 @@ async def _cpu_us_a_request(front: Started, tenants: int, queued: int) -> float:
         readings.append((time.perf_counter(), sum(front.process.cpu_times()[:2])))
     (since, cpu_before_s), (until, cpu_after_s) = readings
     run = await load
-    assert not any(each.error for each in run.outcomes)
+    assert not any(outcome.error for outcome in run.outcomes)
     return (
         (cpu_after_s - cpu_before_s)
-        / sum(each.finished and since <= each.last_at < until for each in run.outcomes)
+        / sum(outcome.finished and since <= outcome.last_at < until for outcome in run.outcomes)
         * 1e6
     )
 
@@ -79,13 +79,13 @@ def scaling() -> Iterator[Row]:
     for _, (tenants, queued) in itertools.product(range(2), cases):
         config = {"tenants": {f"t{n}": {"key": f"k{n}"} for n in range(tenants)}}
         with triton("sleeper") as server, gateway(behind=server, config=config) as front:
-            costs_us[tenants, queued].append(uvloop.run(_cpu_us_a_request(front, tenants, queued)))
+            costs_us[tenants, queued].append(uvloop.run(_cpu_us_per_request(front, tenants, queued)))
     for (tenants, queued), costs in costs_us.items():
         yield {
             "tenants": tenants,
             "queued": queued,
             "cpu_us_a_request": median(costs),
-            "rounds": [round(each) for each in costs],
+            "rounds": [round(cost) for cost in costs],
         }
 
 

@@ -39,19 +39,24 @@ def clipped_trace() -> Workload:
 def simulated() -> Iterator[Row]:
     command = ["simulate", "--json", "--profile=a100-7b", f"--workload={_trace()}", *CLIPPED]
     for slas in (MIX, ["chat"], ["documents"], ["analytics"]):
-        for each in headway_json(*command, *(f"--sla={sla}" for sla in slas))["policies"]:
+        for result in headway_json(*command, *(f"--sla={sla}" for sla in slas))["policies"]:
             fields = ("policy", "goodput_rps", "bound_rps", "ttft_p50_ms", "tpot_p99_ms", "settings")
-            yield {"sla": " ".join(slas)} | {key: each[key] for key in fields}
+            yield {"sla": " ".join(slas)} | {key: result[key] for key in fields}
 
 
 def simulator_speed() -> Iterator[Row]:
     """One pass over the trace under the mix, at about half the bound, and one over ten times as much."""
     workload = clipped_trace()
-    twin, mix = find_profile("a100-7b", None).twin, load_sla_mix(MIX).mix("chat", streaming=True)
-    for policy, laps in (*((each, 1) for each in POLICIES), ("headway", 10)):
-        schedule = PolicyComparison.of(twin, workload, mix, {}, laps * len(workload.replay), 0).schedule
+    performance, mix = (
+        find_profile("a100-7b", None).performance,
+        load_sla_mix(MIX).mix("chat", streaming=True),
+    )
+    for policy, laps in (*((policy, 1) for policy in POLICIES), ("headway", 10)):
+        schedule = PolicyComparison.of(
+            performance, workload, mix, {}, laps * len(workload.replay), 0
+        ).schedule
         started_at = time.perf_counter()
-        twin.simulate_engine(twin.base.changed({"policy": policy}), schedule.at_rate(5), mix)
+        performance.simulate_engine(performance.base.changed({"policy": policy}), schedule.at_rate(5), mix)
         yield {"policy": policy, "requests": len(schedule), "seconds": time.perf_counter() - started_at}
 
 
@@ -59,25 +64,25 @@ def _job(workload: Workload) -> Job:
     return Job(TuneRequest(load_sla_mix(["chat"]), workload, repository=chat_in("fp32")), "chat")
 
 
-def _rehearsed(subject):
-    twin = subject.profile(_PROFILING)
-    subject.activate(twin.base, _PROFILING)
-    rate_rps = twin.capacity_rps(twin.base, subject.draw(200), subject.mix) / 2
-    twin.record(subject.try_rate(subject.draw(round(20 * rate_rps), rate_rps), lambda: 60)[1])
-    return twin
+def _rehearsed(live_model):
+    performance = live_model.profile(_PROFILING)
+    live_model.activate(performance.base, _PROFILING)
+    rate_rps = performance.capacity_rps(performance.base, live_model.draw(200), live_model.mix) / 2
+    performance.record(live_model.try_rate(live_model.draw(round(20 * rate_rps), rate_rps), lambda: 60)[1])
+    return performance
 
 
 def live() -> Iterator[Row]:
     """Each policy at its own best settings, on the same requests, at the best simulated goodput."""
-    with opened(_job(load_workload(_trace(), SCALED_DOWN)), _PROFILING) as subject:
-        twin = _rehearsed(subject)
-        comparison = PolicyComparison.of(twin, subject.job.workload, subject.mix, {}, 1500, 0)
+    with opened(_job(load_workload(_trace(), SCALED_DOWN)), _PROFILING) as live_model:
+        performance = _rehearsed(live_model)
+        comparison = PolicyComparison.of(performance, live_model.job.workload, live_model.mix, {}, 1500, 0)
         best = {policy: comparison.best_settings(policy) for policy in POLICIES}
         rate_rps = max(goodput_rps for _, goodput_rps in best.values())
         schedule = comparison.schedule.middle(round(rate_rps * LIVE_S)).at_rate(rate_rps)
         for policy, (settings, goodput_rps) in best.items():
-            subject.activate(settings, _PROFILING)
-            trial, _ = subject.try_rate(schedule, lambda: LIVE_S + 30)
+            live_model.activate(settings, _PROFILING)
+            trial, _ = live_model.try_rate(schedule, lambda: LIVE_S + 30)
             yield {
                 "policy": policy,
                 "simulated_goodput_rps": goodput_rps,
@@ -95,21 +100,27 @@ def live() -> Iterator[Row]:
 
 def accuracy() -> Iterator[Row]:
     """At 80% of the simulated goodput. The second forecast has the step times of the run itself."""
-    with opened(_job(Workload()), _PROFILING) as subject:
-        twin = _rehearsed(subject)
-        fixed = {key: str(getattr(twin.base, key)) for key in ("max_running_requests", "step_token_budget")}
+    with opened(_job(Workload()), _PROFILING) as live_model:
+        performance = _rehearsed(live_model)
+        fixed = {
+            key: str(getattr(performance.base, key)) for key in ("max_running_requests", "step_token_budget")
+        }
         rate_rps = (
             0.8
-            * PolicyComparison.of(twin, Workload(), subject.mix, fixed, 1000, 0)
-            .run(twin.base.policy)
+            * PolicyComparison.of(performance, Workload(), live_model.mix, fixed, 1000, 0)
+            .run(performance.base.policy)
             .goodput_rps
         )
-        schedule = subject.draw(round(rate_rps * ACCURACY_S), rate_rps)
-        before = twin.simulate_engine(twin.base, schedule, subject.mix).percentiles_ms(streaming=True)
-        trial, run = subject.try_rate(schedule, lambda: ACCURACY_S + 30)
-        twin.steps.clear()
-        twin.record(run)
-        after = twin.simulate_engine(twin.base, schedule, subject.mix).percentiles_ms(streaming=True)
+        schedule = live_model.draw(round(rate_rps * ACCURACY_S), rate_rps)
+        before = performance.simulate_engine(performance.base, schedule, live_model.mix).percentiles_ms(
+            streaming=True
+        )
+        trial, run = live_model.try_rate(schedule, lambda: ACCURACY_S + 30)
+        performance.steps.clear()
+        performance.record(run)
+        after = performance.simulate_engine(performance.base, schedule, live_model.mix).percentiles_ms(
+            streaming=True
+        )
     for key in ("ttft_p50", "ttft_p95", "tpot_p50", "tpot_p95"):
         live_ms = trial.latencies_ms[key]
         yield {

@@ -104,7 +104,7 @@ def tuned(model: str) -> Row:
     path = RESULTS / "tuned.json"
     if not path.exists():
         sys.exit('this benchmark needs the tuned configs: run `make bench ARGS="tune"` first')
-    return next(each for each in json.loads(path.read_text())["models"] if each["model"] == model)
+    return next(result for result in json.loads(path.read_text())["models"] if result["model"] == model)
 
 
 @contextmanager
@@ -120,11 +120,11 @@ def triton(
     models = models or repository()
     export_missing(models, [model, *also], print)
     with TritonServer(models.root, config_name=config_name, ports=ports) as server:
-        for each in models.with_dependencies([model, *also]):
-            config = models.config(each) if parameters and each == model else None
+        for name in models.with_dependencies([model, *also]):
+            config = models.config(name) if parameters and name == model else None
             if config:
                 set_parameters(config, **parameters)
-            server.load(each, config)
+            server.load(name, config)
         yield server
 
 
@@ -189,7 +189,7 @@ class Traffic:
         schedule, calls = self.draw(5000, metadata=metadata)
         return schedule, itertools.cycle(calls)
 
-    def done_a_second(
+    def done_per_second(
         self, schedule: Schedule, run: Run, since: float, until: float, output_weight: int = 1
     ) -> float:
         """Tokens for `chat`, requests otherwise, of those that ended between two instants."""
@@ -197,9 +197,9 @@ class Traffic:
             schedule.prompt_tokens + output_weight * schedule.output_tokens if self.model == "chat" else [1]
         )
         pairs = zip(run.outcomes, itertools.cycle(sizes))
-        return float(sum(size for each, size in pairs if each.finished and since <= each.last_at < until)) / (
-            until - since
-        )
+        return float(
+            sum(size for outcome, size in pairs if outcome.finished and since <= outcome.last_at < until)
+        ) / (until - since)
 
 
 def attainment(outcomes: Sequence[Outcome], targets: Targets) -> float:

@@ -27,17 +27,17 @@ RULES: dict[str, Rule] = {
     "least requests": lambda loads, *_: min(
         range(len(loads)), key=lambda n: (loads[n].rows, loads[n].sent_at)
     ),
-    "headway": lambda loads, ticket, _: choose_replica(loads, ticket, ticket.arrived_at, generates=True),
+    "headway": lambda loads, queued, _: choose_replica(loads, queued, queued.arrived_at, generates=True),
 }
 _MIN_RPS, _MAX_RPS = 3.0, 9.0
-_TWIN = find_profile("a100-7b", None).twin
+_PERFORMANCE = find_profile("a100-7b", None).performance
 _MIX = load_sla_mix(["chat"]).mix("chat", streaming=True)
 
 
 def _simulate(rule: Rule, replicas: int, schedule: Schedule) -> Timings:
     """The rule sees what a gateway would: its own sends, first tokens and ends, each when it happens."""
-    (urgency,), limits = urgencies(_MIX), _TWIN.step_limits(_TWIN.base)
-    engines = [SimulatedEngine(limits, POLICIES["headway"], _TWIN.cost) for _ in range(replicas)]
+    (urgency,), limits = urgencies(_MIX), _PERFORMANCE.step_limits(_PERFORMANCE.base)
+    engines = [SimulatedEngine(limits, POLICIES["headway"], _PERFORMANCE.cost) for _ in range(replicas)]
     loads = [ReplicaLoad(limits.max_running) for _ in engines]
     times_s, sent = np.zeros((len(schedule), 2)), {}
     unanswered, ends = [{} for _ in engines], []
@@ -46,32 +46,34 @@ def _simulate(rule: Rule, replicas: int, schedule: Schedule) -> Timings:
         for engine, load, waiting in zip(engines, loads, unanswered, strict=True):
             if engine.now < now:
                 for request in engine.run_until(now):
-                    number, ticket = sent.pop(request)
+                    number, queued = sent.pop(request)
                     times_s[number] = engine.times_s(request)
-                    heapq.heappush(ends, (request.last_token_at, number, load, ticket))
-            for request in [each for each in waiting if each.generated and each.first_token_at <= now]:
+                    heapq.heappush(ends, (request.last_token_at, number, load, queued))
+            for request in [
+                request for request in waiting if request.generated and request.first_token_at <= now
+            ]:
                 load.answered(waiting.pop(request), now)
         while ends and ends[0][0] <= now:
-            _, _, load, ticket = heapq.heappop(ends)
-            load.remove(ticket)
+            _, _, load, queued = heapq.heappop(ends)
+            load.remove(queued)
 
     columns = schedule.at_s.tolist(), schedule.prompt_tokens.tolist(), schedule.output_tokens.tolist()
     for number, (now, prompt_tokens, output_tokens) in enumerate(zip(*columns, strict=True)):
         run_until(now)
         # The gateway does not know how long an answer will be.
-        ticket = QueuedRequest("", 1, 1, now, prompt_tokens, 256, streams=True)
-        ticket.first_output_target_s, ticket.tpot_target_s = urgency.ttft_s, urgency.tpot_s
-        chosen, request = rule(loads, ticket, number), Request(prompt_tokens, output_tokens, urgency, now)
-        loads[chosen].add(ticket, now)
+        queued = QueuedRequest("", 1, 1, now, prompt_tokens, 256, streams=True)
+        queued.first_output_target_s, queued.tpot_target_s = urgency.ttft_s, urgency.tpot_s
+        chosen, request = rule(loads, queued, number), Request(prompt_tokens, output_tokens, urgency, now)
+        loads[chosen].add(queued, now)
         engines[chosen].add(request)
-        sent[request], unanswered[chosen][request] = (number, ticket), ticket
+        sent[request], unanswered[chosen][request] = (number, queued), queued
     run_until(math.inf)
     return Timings(schedule.at_s, times_s[:, 0], times_s[:, 1], schedule.classes)
 
 
 def routing() -> Iterator[Row]:
     workload = clipped_trace()
-    schedule = draw_schedule(workload, _TWIN.limits, len(workload.replay), 1, np.random.default_rng(0))
+    schedule = draw_schedule(workload, _PERFORMANCE.limits, len(workload.replay), 1, np.random.default_rng(0))
     for replicas, (name, rule) in itertools.product((8, 64), RULES.items()):
         goodput_rps = _goodput_rps(rule, replicas, schedule)
         yield {"replicas": replicas, "rule": name, "goodput_rps_a_replica": goodput_rps}

@@ -40,10 +40,10 @@ async def _flooded(
     done, attainment, count = 0.0, None, 0
     if rate_rps:
         run = await open_loop(Server(address), urgent.at_s.tolist(), urgent_calls, limit_s=total_s - warm_s)
-        done = traffic.done_a_second(urgent, run, since, since + seconds)
+        done = traffic.done_per_second(urgent, run, since, since + seconds)
         count = len(run.outcomes)
         attainment = 1 - Timings.of(run).misses(traffic.targets) / count
-    return done + traffic.done_a_second(bulk, await flood, since, since + seconds), attainment, count
+    return done + traffic.done_per_second(bulk, await flood, since, since + seconds), attainment, count
 
 
 def flood(model: str) -> Iterator[Row]:
@@ -99,7 +99,7 @@ def overload() -> Iterator[Row]:
                     "through": through,
                     "within_sla_rps": met_rps,
                     "share_of_goodput": met_rps / goodput_rps,
-                    "refused": sum("RESOURCE_EXHAUSTED" in (each.error or "") for each in run.outcomes)
+                    "refused": sum("RESOURCE_EXHAUSTED" in (outcome.error or "") for outcome in run.outcomes)
                     / len(run.outcomes),
                     "gateway_mb_by_quarter": resident_mb if through == "gateway" else None,
                     "driver": driver_trouble(run, traffic.targets.first_output_s),
@@ -121,7 +121,7 @@ async def _two_tenants(traffic: Traffic, address: str, seconds: float) -> float:
         )
     )
     two, one = (
-        traffic.done_a_second(schedule, run, until - seconds, until, output_weight=2)
+        traffic.done_per_second(schedule, run, until - seconds, until, output_weight=2)
         for (schedule, _), run in zip(loads.values(), runs, strict=True)
     )
     return two / one

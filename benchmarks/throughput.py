@@ -35,7 +35,7 @@ def _headway(precision: str) -> Iterator[Measure]:
             traffic = Traffic("chat", Workload(prompt_tokens=prompt_tokens, output_tokens=output_tokens))
             calls, address = traffic.draw(requests)[1], Server(server.grpc_address)
             run = uvloop.run(closed_loop(address, calls, callers or requests, send_s=120, limit_s=120))
-            assert sum(each.tokens for each in run.outcomes) == requests * output_tokens
+            assert sum(outcome.tokens for outcome in run.outcomes) == requests * output_tokens
             return requests * (prompt_tokens + output_tokens) / run.seconds
 
         measure(*SHAPE)
@@ -49,8 +49,8 @@ def _peer_settings() -> dict[str, dict[str, partial[AbstractContextManager[Measu
     llama_options = itertools.product(("-fa on", "-fa off"), ("-ub 128", "-ub 512"))
     return {
         "llama.cpp Q8_0": {
-            (words := " ".join(each)): partial(nullcontext, llm_peers.llama_batched(*words.split()))
-            for each in llama_options
+            (words := " ".join(option)): partial(nullcontext, llm_peers.llama_batched(*words.split()))
+            for option in llama_options
         },
         "OpenVINO GenAI fp32": {
             f"{n} tokens a step": partial(llm_peers.openvino, fp32, n, **_FP32) for n in (256, 1024)
@@ -74,7 +74,7 @@ def throughput() -> Iterator[Row]:
             chosen[name] = max(pilots, key=pilots.get)
             yield {"engine": name, "pilots": pilots}
             engines[name] = stack.enter_context(settings[chosen[name]]())
-        ours = {each: stack.enter_context(_headway(each)) for each in ("fp32", "int8")}
+        ours = {precision: stack.enter_context(_headway(precision)) for precision in ("fp32", "int8")}
         engines |= {f"Headway {precision}": measure for precision, measure in ours.items()}
         engines["Headway fp32, one at a time"] = lambda _, *lengths: ours["fp32"](3, *lengths, 1)
         rounds = [{name: measure(*SHAPE) for name, measure in engines.items()} for _ in range(ROUNDS)]
@@ -82,10 +82,13 @@ def throughput() -> Iterator[Row]:
         yield {
             "engine": name,
             "settings": chosen.get(name, "config.pbtxt"),
-            "tokens_a_second": median(each[name] for each in rounds),
+            "tokens_a_second": median(speeds[name] for speeds in rounds),
             # Round by round, since neighbours in time share the machine's speed.
-            **{f"{p}_over_it": median(each[f"Headway {p}"] / each[name] for each in rounds) for p in ours},
-            "rounds": [round(each[name]) for each in rounds],
+            **{
+                f"{p}_over_it": median(speeds[f"Headway {p}"] / speeds[name] for speeds in rounds)
+                for p in ours
+            },
+            "rounds": [round(speeds[name]) for speeds in rounds],
         }
 
 
@@ -96,8 +99,8 @@ def perplexity() -> Iterator[Row]:
         models = chat_in(precision)
         folder = models.weights_folder("chat")
         tokenizer = Tokenizer.from_file(str(folder / TOKENIZER_FILE))
-        texts = [" ".join(each.split()) for each in sorted(set(topics.values()), key=len)[-16:]]
-        ids = np.array([each.ids[:256] for each in tokenizer.encode_batch(texts)])
+        texts = [" ".join(topic.split()) for topic in sorted(set(topics.values()), key=len)[-16:]]
+        ids = np.array([encoding.ids[:256] for encoding in tokenizer.encode_batch(texts)])
         runner = OnnxRuntime(open_session(folder / ONNX_FILE), models.manifest("chat").decoder, *ids.shape)
         losses = []
         for position, (tokens, following) in enumerate(itertools.pairwise(ids.T.tolist())):

@@ -50,12 +50,12 @@ def run(options: argparse.Namespace | None = None) -> Iterator[Row]:
 def _measure_truth(cases: list[Case], options: argparse.Namespace) -> Iterator[Row]:
     wanted = [(case, options.truth, kind) for kind in truth.KINDS for case in cases]
     # All the computing is done first, so that it cannot disturb a live run.
-    plans = [partial(truth.plan, *each) for each in wanted if not truth.stored(*each)]
+    plans = [partial(truth.plan, *case) for case in wanted if not truth.stored(*case)]
     list(side_by_side(plans, min(options.parallel, psutil.cpu_count() or 1), stagger_s=0))
     minutes = options.truth_minutes
-    unfinished = [each for each in wanted if not truth.is_complete(truth.stored(*each), minutes)]
-    list(side_by_side([partial(truth.measure, *each, minutes) for each in unfinished], options.parallel))
-    yield from (truth.figures(*each) for each in wanted)
+    unfinished = [case for case in wanted if not truth.is_complete(truth.stored(*case), minutes)]
+    list(side_by_side([partial(truth.measure, *case, minutes) for case in unfinished], options.parallel))
+    yield from (truth.figures(*case) for case in wanted)
 
 
 def _tune(cases: list[Case], options: argparse.Namespace) -> Iterator[Row]:

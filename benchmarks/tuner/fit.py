@@ -43,7 +43,7 @@ def interval_rps(blocks: Sequence[Block]) -> tuple[float, float]:
 
 
 def _table(blocks: Sequence[Block]) -> np.ndarray:
-    return np.array([(math.log(each.rate_rps), each.requests, each.misses) for each in blocks])
+    return np.array([(math.log(block.rate_rps), block.requests, block.misses) for block in blocks])
 
 
 def _crossing_rps(table: np.ndarray, steepness: float | None) -> float:

@@ -43,7 +43,7 @@ class _Stage:
 
     def clearing_s(self, rows: int, length: float) -> float:
         """How long so many rows take, in batches that are as full as they can be."""
-        full = self.batcher.most_rows
+        full = self.batcher.row_limits
         batches, rest = divmod(math.ceil(rows / min(self.batcher.instances, self.cost.devices)), full)
         rest_s = self.cost.seconds(rest, rest * length) if rest else 0.0
         return batches * self.cost.seconds(full, full * length) + rest_s
@@ -64,11 +64,11 @@ class _Queue:
         self._order = itertools.count()
         self._missed: list[int] = []
 
-    def run(self, arrivals: Arrivals, most_misses: float) -> list[int]:
+    def run(self, arrivals: Arrivals, max_misses: float) -> list[int]:
         for request in map(_Request, itertools.count(), arrivals.at_s.tolist(), arrivals.lengths.tolist()):
             self._advance(request.arrived_at)
             self._arrive(request)
-            if len(self._missed) > most_misses:
+            if len(self._missed) > max_misses:
                 break
         self._advance(math.inf)
         return self._missed
@@ -83,7 +83,10 @@ class _Queue:
 
     def _arrive(self, request: _Request) -> None:
         rows, tokens = self._open + 1, self._open_tokens + request.length
-        if self._open and max(each.clearing_s(rows, tokens / rows) for each in self._stages) > self._target_s:
+        if (
+            self._open
+            and max(stage.clearing_s(rows, tokens / rows) for stage in self._stages) > self._target_s
+        ):
             self._missed.append(request.place)
             return
         self._open, self._open_tokens = rows, tokens
@@ -103,10 +106,10 @@ class _Queue:
 
     def _start(self, now: float, position: int) -> None:
         stage = self._stages[position]
-        full, waiting = stage.batcher.most_rows, stage.waiting
+        full, waiting = stage.batcher.row_limits, stage.waiting
         while stage.idle_instances and waiting and (len(waiting) >= full or waiting[0][0] <= now):
             batch = [waiting.popleft()[1] for _ in range(min(full, len(waiting)))]
-            cost_s = stage.cost.seconds(len(batch), sum(each.length for each in batch))
+            cost_s = stage.cost.seconds(len(batch), sum(request.length for request in batch))
             ends_at = max(now + _HOP_S, heapq.heappop(stage.devices_free_at)) + cost_s
             heapq.heappush(stage.devices_free_at, ends_at)
             stage.idle_instances -= 1
@@ -129,9 +132,9 @@ class _Queue:
         self._dispatch(now)
 
 
-def misses(case: Case, config: Config, arrivals: Arrivals, most: float = math.inf) -> list[int]:
+def misses(case: Case, config: Config, arrivals: Arrivals, max_misses: float = math.inf) -> list[int]:
     """The indices of the requests that are refused or late. It gives up past `most`."""
-    return _Queue(case, config).run(arrivals, most)
+    return _Queue(case, config).run(arrivals, max_misses)
 
 
 @cache
@@ -164,7 +167,7 @@ def figure(case: Case, config: Config) -> tuple[float, float]:
 
 def best_config(case: Case) -> Config:
     """Takes the single change that misses least, until none is worthwhile: roughly first, then closely."""
-    best = Config(tuple(Batcher(each.rows) for each in case.shipped.batchers))
+    best = Config(tuple(Batcher(batcher.rows) for batcher in case.shipped.batchers))
     for requests in _SEARCH_REQUESTS:
         while better := _improved(case, best, requests):
             best = better
@@ -174,17 +177,17 @@ def best_config(case: Case) -> Config:
 def _improved(case: Case, best: Config, requests: int) -> Config | None:
     best_rps = goodput_rps(case, best, requests)
     arrivals = _sample(case, requests).at_rate(best_rps)
-    fewest, winner = _WORTHWHILE * len(misses(case, best, arrivals)), None
+    misses_to_beat, winner = _WORTHWHILE * len(misses(case, best, arrivals)), None
     for config in dict.fromkeys(_neighbours(case, best)):
-        if fewest and (count := len(misses(case, config, arrivals, fewest))) < fewest:
-            fewest, winner = count, config
+        if misses_to_beat and (count := len(misses(case, config, arrivals, misses_to_beat))) < misses_to_beat:
+            misses_to_beat, winner = count, config
     return winner if winner and goodput_rps(case, winner, requests) > best_rps else None
 
 
 def _neighbours(case: Case, config: Config) -> Iterator[Config]:
     """None has a queue delay. An ideal batcher gains little by one, and Triton's loses much."""
     for index, (cost, batcher) in enumerate(zip(case.costs, config.batchers, strict=True)):
-        sizes = [rows for rows in _ROWS if rows <= cost.most_rows and cost.seconds(rows, 0) < case.target_s]
+        sizes = [rows for rows in _ROWS if rows <= cost.row_limits and cost.seconds(rows, 0) < case.target_s]
         changes = [
             *(replace(batcher, instances=count) for count in range(1, cost.devices + 2)),
             *(replace(batcher, rows=rows) for rows in sizes),
@@ -197,7 +200,7 @@ def _neighbours(case: Case, config: Config) -> Iterator[Config]:
 
 
 def _parallel_rows(config: Config) -> int:
-    return max(each.instances * each.most_rows for each in config.batchers)
+    return max(batcher.instances * batcher.row_limits for batcher in config.batchers)
 
 
 def _sample(case: Case, requests: int) -> Arrivals:

@@ -75,9 +75,9 @@ def _run(case: Case, infer: Any, requests: list[bytes], rate_rps: float, queries
             threading.Timer(2 * case.target_s, complete, [query]).start()
 
     def issue(samples: list[Any]) -> None:
-        for each in samples:
-            call = infer.future(requests[each.index], timeout=_CALL_TIMEOUT_S)
-            call.add_done_callback(partial(answered, each.id))
+        for sample in samples:
+            call = infer.future(requests[sample.index], timeout=_CALL_TIMEOUT_S)
+            call.add_done_callback(partial(answered, sample.id))
 
     settings = lg.TestSettings()
     settings.scenario, settings.mode = lg.TestScenario.Server, lg.TestMode.PerformanceOnly
@@ -99,4 +99,4 @@ def _run(case: Case, infer: Any, requests: list[bytes], rate_rps: float, queries
 
 def _read_log(path: Path) -> Row:
     entries = (json.loads(line.removeprefix(":::MLLOG ")) for line in path.read_text().splitlines())
-    return {each["key"]: each["value"] for each in entries}
+    return {entry["key"]: entry["value"] for entry in entries}

@@ -19,7 +19,7 @@ class Cost:
     token_ms: float = 0
     cliff_ms: float = 0  # more, for a batch of over `cliff_rows`
     cliff_rows: int = 0
-    most_rows: int = _NO_LIMIT  # a larger batch fails
+    row_limits: int = _NO_LIMIT  # a larger batch fails
     devices: int = 1  # how many instances can work at once
 
     def seconds(self, rows: int, tokens: float) -> float:
@@ -33,7 +33,7 @@ class Cost:
             self.token_ms and f"{self.token_ms:g} ms a token",
             self.cliff_ms and f"{self.cliff_ms:g} ms past {self.cliff_rows} rows",
         ]
-        limit = f", and fails past {self.most_rows} rows" * (self.most_rows < _NO_LIMIT)
+        limit = f", and fails past {self.row_limits} rows" * (self.row_limits < _NO_LIMIT)
         devices = f", on {self.devices} devices" * (self.devices > 1)
         return " + ".join(filter(None, parts)) + limit + devices
 
@@ -46,7 +46,7 @@ class Batcher:
     batches: bool = True
 
     @property
-    def most_rows(self) -> int:
+    def row_limits(self) -> int:
         """In a batch of requests that have one each."""
         return self.rows if self.batches else 1
 
@@ -58,9 +58,9 @@ class Config:
 
     def __str__(self) -> str:
         stages = (
-            (f"{each.rows} rows, {each.delay_ms:g} ms delay" if each.batches else "no batcher")
-            + f", {each.instances} instances" * (each.instances > 1)
-            for each in self.batchers
+            (f"{batcher.rows} rows, {batcher.delay_ms:g} ms delay" if batcher.batches else "no batcher")
+            + f", {batcher.instances} instances" * (batcher.instances > 1)
+            for batcher in self.batchers
         )
         return " then ".join(stages) + f", {self.in_flight} in flight" * bool(self.in_flight)
 
@@ -93,7 +93,7 @@ CASES = {
     for case in (
         _single("rows", 500, Cost(30, 20), Batcher(8)),
         _single("wide", 250, Cost(45, 2), Batcher(4, batches=False)),
-        _single("fixed", 600, Cost(160, most_rows=8), Batcher(4)),
+        _single("fixed", 600, Cost(160, row_limits=8), Batcher(4)),
         _single("cliff", 600, Cost(60, 12, cliff_ms=150, cliff_rows=6), Batcher(16)),
         _single("lengths", 500, Cost(30, token_ms=0.4), Batcher(2), lengths=(32, 96)),
         _single("two_devices", 700, Cost(40, 35, devices=2), Batcher(8)),

@@ -41,11 +41,11 @@ def served(case: Case, folder: Path, *options: str) -> Iterator[Started]:
 def feedback_changes(folder: Path) -> list[str]:
     """What the gateway's feedback loop did during the last `served`."""
     history = History(folder / "state")
-    return [each.summary for each in history.entries if each.kind == "feedback"]
+    return [entry.summary for entry in history.entries if entry.kind == "feedback"]
 
 
 def tree_cpu_s(root: psutil.Process) -> float:
-    return sum(sum(each.cpu_times()[:2]) for each in (root, *root.children(recursive=True)))
+    return sum(sum(process.cpu_times()[:2]) for process in (root, *root.children(recursive=True)))
 
 
 def ended_children_cpu_s() -> float:

@@ -20,16 +20,16 @@ class TritonPythonModel:
     def execute(self, requests: list[Any]) -> list[Any]:
         inputs = [request.inputs()[0].as_numpy() for request in requests]
         rows, cost = sum(map(len, inputs)), self._cost
-        if rows > cost["most_rows"]:
+        if rows > cost["row_limits"]:
             error = pb_utils.TritonError(f"out of memory for {rows} rows")
             return [pb_utils.InferenceResponse([], error) for _ in requests]
         cost_ms = cost["batch_ms"] + cost["row_ms"] * rows + cost["cliff_ms"] * (rows > cost["cliff_rows"])
-        cost_ms += cost["token_ms"] * sum(each.size for each in inputs)
+        cost_ms += cost["token_ms"] * sum(tensor.size for tensor in inputs)
 
         device = self._take_device()
         # The responses are built within the cost, so that the machine's speed adds nothing to it.
         deadline = time.monotonic() + cost_ms / 1000
-        responses = [pb_utils.InferenceResponse([pb_utils.Tensor("y", each)]) for each in inputs]
+        responses = [pb_utils.InferenceResponse([pb_utils.Tensor("y", tensor)]) for tensor in inputs]
         time.sleep(max(0.0, deadline - time.monotonic()))
         fcntl.flock(device, fcntl.LOCK_UN)
         return responses

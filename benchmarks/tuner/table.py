@@ -26,7 +26,7 @@ def row(case: Case, truth_output: Path, output: Path, seeds: Sequence[int]) -> R
 
 def against_truth(results: Sequence[Row], best: Row, shipped: Row) -> Row:
     # Where the two live figures are the wrong way round, the shipped config is the best one known.
-    best = max(best, shipped, key=lambda each: each["goodput_rps"])
+    best = max(best, shipped, key=lambda entry: entry["goodput_rps"])
     truth_rps, (truth_low, truth_high) = best["goodput_rps"], best["interval_rps"]
     found = {
         "truth_rps": truth_rps,
@@ -36,8 +36,8 @@ def against_truth(results: Sequence[Row], best: Row, shipped: Row) -> Row:
     }
     if not results:
         return found
-    lowest_rps = min(each["goodput_rps"] for each in results)
-    intervals = [each["goodput_interval_rps"] for each in results if each["goodput_interval_rps"]]
+    lowest_rps = min(result["goodput_rps"] for result in results)
+    intervals = [result["goodput_interval_rps"] for result in results if result["goodput_interval_rps"]]
     return found | {
         "lowest_share": lowest_rps / truth_rps,
         "lowest_over_shipped": lowest_rps / shipped["goodput_rps"],
@@ -48,13 +48,13 @@ def against_truth(results: Sequence[Row], best: Row, shipped: Row) -> Row:
 
 
 def among_themselves(results: Sequence[Row]) -> Row:
-    rates = [each["goodput_rps"] for each in results]
-    evidence = ("failed" if each["exit_status"] else each["evidence"] or "unstated" for each in results)
+    rates = [result["goodput_rps"] for result in results]
+    evidence = ("failed" if result["exit_status"] else result["evidence"] or "unstated" for result in results)
     return {
-        "goodputs_rps": [round(each, 1) for each in rates],
+        "goodputs_rps": [round(rate, 1) for rate in rates],
         "spread": (max(rates) - min(rates)) / median(rates) if median(rates) else 1.0,
         "evidence": dict(Counter(evidence)),
-        "most_seconds": max(each["seconds"] for each in results),
+        "most_seconds": max(result["seconds"] for result in results),
     }
 
 
@@ -67,7 +67,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Row], str]]] = {
     "Model": ("model", lambda r: f"`{r['model']}`"),
     "Truth, a second": ("truth_rps", lambda r: _with_interval(r["truth_rps"], r["truth_interval_rps"])),
     "Shipped config": ("shipped_rps", lambda r: _with_interval(r["shipped_rps"], r["shipped_interval_rps"])),
-    "Tunes": ("goodputs_rps", lambda r: ", ".join(f"{each:.1f}" for each in r["goodputs_rps"])),
+    "Tunes": ("goodputs_rps", lambda r: ", ".join(f"{rate_rps:.1f}" for rate_rps in r["goodputs_rps"])),
     "Lowest, of the truth": ("lowest_share", lambda r: f"{r['lowest_share']:.3f}"),
     "Of the shipped": ("lowest_over_shipped", lambda r: f"{r['lowest_over_shipped']:.3f}"),
     "Spread": ("spread", lambda r: f"{r['spread']:.1%}"),
@@ -84,5 +84,5 @@ _COLUMNS: dict[str, tuple[str, Callable[[Row], str]]] = {
 
 
 def markdown(rows: Sequence[Row]) -> str:
-    cells = ([text(each) if key in each else "" for key, text in _COLUMNS.values()] for each in rows)
+    cells = ([text(row) if key in row else "" for key, text in _COLUMNS.values()] for row in rows)
     return "".join(f"| {' | '.join(line)} |\n" for line in (_COLUMNS, ["---"] * len(_COLUMNS), *cells))

@@ -47,7 +47,7 @@ def plan(case: Case, output: Path, kind: str) -> None:
 
 def is_complete(document: Row, minutes: int) -> bool:
     runs = document["runs"]
-    enough = len(runs) * _RUN_S >= 60 * minutes or sum(each["requests"] for each in runs) >= _ENOUGH_REQUESTS
+    enough = len(runs) * _RUN_S >= 60 * minutes or sum(run["requests"] for run in runs) >= _ENOUGH_REQUESTS
     return enough and len(runs) >= len(_MISS_MULTIPLES)
 
 
@@ -83,14 +83,14 @@ def figures(case: Case, output: Path, kind: str) -> Row | None:
         "model": case.name,
         kind: str(_config(document)),
         "goodput_rps": crossing_rps(_blocks(runs)),
-        "interval_rps": [round(each, 1) for each in interval_rps(_blocks(runs))],
+        "interval_rps": [round(bound, 1) for bound in interval_rps(_blocks(runs))],
         "ideal_rps": document["ideal_rps"],
         # Apart from `ideal_rps` by the arrivals' luck, and from the live figure by all that is not ideal.
         "ideal_on_these_arrivals_rps": crossing_rps(_blocks(runs, "ideally_missed")),
-        **{key: sum(each[key] for each in runs) for key in ("requests", "failed")},
-        "misses": sum(len(each["missed"]) for each in runs),
-        "send_lag_p99_ms": max(each["send_lag_p99_ms"] for each in runs),
-        "cores": median(each["cores"] for each in runs),
+        **{key: sum(run[key] for run in runs) for key in ("requests", "failed")},
+        "misses": sum(len(run["missed"]) for run in runs),
+        "send_lag_p99_ms": max(run["send_lag_p99_ms"] for run in runs),
+        "cores": median(run["cores"] for run in runs),
     }
 
 
@@ -100,7 +100,7 @@ def _path(case: Case, output: Path, kind: str) -> Path:
 
 def _config(document: Row) -> Config:
     config = document["config"]
-    return Config(tuple(Batcher(**each) for each in config["batchers"]), config["in_flight"])
+    return Config(tuple(Batcher(**batcher) for batcher in config["batchers"]), config["in_flight"])
 
 
 def _blocks(runs: Sequence[Row], key: str = "missed") -> list[Block]:
@@ -116,15 +116,15 @@ def _observe(case: Case, server: Started, arrivals: Arrivals) -> Row:
     machine = psutil.cpu_times()
     if run.cut_short:
         raise RuntimeError(f"'{case.name}' left requests unanswered")
-    missed = [index for index, each in enumerate(run.outcomes) if each.first_output_s > case.target_s]
-    lags_ms = [1000 * (each.sent_at - each.scheduled_at) for each in run.outcomes]
+    missed = [index for index, outcome in enumerate(run.outcomes) if outcome.first_output_s > case.target_s]
+    lags_ms = [1000 * (outcome.sent_at - outcome.scheduled_at) for outcome in run.outcomes]
     return {
         "ended_at": time.time(),
         "rate_rps": arrivals.rate_rps,
         "requests": len(run.outcomes),
         "missed": missed,
-        "refused": sum(bool(each.error) and not each.failure for each in run.outcomes),
-        "failed": sum(bool(each.failure) for each in run.outcomes),
+        "refused": sum(bool(outcome.error) and not outcome.failure for outcome in run.outcomes),
+        "failed": sum(bool(outcome.failure) for outcome in run.outcomes),
         "send_lag_p99_ms": float(np.percentile(lags_ms, 99)),
         "send_lag_max_ms": max(lags_ms),
         "cores": (tree_cpu_s(server.process) - cpu_before_s + run.driver_cpu_s) / run.seconds,

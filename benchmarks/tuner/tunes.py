@@ -62,13 +62,13 @@ def kept(case: Case, output: Path, seeds: Sequence[int]) -> list[Row]:
 
 def has_finished(case: Case, output: Path, seed: int, budget: str) -> bool:
     """One that failed has finished too: to try it again would hide the failure."""
-    return any(each["budget"] == budget for each in kept(case, output, [seed]))
+    return any(result["budget"] == budget for result in kept(case, output, [seed]))
 
 
 def boldest(results: Sequence[Row]) -> Row | None:
     """The highest promise, which is the likeliest to break."""
-    promising = (each for each in results if each["goodput_rps"])
-    return max(promising, key=lambda each: each["goodput_rps"], default=None)
+    promising = (result for result in results if result["goodput_rps"])
+    return max(promising, key=lambda config: config["goodput_rps"], default=None)
 
 
 def _idle_s() -> float:

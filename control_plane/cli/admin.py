@@ -91,7 +91,7 @@ def _read_configs(model: str, name: str, file: Path | None, root: Path | None) -
         configs = {model: parse_config(decode_text(read_bytes(file, MAX_CONFIG_BYTES), str(file)), file)}
     else:
         configs = Repository.open(root).tuned_configs(model, name)
-    return {each: config_text(config) for each, config in configs.items()}
+    return {member: config_text(config) for member, config in configs.items()}
 
 
 def _name_of(written: str, otherwise: str | None = None) -> str:
@@ -111,7 +111,7 @@ def _follow(events: Iterable[Any], as_json: bool) -> Any:
             progress(event.progress)
     result = event.result
     if as_json:
-        print_json(**{each.name: getattr(result, each.name) for each in result.DESCRIPTOR.fields})
+        print_json(**{field.name: getattr(result, field.name) for field in result.DESCRIPTOR.fields})
     else:
         print(f"{result.model}: {result.summary}: {result.outcome} ({result.reason})")
     return result
@@ -133,12 +133,12 @@ def status(
         triton_address(server, "--server"), "GetStatus", most_changes=1000 if models else changes
     )
     fields = message_json(answer)
-    known = [each["name"] for each in fields["models"]]
+    known = [served["name"] for served in fields["models"]]
     for model in models or ():
         if model not in known:
             raise BadInput(f"the gateway has no model {brief(model)}: {suggest(model, known)}")
-    fields["models"] = [each for each in fields["models"] if each["name"] in (models or known)]
-    fields["changes"] = [each for each in fields["changes"] if not models or each["model"] in models][
+    fields["models"] = [served for served in fields["models"] if served["name"] in (models or known)]
+    fields["changes"] = [change for change in fields["changes"] if not models or change["model"] in models][
         :changes
     ]
     if as_json:
@@ -161,25 +161,24 @@ def _lines(fields: dict[str, Any]) -> list[str]:
     if rollout := fields.get("rollout"):
         lines.append("rolling out {name} to {model}: {progress}".format(**rollout))
     lines += ["", "Models"]
-    for each in fields["models"]:
+    for served in fields["models"]:
         facts = [
-            f"version {', '.join(each['versions'])}" if each["ready"] else "not loaded",
-            f"config: {each['applied'] or each['tuned_sla'] or 'its own'}",
-            f"{each['in_flight']} of {each['max_in_flight']} in flight, {each['queued']} queued",
-            *(f"{sla} {percent(share)}" for sla, share in each["attainment"].items()),
-            *(f"{setting} is now {value}" for setting, value in each["adjusted"].items()),
-            *([f"recommended: {each['recommended']}"] if each["recommended"] else []),
+            f"version {', '.join(served['versions'])}" if served["ready"] else "not loaded",
+            f"config: {served['applied'] or served['tuned_sla'] or 'its own'}",
+            f"{served['in_flight']} of {served['max_in_flight']} in flight, {served['queued']} queued",
+            *(f"{sla} {percent(share)}" for sla, share in served["attainment"].items()),
+            *(f"{setting} is now {value}" for setting, value in served["adjusted"].items()),
+            *([f"recommended: {served['recommended']}"] if served["recommended"] else []),
         ]
-        lines.append(f"  {each['name']}: {'; '.join(facts)}")
+        lines.append(f"  {served['name']}: {'; '.join(facts)}")
     lines += ["", f"Replicas ({fields['replicas_needed']} needed)"]
-    for each in fields["replicas"]:
-        reserved = f"; reserved for {', '.join(each['reserved_for'])}" if each["reserved_for"] else ""
-        lines.append(
-            f"  {each['address']}: {each['trouble'] or 'up'}; {each['in_flight']} in flight{reserved}"
-        )
+    for replica in fields["replicas"]:
+        reserved = f"; reserved for {', '.join(replica['reserved_for'])}" if replica["reserved_for"] else ""
+        state = f"{replica['trouble'] or 'up'}; {replica['in_flight']} in flight{reserved}"
+        lines.append(f"  {replica['address']}: {state}")
     lines += ["", "Changes, the newest first"] if fields["changes"] else []
     lines += [
-        "  {at:.19} {model} {kind}: {summary}: {outcome} ({reason})".format(**each)
-        for each in fields["changes"]
+        "  {at:.19} {model} {kind}: {summary}: {outcome} ({reason})".format(**change)
+        for change in fields["changes"]
     ]
     return [printable(line) for line in lines]

@@ -98,9 +98,9 @@ def with_groups(**groups: Callable[..., Any]) -> Callable[[Callable[..., Result]
     def decorate(command: Callable[..., Result]) -> Callable[..., Result]:
         members = {name: inspect.signature(group).parameters for name, group in groups.items()}
         parameters = [
-            each.replace(kind=each.KEYWORD_ONLY)
+            parameter.replace(kind=parameter.KEYWORD_ONLY)
             for name, own in inspect.signature(command).parameters.items()
-            for each in members.get(name, {name: own}).values()
+            for parameter in members.get(name, {name: own}).values()
         ]
 
         @functools.wraps(command)
@@ -110,7 +110,7 @@ def with_groups(**groups: Callable[..., Any]) -> Callable[[Callable[..., Result]
             return command(**values)
 
         grouped.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        grouped.__annotations__ = {each.name: each.annotation for each in parameters}
+        grouped.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return grouped
 
     return decorate

@@ -66,12 +66,12 @@ def cost(
     if result is None:
         raise BadInput("name a result to price, such as model_repository/chat/reports/chat.json")
     results = read_results(result)
-    if not any(each.cost for each in results):
+    if not any(stored.cost for stored in results):
         raise Infeasible(f"{result}: no rate met the SLA, so there is nothing to price; tune again first")
     documents = []
-    for each in results:
-        estimate = estimate_cost(each.cost.basis, each.cost.completing(given)) if each.cost else None
-        documents.append({"model": each.model, "cost": estimate and estimate.as_json()})
-        Console(stderr=as_json).print(cost_summary(each.model, estimate))
+    for stored in results:
+        estimate = estimate_cost(stored.cost.basis, stored.cost.completing(given)) if stored.cost else None
+        documents.append({"model": stored.model, "cost": estimate and estimate.as_json()})
+        Console(stderr=as_json).print(cost_summary(stored.model, estimate))
     if as_json:
         print_json(models=documents)

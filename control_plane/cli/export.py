@@ -71,10 +71,8 @@ def export(
             {"model": names[0], "checkpoint": checkpoint, "precision": "its own precision", "path": str(path)}
         ]
     else:
-        is_named, names = (
-            bool(names),
-            _to_onnx(opened, names, checkpoint, precision if target == "onnx" else None),
-        )
+        is_named = bool(names)
+        names = _to_onnx(opened, names, checkpoint, precision if target == "onnx" else None)
         if target == "tensorrt":
             names = [model for model in names if is_named or opened.manifest(model).kind in PLAN_KINDS]
             for model in names:
@@ -89,10 +87,10 @@ def export(
             for model in names
         ]
     if as_json:
-        print_json(models=[each | {"target": target} for each in exported])
+        print_json(models=[entry | {"target": target} for entry in exported])
         return
-    for each in exported:
-        print("{model}: {checkpoint} in {precision}, at {path}".format(**each))
+    for entry in exported:
+        print("{model}: {checkpoint} in {precision}, at {path}".format(**entry))
 
 
 def _to_onnx(

@@ -117,7 +117,7 @@ def serve(
     written = load_sla_mix(sla or ["chat"])
     settings = load_gateway(config, written.slas)
     # The settings file may have a class of its own under a preset's name.
-    sla_mix = SlaMix(tuple((settings.classes[each.name.lower()], n) for each, n in written.shares))
+    sla_mix = SlaMix(tuple((settings.classes[named.name.lower()], n) for named, n in written.shares))
     name = _config_name_of(config_name, sla_mix)
     if not (settings.file.tenants or allow_anonymous or _is_loopback(host)):
         raise BadInput(f"--host {host} would let anyone in: add tenants with keys, or pass --allow-anonymous")
@@ -226,18 +226,18 @@ def _running_tritons(
     from control_plane.triton.connection import Address
 
     addresses = [
-        Address.parse(triton_address(each.strip())) for option in written for each in option.split(",")
+        Address.parse(triton_address(item.strip())) for option in written for item in option.split(",")
     ]
-    urls = [metrics_url(each.strip()) for option in metrics for each in option.split(",")]
+    urls = [metrics_url(item.strip()) for option in metrics for item in option.split(",")]
     if len(urls) not in (0, len(addresses)):
         raise BadInput("--triton-metrics: give one for each --triton, in the same order, or none")
-    seeds = tuple(dict.fromkeys(ReplicaAddress(*each) for each in itertools.zip_longest(addresses, urls)))
+    seeds = tuple(dict.fromkeys(ReplicaAddress(*pair) for pair in itertools.zip_longest(addresses, urls)))
     return Backend(seeds, repository.root if repository else None, frozenset(models), None)
 
 
 def _is_loopback(host: str) -> bool:
     try:
-        return all(ipaddress.ip_address(each[4][0]).is_loopback for each in socket.getaddrinfo(host, None))
+        return all(ipaddress.ip_address(info[4][0]).is_loopback for info in socket.getaddrinfo(host, None))
     except (OSError, ValueError):
         return False
 

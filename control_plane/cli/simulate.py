@@ -61,10 +61,10 @@ def simulate(
     from control_plane.tuning.request import check_rate
     from control_plane.tuning.storage.profiles import find_profile
 
-    names = list(dict.fromkeys(each.strip().lower() for p in policies or POLICIES for each in p.split(",")))
+    names = list(dict.fromkeys(name.strip().lower() for p in policies or POLICIES for name in p.split(",")))
     if unknown := [name for name in names if name not in POLICIES]:
         raise BadInput(f"--policy: there is no policy {brief(unknown[0])}: {suggest(unknown[0], POLICIES)}")
-    fixed = {key.strip(): value for key, _, value in (each.partition("=") for each in settings or [])}
+    fixed = {key.strip(): value for key, _, value in (option.partition("=") for option in settings or [])}
     if "policy" in fixed:
         raise BadInput("--set: choose policies with --policy")
     if rate is not None:
@@ -72,8 +72,8 @@ def simulate(
     found = find_profile(profile, repository)
     mix = load_sla_mix(sla).checked_mix(found.model, streaming=True)
     traffic = chosen_workload(workload, trace).for_model(found.model)
-    found.twin.limits.refuse_oversized(traffic, profile)
-    comparison = PolicyComparison.of(found.twin, traffic, mix, fixed, requests, seed)
+    found.performance.limits.refuse_oversized(traffic, profile)
+    comparison = PolicyComparison.of(found.performance, traffic, mix, fixed, requests, seed)
     progress(f"simulating {len(comparison.schedule):,} requests")
     results = []
     for result in _compare(comparison, names, rate):

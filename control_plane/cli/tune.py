@@ -160,7 +160,7 @@ def sweep(
 
 def _numbers(flag: str, kind: Callable[[str], Number], options: list[str]) -> tuple[Number, ...]:
     try:
-        return tuple(kind(each) for option in options for each in option.split(","))
+        return tuple(kind(item) for option in options for item in option.split(","))
     except ValueError:
         raise BadInput(f"{flag}: {brief(' '.join(options))} should be numbers, such as 8 or 8,16") from None
 
@@ -169,7 +169,7 @@ def _settings(options: list[str]) -> dict[str, tuple[str, ...]]:
     settings: dict[str, tuple[str, ...]] = {}
     for option in options:
         key, _, written = option.partition("=")
-        values = tuple(each.strip() for each in written.split(","))
+        values = tuple(value.strip() for value in written.split(","))
         if not key.strip() or not all(values):
             raise BadInput(f"--set: {brief(option)} should be like instance_count=1,2")
         settings[key.strip()] = settings.get(key.strip(), ()) + values

@@ -113,11 +113,11 @@ def call_for(message: Message, metadata: Metadata = (), class_index: int = 0) ->
             response_deserializer=service_pb2.ModelStreamInferResponse.FromString,
         )(iter([message.encoded]), metadata=metadata)
         try:
-            async for each in stream:
-                if each.error_message:
-                    outcome.error = each.error_message
+            async for response in stream:
+                if response.error_message:
+                    outcome.error = response.error_message
                     return
-                _record(each.infer_response, outcome)
+                _record(response.infer_response, outcome)
         finally:
             stream.cancel()
         outcome.end_stream(message.expected_tokens)

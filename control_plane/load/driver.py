@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiohttp
 import grpc
@@ -34,6 +34,10 @@ class Run:
     cut_short: bool
     went_silent: bool = False
     ended_at: float = 0.0  # on the clock of its outcomes
+
+    @property
+    def finished(self) -> list[Outcome]:
+        return [outcome for outcome in self.outcomes if outcome.finished]
 
 
 @dataclass(frozen=True)
@@ -105,17 +109,18 @@ async def closed_loop(
         return await sender.run(all_callers(sender), limit_s, 0)
 
 
-async def ramp(
-    server: Server,
-    calls: Iterable[Call],
-    fewest: int,
-    most: int,
-    *,
-    send_s: float,
-    longest_wait_s: float,
-    limit_s: float,
-) -> tuple[Run, int]:
-    """A closed loop whose callers multiply evenly over `send_s`, until one waits too long. Says how many."""
+class Ramp(NamedTuple):
+    """Callers multiply evenly over `send_s`, until one waits too long."""
+
+    min_callers: int
+    max_callers: int
+    send_s: float
+    max_wait_s: float
+
+
+async def ramped_loop(server: Server, calls: Iterable[Call], ramp: Ramp, limit_s: float) -> tuple[Run, int]:
+    """A closed loop. Also gives how many callers it reached."""
+    first, last, send_s = ramp.min_callers, max(ramp.min_callers, ramp.max_callers), ramp.send_s
     remaining = (call for call in calls if call is not no_request)
     is_over, callers = asyncio.Event(), 0
 
@@ -123,11 +128,8 @@ async def ramp(
         for call in remaining:
             outcome = await asyncio.shield(sender.start(call, time.perf_counter()))
             now = time.perf_counter()
-            if (
-                outcome.error
-                or now - outcome.scheduled_at > longest_wait_s
-                or now - sender.started_at > send_s
-            ):
+            waited_s = now - outcome.scheduled_at
+            if outcome.error or waited_s > ramp.max_wait_s or now - sender.started_at > send_s:
                 is_over.set()
             if is_over.is_set():
                 return
@@ -135,12 +137,12 @@ async def ramp(
     async def all_callers(sender: _Sender) -> None:
         nonlocal callers
         async with asyncio.TaskGroup() as group:
-            while not is_over.is_set() and callers < max(fewest, most):
-                grown = fewest * max(most / fewest, 1) ** ((time.perf_counter() - sender.started_at) / send_s)
+            while not is_over.is_set() and callers < last:
+                grown = first * (last / first) ** ((time.perf_counter() - sender.started_at) / send_s)
                 # Only answers show that the server can take more, and all that is sent must be waited for.
                 answered = len(sender.outcomes) - len(sender.open)
-                grown = max(callers, min(grown, _RAMP_GROWTH * (fewest + answered)))
-                for _ in range(callers, callers := min(round(grown), max(fewest, most))):
+                grown = max(callers, min(grown, _RAMP_GROWTH * (first + answered)))
+                for _ in range(callers, callers := min(round(grown), last)):
                     group.create_task(caller(sender))
                 await asyncio.sleep(_RAMP_TICK_S)
 

@@ -15,7 +15,7 @@ from control_plane.spec.workload import Arrivals, Lengths, Sampling, Workload
 # Gaps from a gamma distribution of this shape vary twice as much as Poisson ones.
 BURSTY_SHAPE = 0.25
 # A log-normal distribution has no longest answer, so this quantile stands for a client's max_tokens.
-LONGEST_ANSWER_QUANTILE = 0.999
+MAX_ANSWER_QUANTILE = 0.999
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Schedule:
     output_tokens: NDArray[np.int64]
     classes: NDArray[np.int64]  # indices into a mix
     prefixes: Sequence[Prefix] = ()  # empty if no request has one
-    longest_answer_tokens: int = 0  # of the workload, whether or not it was drawn
+    max_answer_tokens: int = 0  # of the workload, whether or not it was drawn
     sampling: Sampling = field(default_factory=Sampling)
 
     def __len__(self) -> int:
@@ -64,7 +64,7 @@ class Schedule:
     def max_tokens(self, limits: LengthLimits) -> NDArray[np.int64]:
         """What each request asks for, as a client that cannot know its answer's length would."""
         room = limits.total_tokens - self.prompt_tokens
-        return np.asarray(np.maximum(room.clip(max=self.longest_answer_tokens), self.output_tokens))
+        return np.asarray(np.maximum(room.clip(max=self.max_answer_tokens), self.output_tokens))
 
     @property
     def duration_s(self) -> float:
@@ -170,7 +170,7 @@ def _schedule(
 ) -> Schedule:
     """`at_s` is at one request a second."""
     prefixes = _prefixes(workload, places, sizes[0], random) if limits.generates and not limits.sizes else ()
-    longest = _longest_answer_tokens(workload) if limits.generates else 0
+    longest = _max_answer_tokens(workload) if limits.generates else 0
     return Schedule(rate_rps, at_s / rate_rps, *sizes, classes, prefixes, longest, workload.sampling)
 
 
@@ -198,14 +198,14 @@ def _sizes(
     if trace and trace.output_tokens is not None:
         outputs = trace.output_tokens[places % len(trace)]
     else:
-        outputs = _lengths(workload.output_tokens, output_quantiles().clip(max=LONGEST_ANSWER_QUANTILE))
+        outputs = _lengths(workload.output_tokens, output_quantiles().clip(max=MAX_ANSWER_QUANTILE))
     return prompts, outputs.clip(1, limits.total_tokens - prompts)
 
 
-def _longest_answer_tokens(workload: Workload) -> int:
+def _max_answer_tokens(workload: Workload) -> int:
     if (trace := workload.replay) and trace.output_tokens is not None:
         return int(trace.output_tokens.max())
-    return int(_lengths(workload.output_tokens, np.array([LONGEST_ANSWER_QUANTILE]))[0])
+    return int(_lengths(workload.output_tokens, np.array([MAX_ANSWER_QUANTILE]))[0])
 
 
 def _prefixes(

@@ -22,7 +22,7 @@ _DRIVER_BUSY_SHARE = 0.9
 _DRIVER_LATE_SHARE = 0.1
 # On cores shared with the server, sends are always a little late.
 _DRIVER_LATE_FLOOR_S = 0.005
-_MIN_IN_A_THIRD = 10
+_MIN_REQUESTS_PER_THIRD = 10
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Timings:
     @classmethod
     def of(cls, run: Run) -> "Timings":
         rows = np.array([(o.scheduled_at, o.first_output_s, o.tpot_s) for o in run.outcomes]).reshape(-1, 3)
-        classes = np.array([each.class_index for each in run.outcomes], np.int64)
+        classes = np.array([outcome.class_index for outcome in run.outcomes], np.int64)
         return cls(rows[:, 0], rows[:, 1], rows[:, 2], classes)
 
     def first(self, count: int) -> "Timings":
@@ -48,18 +48,18 @@ class Timings:
         """Without the classes that had no request."""
         if len(mix.classes) == 1:
             return [(mix.classes[0], self)] if len(self.at_s) else []
-        masks = ((each, np.asarray(self.classes == index)) for index, each in enumerate(mix.classes))
+        masks = (np.asarray(self.classes == index) for index in range(len(mix.classes)))
         return [
-            (each, Timings(self.at_s[mask], self.first_output_s[mask], self.tpot_s[mask]))
-            for each, mask in masks
+            (sla_class, Timings(self.at_s[mask], self.first_output_s[mask], self.tpot_s[mask]))
+            for sla_class, mask in zip(mix.classes, masks, strict=True)
             if mask.any()
         ]
 
     def meets(self, mix: Mix) -> bool:
-        return all(own.passes(each.targets) for each, own in self.by_class(mix))
+        return all(own.passes(sla_class.targets) for sla_class, own in self.by_class(mix))
 
     def worst_slo_ratio(self, mix: Mix) -> float:
-        return max(own.slo_ratio_at_share(each.targets) for each, own in self.by_class(mix))
+        return max(own.slo_ratio_at_share(sla_class.targets) for sla_class, own in self.by_class(mix))
 
     def percentiles_ms(self, *, streaming: bool) -> dict[str, float]:
         """Of the requests that finished."""
@@ -92,16 +92,17 @@ class Timings:
     def misses(self, targets: Targets) -> int:
         return int((~sla.is_met(self.slo_ratio(targets))).sum())
 
+    def misses_too_many(self, targets: Targets) -> bool:
+        return self.misses(targets) > targets.allowed_misses(len(self.at_s))
+
     def backlog_grows(self, targets: Targets, deviations: float = 0.0) -> bool:
         """Beyond so many standard deviations of what the chance of the arrivals alone piles up."""
         third = len(self.at_s) // 3
         # Among a few requests, their lengths say more of their waits than any backlog does.
-        if third < _MIN_IN_A_THIRD:
+        if third < _MIN_REQUESTS_PER_THIRD:
             return False
-        early_s, late_s = (
-            quantile(self.first_output_s[:third], 0.5),
-            quantile(self.first_output_s[-third:], 0.5),
-        )
+        early_s = quantile(self.first_output_s[:third], 0.5)
+        late_s = quantile(self.first_output_s[-third:], 0.5)
         elapsed_s = self.at_s[-third:].mean() - self.at_s[:third].mean()
         # A best-effort target is loose, and says nothing of what growth is harmless.
         target_s = (targets.ttft_s or targets.latency_s) if targets.attainment else None
@@ -127,9 +128,7 @@ class Timings:
     def passes(self, targets: Targets) -> bool:
         if targets.attainment is None and not np.isfinite(self.first_output_s).all():
             return False
-        return self.misses(targets) <= targets.allowed_misses(len(self.at_s)) and not self.backlog_grows(
-            targets
-        )
+        return not (self.misses_too_many(targets) or self.backlog_grows(targets))
 
 
 def quantile(values: NDArray[np.float64], share: float) -> float:

@@ -56,15 +56,15 @@ class TensorMaker(RequestMaker):
         self._sequence_rules = SequenceRules.of(self._configs.values()) if sequences else None
         self._evenly_spaced = workload.arrivals == "constant" and not workload.replay
         self._inputs = {
-            each.name: _Input(
-                model_config_pb2.DataType.Name(each.data_type)
+            tensor.name: _Input(
+                model_config_pb2.DataType.Name(tensor.data_type)
                 .removeprefix("TYPE_")
                 .replace("STRING", "BYTES"),
-                tuple(each.dims),
-                each.optional,
-                config.max_batch_size > 0 and not each.is_shape_tensor,
+                tuple(tensor.dims),
+                tensor.optional,
+                config.max_batch_size > 0 and not tensor.is_shape_tensor,
             )
-            for each in config.input
+            for tensor in config.input
         }
         stated = {name: self._stated_shape(name, shape) for name, shape in workload.shapes.items()}
         self._given: dict[int, list[Row]] = {}
@@ -138,11 +138,9 @@ class TensorMaker(RequestMaker):
             return self._given[size][random.integers(len(self._given[size]))]
         row = {}
         for name, dims in self._shapes.items():
-            shape = tuple(size if each == _LENGTH else each for each in dims)
-            row[name] = (
-                shape,
-                tensor_values.generated(name, self._inputs[name].datatype, shape, self.fill, random),
-            )
+            shape = tuple(size if dim == _LENGTH else dim for dim in dims)
+            raw = tensor_values.generated(name, self._inputs[name].datatype, shape, self.fill, random)
+            row[name] = (shape, raw)
         return row
 
     def request(self, rows: list[Row]) -> Any:
@@ -187,10 +185,10 @@ class TensorMaker(RequestMaker):
                 f"which is {list(dims)} without the batch"
             )
         variable = iter(shape)
-        return tuple(next(variable) if each == -1 else each for each in dims)
+        return tuple(next(variable) if dim == -1 else dim for dim in dims)
 
     def _choose_shapes(self, stated: dict[str, tuple[int, ...]], has_lengths: bool) -> None:
-        sent = [name for name, each in self._inputs.items() if name in stated or not each.optional]
+        sent = [name for name, spec in self._inputs.items() if name in stated or not spec.optional]
         # Such as a mask beside its token ids.
         by_dims = {self._inputs[name].dims: shape for name, shape in stated.items()}
         for name in sent or self._inputs:
@@ -198,7 +196,7 @@ class TensorMaker(RequestMaker):
             shape = stated.get(name) or by_dims.get(spec.dims, spec.dims)
             if -1 in shape and not (has_lengths and shape.count(-1) == 1 and spec.datatype != "BYTES"):
                 assumed = 1 if spec.datatype == "BYTES" else ASSUMED_DIMENSION
-                shape = tuple(assumed if each == -1 else each for each in shape)
+                shape = tuple(assumed if dim == -1 else dim for dim in shape)
                 self.notes.append(
                     f"assumed the shape {list(shape)} for '{name}': set `shapes` in the workload"
                 )
@@ -224,7 +222,7 @@ class TensorMaker(RequestMaker):
                 except (ValueError, OverflowError) as error:
                     raise BadInput(f"{where}: '{name}': {error}") from None
             if absent := [
-                name for name, each in self._inputs.items() if not each.optional and name not in row
+                name for name, spec in self._inputs.items() if not spec.optional and name not in row
             ]:
                 raise BadInput(f"{where} lacks the input '{absent[0]}' of '{self._model}': add it")
             rows.append(row)
@@ -274,7 +272,7 @@ def _given_tensor(
         # A file, such as an image, that is one string and has no length before it.
         raw, count = packed_string(raw), 1
     fixed = abs(math.prod(spec.dims))
-    inferred = tuple(count // fixed if each == -1 else each for each in spec.dims)
+    inferred = tuple(count // fixed if dim == -1 else dim for dim in spec.dims)
     written = [tensor.shape, tensor.shape[1:]] if tensor.shape else [stated, inferred]
     for shape in written:
         if shape and _fits(shape, spec.dims) and math.prod(shape) == count:

@@ -15,7 +15,7 @@ from control_plane.load.texts import TextMaker
 
 # Small enough to index most tables, and to fit every integer type.
 _MAX_INTEGER = 100
-_WORDS_IN_A_STRING = 8
+_WORDS_PER_STRING = 8
 _TEXTS = TextMaker(None)
 
 
@@ -33,7 +33,7 @@ def generated(
 ) -> bytes:
     count = math.prod(shape)
     if fill is Fill.RANDOM and datatype == "BYTES":
-        return b"".join(packed_string(_TEXTS.make(_WORDS_IN_A_STRING, random).encode()) for _ in range(count))
+        return b"".join(packed_string(_TEXTS.make(_WORDS_PER_STRING, random).encode()) for _ in range(count))
     numbers: NDArray[Any]
     if fill is Fill.ZEROS or (fill is not Fill.ONES and ("token_type" in name or "segment" in name)):
         numbers = np.zeros(count, np.int64)
@@ -52,7 +52,7 @@ def given(values: Sequence[Any], datatype: str) -> bytes:
     """Raises ValueError for a value that the type cannot hold."""
     if datatype == "BYTES":
         return b"".join(
-            packed_string(each if isinstance(each, bytes) else str(each).encode()) for each in values
+            packed_string(value if isinstance(value, bytes) else str(value).encode()) for value in values
         )
     whole = "INT" in datatype or datatype == "BOOL"
     low, high = (0, 1) if datatype == "BOOL" else (-math.inf, math.inf)
@@ -82,12 +82,10 @@ def element_count(raw: bytes, datatype: str) -> int:
 
 
 def as_numbers(raw: bytes, datatype: str) -> NDArray[np.float64]:
-    """For comparing answers. Strings become their bytes."""
+    """Of a floating-point type, for comparing answers."""
     if datatype == "BF16":
         return (np.frombuffer(raw, np.uint16).astype(np.uint32) << 16).view(np.float32).astype(np.float64)
-    return np.frombuffer(raw, np.uint8 if datatype == "BYTES" else triton_to_np_dtype(datatype)).astype(
-        np.float64
-    )
+    return np.frombuffer(raw, triton_to_np_dtype(datatype)).astype(np.float64)
 
 
 def _packed(numbers: NDArray[Any], datatype: str) -> bytes:

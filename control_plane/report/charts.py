@@ -52,17 +52,17 @@ class Axis:
     title: str
     is_time: bool = False
     # Larger values are off the chart.
-    most: float = math.inf
+    top: float = math.inf
 
     def shows(self, value: float | None) -> bool:
         return known(value) and (value > 0 or not self.is_time)
 
     def span(self, values: Iterable[float | None]) -> tuple[float, float]:
-        shown = [min(each, self.most) for each in values if each is not None]
+        shown = [min(value, self.top) for value in values if value is not None]
         if self.is_time:
             return min(shown) / 1.5, max(shown) * 1.5
-        most = max(shown) or 1
-        return -0.02 * most, 1.07 * most
+        top = max(shown) or 1
+        return -0.02 * top, 1.07 * top
 
     def layout(self, low: float, high: float) -> dict[str, object]:
         if not self.is_time:
@@ -80,7 +80,7 @@ class Axis:
             "type": "log",
             "range": [low_power, high_power],
             "tickvals": ticks,
-            "ticktext": [duration(each) for each in ticks],
+            "ticktext": [duration(tick) for tick in ticks],
         }
 
 
@@ -98,23 +98,23 @@ def scatter(
     drawn = [
         replace(series, points=points)
         for series in every
-        if (points := [each for each in series.points if x.shows(each.x) and y.shows(each.y)])
+        if (points := [point for point in series.points if x.shows(point.x) and y.shows(point.y)])
     ]
     if not drawn:
         return []
     xs = [point.x for series in drawn for point in series.points]
-    xs += [float(each) for each in band or () if known(each)]
+    xs += [float(edge) for edge in band or () if known(edge)]
     ys = [point.y for series in drawn for point in series.points]
     x_span, y_span = x.span(xs + ys if diagonal else xs), y.span(xs + ys if diagonal else [*ys, limit_ms])
     if diagonal:
-        drawn.insert(0, Series("exact prediction", PALE, "dashed", [Point(each, each) for each in x_span]))
+        drawn.insert(0, Series("exact prediction", PALE, "dashed", [Point(edge, edge) for edge in x_span]))
     layout = {**_LAYOUT, "xaxis": x.layout(*x_span), "yaxis": y.layout(*y_span)}
     if band and known(band[0]):
         span = {"x0": float(band[0]), "x1": float(band[1]) if known(band[1]) else x_span[1]}
         shade = {"type": "rect", "layer": "below", "fillcolor": GREEN, "opacity": 0.14, "line": {"width": 0}}
         layout["shapes"] = [{**shade, **span, "yref": "paper", "y0": 0, "y1": 1}]
     if limit_ms:
-        drawn.insert(0, Series("SLA", RED, "dashed", [Point(each, limit_ms) for each in x_span]))
+        drawn.insert(0, Series("SLA", RED, "dashed", [Point(edge, limit_ms) for edge in x_span]))
         label = {"text": f"SLA {duration(limit_ms)}", "font": {"color": RED}, "showarrow": False}
         place = {
             "xref": "paper",
@@ -124,7 +124,9 @@ def scatter(
             "yanchor": "bottom",
         }
         layout["annotations"] = [label | place]
-    legend = [LegendEntry(each.name, each.colour, _MARKS[each.mark][0]) for each in drawn if each.name]
+    legend = [
+        LegendEntry(series.name, series.colour, _MARKS[series.mark][0]) for series in drawn if series.name
+    ]
     return [Chart(title, {"data": list(map(_trace, drawn)), "layout": layout}, 360, legend)]
 
 
@@ -141,13 +143,14 @@ def bars(axis_title: str, rows: Sequence[tuple[str, float, str, str]]) -> list[C
         "orientation": "h",
         "x": list(map(float, lengths)),
         "y": places,
-        "text": [_text([each]) for each in captions],
+        "text": [_text([caption]) for caption in captions],
         "textposition": "outside",
         "cliponaxis": False,
         "marker": {"color": colours},
         "hoverinfo": "skip",
     }
-    ticks = {"tickvals": places, "ticktext": [_text([each], width=24) for each in labels], "showgrid": False}
+    wrapped = [_text([label], width=24) for label in labels]
+    ticks = {"tickvals": places, "ticktext": wrapped, "showgrid": False}
     layout = {
         **_LAYOUT,
         "xaxis": {**_axis(axis_title), "range": [0, 1.45 * (max(lengths) or 1)], "fixedrange": True},
@@ -169,10 +172,10 @@ def histogram(x_title: str, y_title: str, counts: dict[int, int]) -> list[Chart]
         "hoverinfo": "text",
         "marker": {"color": BLUE},
     }
-    most = max(8, *map(int, counts))
+    top = max(8, *map(int, counts))
     sizes = {
-        "range": [min(1, *map(int, counts)) - 0.6, most + 0.6],
-        "dtick": math.ceil(most / 12),
+        "range": [min(1, *map(int, counts)) - 0.6, top + 0.6],
+        "dtick": math.ceil(top / 12),
         "showgrid": False,
     }
     layout = {
@@ -186,8 +189,8 @@ def histogram(x_title: str, y_title: str, counts: dict[int, int]) -> list[Chart]
 def frontier(points: Sequence[Point]) -> list[Point]:
     """Those that no other beats with both a lower x and a higher y."""
     best: list[Point] = []
-    usable = [each for each in points if known(each.x) and known(each.y)]
-    for point in sorted(usable, key=lambda each: (each.x, -(each.y or 0))):
+    usable = [point for point in points if known(point.x) and known(point.y)]
+    for point in sorted(usable, key=lambda point: (point.x, -(point.y or 0))):
         if (point.y or 0) > ((best[-1].y or 0) if best else 0):
             best.append(point)
     return best
@@ -217,11 +220,11 @@ def _trace(series: Series) -> dict[str, object]:
     return {
         "type": "scatter",
         "mode": "lines+markers" if dash and symbol else "lines" if dash else "markers",
-        "x": [float(each.x or 0) for each in series.points],
-        "y": [float(each.y or 0) for each in series.points],
+        "x": [float(point.x or 0) for point in series.points],
+        "y": [float(point.y or 0) for point in series.points],
         # Not a hover template, which would expand a name such as %{x}.
-        "hovertext": [_text(each.hover) for each in series.points],
-        "hoverinfo": "text" if any(each.hover for each in series.points) else "skip",
+        "hovertext": [_text(point.hover) for point in series.points],
+        "hoverinfo": "text" if any(point.hover for point in series.points) else "skip",
         "line": {"color": series.colour, "dash": dash or "solid", "width": 2},
         "marker": {
             "color": series.colour,

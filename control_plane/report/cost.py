@@ -92,10 +92,10 @@ def estimate_cost(basis: Basis, pricing: Pricing) -> Estimate:
     mean_rps = volume.value / _SECONDS_PER_DAY
     peak_rps = mean_rps * peak.value
 
-    def bill(dollars_a_day: float, daily_requests: float) -> Bill:
-        per_million = dollars_a_day / daily_requests * _MILLION
+    def bill(daily_dollars: float, daily_requests: float) -> Bill:
+        per_million = daily_dollars / daily_requests * _MILLION
         return Bill(
-            dollars_a_day * DAYS_PER_MONTH, per_million, per_million / basis.tokens if basis.tokens else None
+            daily_dollars * DAYS_PER_MONTH, per_million, per_million / basis.tokens if basis.tokens else None
         )
 
     def fleet(goodput_rps: float, *, simulated: bool) -> Fleet:

@@ -135,7 +135,7 @@ def _fleets(cost: Estimate) -> Table:
         }
     rows = [
         Row(
-            [label, *(each.get(label, MISSING) for each in columns.values())],
+            [label, *(cells.get(label, MISSING) for cells in columns.values())],
             "good" if label == "A month" else "",
         )
         for label in column(cost.batched)

@@ -61,8 +61,8 @@ def tune_document(result: TuneResult, pricing: Pricing) -> dict[str, object]:
             "small_sample": result.small_sample,
             "unbatched": {"goodput_rps": goodputs.get(findings.NO_BATCHING, 0.0), "simulated": True},
             "comparisons": {
-                name: {"settings": each.settings, "goodput_rps": goodputs[name], "simulated": True}
-                for name, each in result.comparisons.items()
+                name: {"settings": comparison.settings, "goodput_rps": goodputs[name], "simulated": True}
+                for name, comparison in result.comparisons.items()
             },
             "nearest_targets_ms": {name: round(s * 1e3, 6) for name, s in result.nearest_targets_s.items()},
             "simulations": result.simulations,
@@ -100,7 +100,7 @@ def sweep_document(result: SweepResult, pricing: Pricing, csv_path: Path) -> dic
             "report": result_path(result.setup, ".html"),
             "csv": csv_path,
             "json": result_path(result.setup, ".json"),
-            "points": [_point_json(each) for each in result.points],
+            "points": [_point_json(point) for point in result.points],
             "best": result.best and _point_json(result.best),
             "existing": result.existing,
             "warnings": findings.sweep_warnings(result),
@@ -117,7 +117,7 @@ def policies_document(
         "profile": profile.name,
         "estimate": profile.is_estimate,
         "requests": len(comparison.schedule),
-        "bound_rps": max(each.bound_rps for each in results),
+        "bound_rps": max(result.bound_rps for result in results),
         "notes": list(notes),
         "policies": list(map(_policy_fields, results)),
     }
@@ -132,10 +132,10 @@ def _policy_fields(result: PolicyResult) -> dict[str, Any]:
 
 def sweep_csv(result: SweepResult) -> str:
     """One row for each point."""
-    setup, trials = result.setup, [each.trial for each in result.points]
-    setting_keys = keys_of([each.settings for each in result.points])
-    latency_keys = keys_of([each.latencies_ms for each in trials]) or findings.latency_keys(setup)
-    classes = [each.name for each in setup.mix.classes] if len(setup.mix.classes) > 1 else []
+    setup, trials = result.setup, [point.trial for point in result.points]
+    setting_keys = keys_of([point.settings for point in result.points])
+    latency_keys = keys_of([trial.latencies_ms for trial in trials]) or findings.latency_keys(setup)
+    classes = [sla_class.name for sla_class in setup.mix.classes] if len(setup.mix.classes) > 1 else []
     measures = [
         *_POINT_COLUMNS,
         *(f"{key}_ms" for key in latency_keys),
@@ -150,7 +150,7 @@ def sweep_csv(result: SweepResult) -> str:
     writer.writerow(map(_cell, ["schema", "model", "sla", *setting_names, *measures]))
     for point in result.points:
         flat, trial = _point_json(point), point.trial
-        attainments = {each.name: each.attainment for each in trial.classes if each.requests}
+        attainments = {by_class.name: by_class.attainment for by_class in trial.classes if by_class.requests}
         row = [
             *(SCHEMA, setup.model, setup.sla),
             *map(point.settings.get, setting_keys),
@@ -188,7 +188,7 @@ def _sample_json(sample: Trial | None) -> dict[str, object]:
         "attainment_interval": sample and sample.attainment_interval,
         "requests": sample.requests if sample else 0,
         "latencies_ms": sample.latencies_ms if sample else {},
-        "classes": [_class_json(each) for each in sample.classes] if sample else [],
+        "classes": [_class_json(by_class) for by_class in sample.classes] if sample else [],
         "gpu": sample and sample.gpu and asdict(sample.gpu),
     }
 
@@ -234,7 +234,7 @@ def _plain(value: object) -> object:
     if isinstance(value, dict):
         return _plain_mapping(value)
     if isinstance(value, list | tuple):
-        return [_plain(each) for each in value]
+        return [_plain(item) for item in value]
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     return value if value is None or isinstance(value, str | int) else str(value)

@@ -50,7 +50,7 @@ class SweptConfig:
     @property
     def passed_rps(self) -> float:
         """The highest open-loop rate that passed."""
-        return max((each.rate_rps or 0 for each in self.points if each.trial.passed), default=0.0)
+        return max((point.rate_rps or 0 for point in self.points if point.trial.passed), default=0.0)
 
 
 def swept_configs(result: SweepResult) -> list[SweptConfig]:
@@ -74,7 +74,7 @@ def latency_keys(setup: Setup) -> list[str]:
 def judged_percentile(targets: Targets) -> int:
     """Of the percentiles that are kept, the one that says most about the SLA's share."""
     share = targets.attainment or 0.5
-    return next((each for each in _PERCENTILES if each / 100 >= share), _PERCENTILES[-1])
+    return next((kept for kept in _PERCENTILES if kept / 100 >= share), _PERCENTILES[-1])
 
 
 def wanted_share(targets: Targets) -> str:
@@ -102,7 +102,7 @@ def tune_warnings(result: TuneResult) -> list[str]:
             f"the GPU's memory was {gpu.memory_share:.0%} full, leaving under {HEADROOM:.0%} free: "
             "lower max_batch_size, or move other work off it"
         )
-    return notes + _driver_warnings([each.trial for each in result.trials])
+    return notes + _driver_warnings([live.trial for live in result.trials])
 
 
 def sweep_warnings(result: SweepResult) -> list[str]:
@@ -113,11 +113,11 @@ def sweep_warnings(result: SweepResult) -> list[str]:
                 f"small sample: the best point had only {best.trial.requests} requests, and a full proof "
                 f"takes {needed}; raise --duration"
             )
-        if best.rate_rps == max(each.rate_rps or 0 for each in result.points):
+        if best.rate_rps == max(point.rate_rps or 0 for point in result.points):
             notes.append(
                 "the highest rate that was tried passed, so the model may carry more; add a higher --rate"
             )
-    return notes + _driver_warnings([each.trial for each in result.points])
+    return notes + _driver_warnings([point.trial for point in result.points])
 
 
 def tune_cost(result: TuneResult, pricing: Pricing) -> Estimate | None:
@@ -145,7 +145,7 @@ def _finite(number: float | None) -> float | None:
 
 
 def _driver_warnings(trials: list[Trial]) -> list[str]:
-    trouble = next((each.driver_trouble for each in trials if each.driver_trouble), None)
+    trouble = next((trial.driver_trouble for trial in trials if trial.driver_trouble), None)
     return [f"in a trial {trouble}, so the model may carry more"] if trouble else []
 
 
@@ -176,8 +176,8 @@ def kept_previous(result: TuneResult) -> bool:
 def goodputs_rps(result: TuneResult) -> dict[str, float]:
     """Of the compared configs. Equal settings have one figure, wherever they are shown."""
     return {
-        name: goodput_rps_of(result, each.settings, each.goodput_rps)
-        for name, each in result.comparisons.items()
+        name: goodput_rps_of(result, comparison.settings, comparison.goodput_rps)
+        for name, comparison in result.comparisons.items()
     }
 
 
@@ -241,7 +241,7 @@ def _previous(result: TuneResult) -> str:
     if PREVIOUS not in result.comparisons or kept_previous(result):
         return ""
     settings = result.comparisons[PREVIOUS].settings
-    trials = [each.trial for each in result.trials if each.settings == settings]
+    trials = [live.trial for live in result.trials if live.settings == settings]
     if not (result.previous_is_live and trials):
         return f"{carried(result.previous_rps)} (simulated only)"
     # It usually ran far above its goodput, which is then a rough figure, so what was seen stands beside it.

@@ -68,12 +68,12 @@ def settings(described: Mapping[str, object], keys: Sequence[str] | None = None)
 
 
 def keys_of(mappings: Sequence[Mapping[str, object]]) -> list[str]:
-    return list(dict.fromkeys(key for each in mappings for key in each))
+    return list(dict.fromkeys(key for mapping in mappings for key in mapping))
 
 
 def varying_keys(every: Sequence[Mapping[str, object]]) -> list[str]:
     """The settings that tell these apart."""
-    return [key for key in keys_of(every) if any(each.get(key) != every[0].get(key) for each in every)]
+    return [key for key in keys_of(every) if any(mapping.get(key) != every[0].get(key) for mapping in every)]
 
 
 def printable(text: str) -> str:

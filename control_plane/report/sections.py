@@ -55,19 +55,19 @@ def latency_charts(
     band_rps: tuple[float, float] | None = None,
 ) -> list[Chart]:
     drawn = []
-    for each in setup.mix.classes:
-        class_name = each.name if len(setup.mix.classes) > 1 else None
-        percentile, limits_s = judged_percentile(each.targets), each.targets.limits_s
+    for sla_class in setup.mix.classes:
+        class_name = sla_class.name if len(setup.mix.classes) > 1 else None
+        percentile, limits_s = judged_percentile(sla_class.targets), sla_class.targets.limits_s
         for target in ("ttft", "tpot") if setup.traffic.generates else ("latency",):
             panel = Panel(f"{target}_p{percentile}", class_name)
             limit_ms = limits_s[target] * 1e3 if target in limits_s else None
             measured_ms = [ms for trial in live if known(ms := panel.ms(trial))]
-            most_ms = max([_MAX_OVER_LIMIT * limit_ms, *measured_ms]) if limit_ms else float("inf")
+            max_ms = max([_MAX_OVER_LIMIT * limit_ms, *measured_ms]) if limit_ms else float("inf")
             title = f"{_TARGET_NAMES[target]}, p{percentile}"
             drawn += charts.scatter(
                 f"{class_name}: {title}" if class_name else title,
                 Axis(RATE_AXIS),
-                Axis(latency_name(panel.key), is_time=True, most=most_ms),
+                Axis(latency_name(panel.key), is_time=True, top=max_ms),
                 series(panel),
                 limit_ms=limit_ms,
                 band=band_rps,
@@ -94,11 +94,12 @@ def cost_figure(cost: Estimate) -> Figure:
 def classes_section(setup: Setup, trial: Trial) -> list[Section]:
     if len(setup.mix.classes) == 1:
         return []
-    results, keys = {each.name: each for each in trial.classes}, latency_keys(setup)
+    results, keys = {by_class.name: by_class for by_class in trial.classes}, latency_keys(setup)
     rows = []
-    for each in setup.mix.classes:
-        cells = [each.name, f"{each.share * 100:.3g}%", str(each.priority), wanted_share(each.targets)]
-        if (result := results.get(each.name)) and result.requests:
+    for sla_class in setup.mix.classes:
+        cells = [sla_class.name, f"{sla_class.share * 100:.3g}%", str(sla_class.priority)]
+        cells.append(wanted_share(sla_class.targets))
+        if (result := results.get(sla_class.name)) and result.requests:
             cells += [percent(result.attainment), f"{result.met:,} of {result.requests:,}"]
             cells += [duration(result.latencies_ms.get(key)) for key in keys]
         else:
@@ -116,7 +117,7 @@ def inside_sections(setup: Setup, trial: Trial, which: str) -> list[Section]:
     unit = "steps" if setup.traffic.generates else "batches"
     if drawn := charts.histogram("batch size", f"share of {unit}", trial.batch_sizes):
         count = sum(trial.batch_sizes.values())
-        mean = sum(size * each for size, each in trial.batch_sizes.items()) / count
+        mean = sum(size * batches for size, batches in trial.batch_sizes.items()) / count
         lead = f"The mean of {count:,} {unit} was {mean:.1f}, in {at}."
         sections.append(Section("Batch sizes", ["measured"], lead, charts=drawn, half=True))
     stages = {stage: ms for stage, ms in trial.time_ms.items() if known(ms)}
@@ -137,7 +138,7 @@ def inside_sections(setup: Setup, trial: Trial, which: str) -> list[Section]:
 
 def settings_table(columns: dict[str, Described], first_rows: Sequence[Row]) -> Table:
     keys = keys_of(list(columns.values()))
-    rows = [Row([key, *(str(each.get(key, MISSING)) for each in columns.values())]) for key in keys]
+    rows = [Row([key, *(str(cells.get(key, MISSING)) for cells in columns.values())]) for key in keys]
     return Table(["", *columns], [*first_rows, *rows])
 
 

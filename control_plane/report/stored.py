@@ -14,7 +14,7 @@ from control_plane.spec.prices import Pricing
 SCHEMA = 1
 MAX_RESULT_BYTES = 50_000_000
 # Wide enough for any real rate or length, and narrow enough that no cost overflows.
-_LEAST, _MOST = 1e-12, 1e12
+_MIN, _MAX = 1e-12, 1e12
 # A baseline is all but idle if it carries so little of the goodput, and has so few requests open on average.
 _MAX_IDLE_SHARE, _MAX_IDLE_REQUESTS = 0.1, 0.25
 _FIX = "give the .json file beside a report of 'headway tune' or 'headway sweep'"
@@ -29,7 +29,7 @@ class StoredCost(BaseModel):
     @field_validator("basis")
     @classmethod
     def _in_range(cls, basis: Basis) -> Basis:
-        if not basis.goodput_rps or not all(_LEAST < each < _MOST for each in astuple(basis) if each):
+        if not basis.goodput_rps or not all(_MIN < number < _MAX for number in astuple(basis) if number):
             raise ValueError("holds a number that is out of range")
         return basis
 

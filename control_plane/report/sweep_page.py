@@ -33,7 +33,7 @@ def sweep_page(result: SweepResult, pricing: Pricing) -> Page:
         "Nothing was simulated. With a set number of callers, each waits for its answer, so the load eases "
         "off when the model is slow; such a point shows throughput, and is never the best rate."
     )
-    only_closed = bool(result.points) and not any(each.rate_rps for each in result.points)
+    only_closed = bool(result.points) and not any(point.rate_rps for point in result.points)
     return Page(
         kind="Sweep",
         model=setup.model,
@@ -73,7 +73,7 @@ def brief_table(setup: Setup, points: list[SweepPoint], best: SweepPoint | None)
 
 
 def _full_table(result: SweepResult) -> Table:
-    varying = varying_keys([each.settings for each in result.points])
+    varying = varying_keys([point.settings for point in result.points])
     brief, rows = brief_table(result.setup, result.points, result.best), []
     for point, row in zip(result.points, brief.rows, strict=True):
         values = [str(point.settings.get(key, MISSING)) for key in varying]
@@ -89,15 +89,15 @@ def _load(point: SweepPoint, unit: str = " requests/s") -> str:
 
 
 def _busiest(result: SweepResult) -> SweepPoint | None:
-    measured = [each for each in result.points if known(each.trial.throughput_rps)]
-    return max(measured, key=lambda each: each.trial.throughput_rps, default=None)
+    measured = [point for point in result.points if known(point.trial.throughput_rps)]
+    return max(measured, key=lambda point: point.trial.throughput_rps, default=None)
 
 
 def _answer(result: SweepResult) -> str:
     model, sla = result.setup.model, result.setup.sla
     if best := result.best:
         return f"{model} carried {rate(best.rate_rps)} within the SLA ‘{sla}’, the best of this sweep."
-    if any(each.rate_rps for each in result.points):
+    if any(point.rate_rps for point in result.points):
         return f"{model} missed the SLA ‘{sla}’ at every rate that was tried."
     if busiest := _busiest(result):
         return f"{model} served up to {rate(busiest.trial.throughput_rps)}, with {_load(busiest)}."
@@ -111,7 +111,7 @@ def _figures(result: SweepResult, configs: list[SweptConfig], cost: Estimate | N
             Figure("Best rate", amount(best.rate_rps), "requests/s, passed live", "measured"),
             sections.attainment_figure(best.trial),
         ]
-    existing_rps = next((each.passed_rps for each in configs if each.is_existing), 0)
+    existing_rps = next((config.passed_rps for config in configs if config.is_existing), 0)
     if best and existing_rps and len(configs) > 1:
         detail = f"the best rate of the existing config, {rate(existing_rps)}"
         figures.append(Figure("Gain", ratio(best.rate_rps or 0, existing_rps), detail, "measured"))
@@ -121,22 +121,27 @@ def _figures(result: SweepResult, configs: list[SweptConfig], cost: Estimate | N
     return [*figures, sections.cost_figure(cost)] if cost else figures
 
 
+def _having(result: SweepResult, *, passed: bool) -> list[SweepPoint]:
+    return [point for point in result.points if point.trial.passed == passed]
+
+
 def _hover(point: SweepPoint, reading: str) -> list[str]:
     return [f"{_load(point)}: {point.trial.verdict}", reading, settings(point.settings)]
 
 
 def _latency(result: SweepResult, configs: list[SweptConfig]) -> list[Section]:
-    varying, best = varying_keys([each.settings for each in configs]), result.best
+    varying, best = varying_keys([config.settings for config in configs]), result.best
     # More colours than these cannot be told apart, so they go to the configs that matter most.
     ranked = sorted(
-        configs, key=lambda each: (not (best and best in each.points), not each.is_existing, -each.passed_rps)
+        configs,
+        key=lambda config: (not (best and best in config.points), not config.is_existing, -config.passed_rps),
     )
 
     def series(panel: Panel) -> list[Series]:
         def marks(points: list[SweepPoint]) -> list[Point]:
             return [
-                Point(each.trial.rate_rps, panel.ms(each.trial), _hover(each, panel.reading(each.trial)))
-                for each in sorted(points, key=lambda each: each.concurrency or each.rate_rps or 0)
+                Point(point.trial.rate_rps, panel.ms(point.trial), _hover(point, panel.reading(point.trial)))
+                for point in sorted(points, key=lambda point: point.concurrency or point.rate_rps or 0)
             ]
 
         lines = []
@@ -146,24 +151,19 @@ def _latency(result: SweepResult, configs: list[SweptConfig]) -> list[Section]:
             name, colour = (
                 (name, charts.PALETTE[rank]) if rank < len(charts.PALETTE) else ("others", charts.PALE)
             )
-            opened = marks([each for each in config.points if each.rate_rps])
-            closed = marks([each for each in config.points if not each.rate_rps])
+            opened = marks([point for point in config.points if point.rate_rps])
+            closed = marks([point for point in config.points if not point.rate_rps])
             lines += [Series(name, colour, "joined", opened)]
             lines += [Series("" if opened else name, colour, "joined dashed", closed)]
         return [
             *reversed(lines),
-            Series(
-                "failed",
-                charts.RED,
-                "cross",
-                marks([each for each in result.points if not each.trial.passed]),
-            ),
+            Series("failed", charts.RED, "cross", marks(_having(result, passed=False))),
             Series("best", charts.GREEN, "star", marks([best] if best else [])),
         ]
 
-    drawn = sections.latency_charts(result.setup, [each.trial for each in result.points], series)
+    drawn = sections.latency_charts(result.setup, [point.trial for point in result.points], series)
     lead = "One line for each config. A rate below the SLA line still fails if its backlog grows."
-    if any(each.concurrency for each in result.points):
+    if any(point.concurrency for point in result.points):
         lead += " Dotted lines have a set number of callers, and show the rate that they reached."
     return [Section("Latency against rate", ["measured"], lead, charts=drawn)] if drawn else []
 
@@ -173,10 +173,10 @@ def _frontier(result: SweepResult) -> list[Section]:
 
     def marks(points: list[SweepPoint]) -> list[Point]:
         found = []
-        for each in points:
-            ms, served_rps = each.trial.latencies_ms.get(key), each.trial.throughput_rps
+        for point in points:
+            ms, served_rps = point.trial.latencies_ms.get(key), point.trial.throughput_rps
             reading = f"served {rate(served_rps)}, {latency_name(key)} {duration(ms)}"
-            found.append(Point(ms, served_rps, _hover(each, reading)))
+            found.append(Point(ms, served_rps, _hover(point, reading)))
         return found
 
     drawn = charts.scatter(
@@ -185,15 +185,8 @@ def _frontier(result: SweepResult) -> list[Section]:
         Axis("throughput, requests/s"),
         [
             Series("frontier", charts.INK, "line", charts.frontier(marks(result.points))),
-            Series(
-                "failed",
-                charts.RED,
-                "cross",
-                marks([each for each in result.points if not each.trial.passed]),
-            ),
-            Series(
-                "passed", charts.BLUE, "dot", marks([each for each in result.points if each.trial.passed])
-            ),
+            Series("failed", charts.RED, "cross", marks(_having(result, passed=False))),
+            Series("passed", charts.BLUE, "dot", marks(_having(result, passed=True))),
             Series("best", charts.GREEN, "star", marks([result.best] if result.best else [])),
         ],
     )
@@ -206,7 +199,7 @@ def _frontier(result: SweepResult) -> list[Section]:
 def _best_against_existing(result: SweepResult, configs: list[SweptConfig]) -> list[Section]:
     if not (best := result.best):
         return []
-    existing = next((each for each in configs if each.is_existing), None)
+    existing = next((config for config in configs if config.is_existing), None)
     title = "The best against the existing config"
     if existing and best in existing.points:
         lead = "No config in this sweep did better than the existing one."

@@ -82,7 +82,7 @@ def sweep_summary(result: SweepResult, pricing: Pricing) -> Group:
         headline = f"{rate(best.rate_rps)} within the SLA '{setup.sla}'"
         rows += [("settings", settings(best.settings)), *_trial_rows(setup, best.trial)]
         rows += _cost_rows(findings.sweep_cost(result, pricing))
-    elif any(each.rate_rps for each in result.points):
+    elif any(point.rate_rps for point in result.points):
         headline = f"no rate that was tried met the SLA '{setup.sla}'"
     else:
         headline = (
@@ -91,8 +91,8 @@ def sweep_summary(result: SweepResult, pricing: Pricing) -> Group:
     if result.error:
         headline += " (the sweep is incomplete)"
     rows += [("report", str(result_path(setup, ".html"))), ("table", str(result_path(setup, ".csv")))]
-    went_well = best is not None or not (result.error or any(each.rate_rps for each in result.points))
-    varying = varying_keys([each.settings for each in result.points])
+    went_well = best is not None or not (result.error or any(point.rate_rps for point in result.points))
+    varying = varying_keys([point.settings for point in result.points])
     tables: list[RenderableType] = []
     for config in findings.swept_configs(result):
         if varying:
@@ -113,16 +113,16 @@ def policies_table(
     times = (f"{latency_name(key)} ms" for key in _POLICY_LATENCIES)
     for name in ("goodput/s", "bound/s", "attainment", *times, "cap", "budget", "preempts"):
         table.add_column(name, justify="right")
-    for each in sorted(results, key=lambda each: -each.goodput_rps):
+    for result in sorted(results, key=lambda result: -result.goodput_rps):
         table.add_row(
-            each.policy,
-            f"{each.goodput_rps:.3g}",
-            f"{each.bound_rps:.3g}",
-            f"{each.point.attainment:.1%}",
-            *(f"{each.point.latencies_ms[name]:,.0f}" for name in _POLICY_LATENCIES),
-            str(each.settings["max_running_requests"]),
-            str(each.settings["step_token_budget"]) if POLICIES[each.policy].cuts_prompts else "-",
-            "no" if "preemption" in each.settings else "yes",
+            result.policy,
+            f"{result.goodput_rps:.3g}",
+            f"{result.bound_rps:.3g}",
+            f"{result.point.attainment:.1%}",
+            *(f"{result.point.latencies_ms[name]:,.0f}" for name in _POLICY_LATENCIES),
+            str(result.settings["max_running_requests"]),
+            str(result.settings["step_token_budget"]) if POLICIES[result.policy].cuts_prompts else "-",
+            "no" if "preemption" in result.settings else "yes",
         )
     source = "an estimate from published figures" if profile.is_estimate else "a measured profile"
     where = f"{rate_rps:g} requests/s" if rate_rps else "each policy's goodput"
@@ -168,15 +168,11 @@ def _trial_rows(setup: Setup, trial: Trial) -> Rows:
         )
     ]
     if len(setup.mix.classes) > 1:
-        wanted = {each.name: findings.wanted_share(each.targets) for each in setup.mix.classes}
-        rows += [
-            (
-                f"  {each.name}",
-                f"{percent(each.attainment)} of {each.requests:,} requests (SLA: {wanted[each.name]})",
-            )
-            for each in trial.classes
-            if each.name in wanted
-        ]
+        wanted = {sla_class.name: findings.wanted_share(sla_class.targets) for sla_class in setup.mix.classes}
+        for result in trial.classes:
+            if share := wanted.get(result.name):
+                seen = f"{percent(result.attainment)} of {result.requests:,} requests"
+                rows.append((f"  {result.name}", f"{seen} (SLA: {share})"))
     return [*rows, ("latency", latencies(trial.latencies_ms))]
 
 

@@ -117,13 +117,13 @@ def _colour_of(comparison: str) -> str:
 
 
 def _frontier_section(result: TuneResult) -> list[Section]:
-    def point(each: Candidate) -> Point:
-        goodput_rps = findings.goodput_rps_of(result, each.settings, each.goodput_rps)
-        reading = f"{findings.carried(goodput_rps)}, median {duration(each.typical_ms)}"
-        return Point(each.typical_ms, goodput_rps, [reading, settings(each.settings)])
+    def point(candidate: Candidate) -> Point:
+        goodput_rps = findings.goodput_rps_of(result, candidate.settings, candidate.goodput_rps)
+        reading = f"{findings.carried(goodput_rps)}, median {duration(candidate.typical_ms)}"
+        return Point(candidate.typical_ms, goodput_rps, [reading, settings(candidate.settings)])
 
     def having(wanted: Described | None) -> list[Point]:
-        return [point(each) for each in result.candidates if each.settings == wanted]
+        return [point(candidate) for candidate in result.candidates if candidate.settings == wanted]
 
     points, previous = list(map(point, result.candidates)), result.comparisons.get(findings.PREVIOUS)
     typical = "time to first token" if result.setup.traffic.generates else "latency"
@@ -142,7 +142,7 @@ def _frontier_section(result: TuneResult) -> list[Section]:
         f"The best {counted(len(points), 'candidate')}, simulated with the same margin as the goodput. "
         "Up and to the left is better: nothing beats a config on the frontier at both goodput and latency."
     )
-    notes = _disagreement(result, [each.y or 0 for each in points])
+    notes = _disagreement(result, [point.y or 0 for point in points])
     section = Section("The frontier of candidates", ["simulated"], lead, charts=drawn, notes=notes)
     return [section] if drawn else []
 
@@ -150,17 +150,17 @@ def _frontier_section(result: TuneResult) -> list[Section]:
 def _comparisons_section(result: TuneResult) -> list[Section]:
     if not (goodputs := findings.goodputs_rps(result)):
         return []
-    captions = {name: amount(each) if each else CANNOT_MEET for name, each in goodputs.items()}
-    bars = [(name, each, captions[name], _colour_of(name)) for name, each in goodputs.items()]
+    captions = {name: amount(rate_rps) if rate_rps else CANNOT_MEET for name, rate_rps in goodputs.items()}
+    bars = [(name, rate_rps, captions[name], _colour_of(name)) for name, rate_rps in goodputs.items()]
     rows = [Row(["Goodput, requests/s", *captions.values()], "good")]
     lead = "Each is by the simulator."
     if proof := result.proof:
-        rows.append(Row(["Chosen over this", *(ratio(proof.rate_rps, each) for each in goodputs.values())]))
+        rows.append(Row(["Chosen over this", *(ratio(proof.rate_rps, rps) for rps in goodputs.values())]))
         lead = (
             "The chosen config has the goodput. The others are by the simulator that the live trials "
             "calibrated, with the same margin."
         )
-    columns = {name: each.settings for name, each in result.comparisons.items()}
+    columns = {name: comparison.settings for name, comparison in result.comparisons.items()}
     return [
         Section(
             "Against the alternatives",
@@ -177,7 +177,7 @@ def _disagreement(result: TuneResult, shown_rps: list[float]) -> list[str]:
     """Why a simulated rate above the answer is not the answer."""
     if not result.proof:
         return ["No rate here is promised: none was shown to hold live."] if any(shown_rps) else []
-    if any(each > result.proof.rate_rps for each in shown_rps):
+    if any(rate_rps > result.proof.rate_rps for rate_rps in shown_rps):
         return ["A config that is simulated above the goodput was not shown to beat the chosen one live."]
     return []
 
@@ -189,12 +189,12 @@ def _latency_section(result: TuneResult) -> list[Section]:
         def live(*, passed: bool) -> list[Point]:
             return [
                 Point(
-                    each.trial.rate_rps,
-                    panel.ms(each.trial),
-                    [f"measured: {each.trial.verdict}", panel.reading(each.trial), settings(each.settings)],
+                    live.trial.rate_rps,
+                    panel.ms(live.trial),
+                    [f"measured: {live.trial.verdict}", panel.reading(live.trial), settings(live.settings)],
                 )
-                for each in result.trials
-                if each.trial.passed == passed
+                for live in result.trials
+                if live.trial.passed == passed
             ]
 
         curves = [
@@ -204,11 +204,11 @@ def _latency_section(result: TuneResult) -> list[Section]:
                 "line",
                 [
                     Point(p.rate_rps, panel.ms(p), [f"{name}, simulated", panel.reading(p)])
-                    for p in each.curve
+                    for p in comparison.curve
                 ],
             )
             # Reversed, so that the chosen one lies on top.
-            for name, each in reversed(result.comparisons.items())
+            for name, comparison in reversed(result.comparisons.items())
         ]
         pooled = []
         if proof:
@@ -222,7 +222,7 @@ def _latency_section(result: TuneResult) -> list[Section]:
         ]
 
     band_rps = result.goodput_interval_rps if proof else None
-    drawn = sections.latency_charts(result.setup, [each.trial for each in result.trials], series, band_rps)
+    drawn = sections.latency_charts(result.setup, [live.trial for live in result.trials], series, band_rps)
     lead = "Marks are live trials, whose settings may differ: point at one to see them."
     sources: list[Source] = ["measured"]
     notes = []
@@ -238,26 +238,26 @@ def _latency_section(result: TuneResult) -> list[Section]:
 
 
 def _predictions_section(result: TuneResult) -> list[Section]:
-    def point(each: LiveTrial, key: str) -> Point:
-        predicted_ms, measured_ms = each.predicted_ms.get(key), each.trial.latencies_ms.get(key)
+    def point(live: LiveTrial, key: str) -> Point:
+        predicted_ms, measured_ms = live.predicted_ms.get(key), live.trial.latencies_ms.get(key)
         reading = f"predicted {duration(predicted_ms)}, measured {duration(measured_ms)}"
         return Point(
-            predicted_ms, measured_ms, [f"{latency_name(key)} at {rate(each.trial.rate_rps)}", reading]
+            predicted_ms, measured_ms, [f"{latency_name(key)} at {rate(live.trial.rate_rps)}", reading]
         )
 
-    keys = keys_of([each.predicted_ms for each in result.trials])
+    keys = keys_of([live.predicted_ms for live in result.trials])
     drawn = charts.scatter(
         "",
         Axis("predicted", is_time=True),
         Axis("measured", is_time=True),
         [
-            Series(latency_name(key), colour, "dot", [point(each, key) for each in result.trials])
+            Series(latency_name(key), colour, "dot", [point(live, key) for live in result.trials])
             for key, colour in zip(keys, charts.PALETTE, strict=False)
         ][::-1],
         diagonal=True,
     )
-    at_goodput = [each for each in result.trials if each.predicted_ms and _is_at_goodput(result, each)]
-    tables = [_errors(each) for each in at_goodput[-1:]]
+    at_goodput = [live for live in result.trials if live.predicted_ms and _is_at_goodput(result, live)]
+    tables = [_errors(live) for live in at_goodput[-1:]]
     lead = "Each trial was simulated before it ran. Above the diagonal, the model was slower than predicted."
     section = Section(
         "Predicted against measured", ["simulated", "measured"], lead, charts=drawn, tables=tables
@@ -268,11 +268,11 @@ def _predictions_section(result: TuneResult) -> list[Section]:
 def _trials_section(result: TuneResult) -> list[Section]:
     if not result.trials:
         return []
-    keys, every = findings.latency_keys(result.setup), [each.settings for each in result.trials]
+    keys, every = findings.latency_keys(result.setup), [live.settings for live in result.trials]
     varying = varying_keys(every)
     rows = []
-    for number, each in enumerate(result.trials, 1):
-        trial = each.trial
+    for number, live in enumerate(result.trials, 1):
+        trial = live.trial
         cells = [
             str(number),
             amount(trial.rate_rps),
@@ -280,8 +280,8 @@ def _trials_section(result: TuneResult) -> list[Section]:
             percent(trial.attainment),
         ]
         cells += [*(duration(trial.latencies_ms.get(key)) for key in keys), trial.verdict]
-        tone: Tone = "good" if _is_at_goodput(result, each) else "" if trial.passed else "bad"
-        rows.append(Row([*cells, settings(each.settings, varying)] if varying else cells, tone))
+        tone: Tone = "good" if _is_at_goodput(result, live) else "" if trial.passed else "bad"
+        rows.append(Row([*cells, settings(live.settings, varying)] if varying else cells, tone))
     header = ["Trial", "Requests/s", "Met", "Attainment", *map(latency_name, keys), "Verdict"]
     table = Table([*header, "Settings"] if varying else header, rows, (0, len(header) - 1, len(header)))
     shared = settings(every[0], [key for key in every[0] if key not in varying])

@@ -39,15 +39,15 @@ def gpu_use(pages: list[str]) -> GpuUse | None:
                 sample.value
             )
     memories = [
-        (max(each.get("nv_gpu_memory_used_bytes", [0])), total)
-        for each in seen.values()
-        if (total := max(each.get("nv_gpu_memory_total_bytes", [0])))
+        (max(gpu.get("nv_gpu_memory_used_bytes", [0])), total)
+        for gpu in seen.values()
+        if (total := max(gpu.get("nv_gpu_memory_total_bytes", [0])))
     ]
     if not memories:
         return None
     used, total = max(memories, key=lambda pair: pair[0] / pair[1])
     return GpuUse(
-        int(used), int(total), max(fmean(each.get("nv_gpu_utilization", [0])) for each in seen.values())
+        int(used), int(total), max(fmean(gpu.get("nv_gpu_utilization", [0])) for gpu in seen.values())
     )
 
 

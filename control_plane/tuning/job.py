@@ -68,7 +68,7 @@ class Job:
 def _is_here(address: str) -> bool:
     try:
         found = socket.getaddrinfo(Address.parse(address).host, None)
-        hosts = [ipaddress.ip_address(each[4][0]) for each in found]
+        hosts = [ipaddress.ip_address(info[4][0]) for info in found]
     except (OSError, ValueError):
         return False
     return all(host.is_loopback or host.is_unspecified for host in hosts)

@@ -76,7 +76,7 @@ class SimulatedPoint:
 
     @property
     def attainment(self) -> float:
-        return sum(each.met for each in self.classes) / sum(each.requests for each in self.classes)
+        return sum(result.met for result in self.classes) / sum(result.requests for result in self.classes)
 
 
 @dataclass(frozen=True)
@@ -214,8 +214,8 @@ class SweepResult:
     def best(self) -> SweepPoint | None:
         """The highest open-loop rate that passed; of equals, the quickest."""
         return max(
-            (each for each in self.points if each.rate_rps and each.trial.passed),
-            key=lambda each: (each.rate_rps or 0, -max(each.trial.latencies_ms.values(), default=0)),
+            (point for point in self.points if point.rate_rps and point.trial.passed),
+            key=lambda point: (point.rate_rps or 0, -max(point.trial.latencies_ms.values(), default=0)),
             default=None,
         )
 

@@ -1,6 +1,7 @@
 """A sample of each stored format, as a release wrote it. Add a sample for a new version; never edit one."""
 
 import csv
+import json
 import shutil
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from control_plane.triton.plans import PlanRecord
 from control_plane.triton.provenance import tuned_goodput_rps
 from control_plane.tuning.search.simulator import Simulator
 from control_plane.tuning.storage.profiles import read_performance
+from control_plane.tuning.storage.stored import Profile, Stored
 from tests.support import results
 
 SAMPLES = Path(__file__).with_name("samples")
@@ -40,10 +42,18 @@ def test_an_export_a_plan_and_a_tuned_config():
     [("batch", "BatcherPerformance"), ("decoder", "LlmPerformance"), ("black-box", "ExternalLlmPerformance")],
 )
 def test_a_profile_can_still_be_simulated(name, kind):
-    twin = read_performance(SAMPLES / f"profile-{name}.json")
-    mix = load_sla_mix(["documents"]).mix("m", streaming=twin.streams)
-    assert type(twin).__name__ == kind
-    assert Simulator(twin, Workload(), mix).forecast(twin.base, 200).goodput_rps > 0
+    performance = read_performance(SAMPLES / f"profile-{name}.json")
+    mix = load_sla_mix(["documents"]).mix("m", streaming=performance.streams)
+    assert type(performance).__name__ == kind
+    assert Simulator(performance, Workload(), mix).forecast(performance.base, 200).goodput_rps > 0
+
+
+@pytest.mark.parametrize("name", ["batch", "decoder", "black-box"])
+def test_a_profile_is_written_with_the_names_that_it_was_read_by(tmp_path, name):
+    sample, copy = SAMPLES / f"profile-{name}.json", tmp_path / "profile.json"
+    Stored(copy, Profile, "").write(Profile(read_performance(sample), "", []))
+    before, after = (json.loads(path.read_text())["content"]["twin"] for path in (sample, copy))
+    assert before.keys() <= after.keys()
 
 
 @pytest.mark.parametrize("number", ["NaN", "Infinity", "1e999"])

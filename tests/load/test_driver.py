@@ -5,7 +5,7 @@ import numpy as np
 import uvloop
 
 from control_plane.load.calls import Message, call_for
-from control_plane.load.driver import Server, open_loop, ramp
+from control_plane.load.driver import Ramp, Server, open_loop, ramped_loop
 from control_plane.load.makers import GenerationMaker, encode_request
 from control_plane.load.schedule import LengthLimits, draw_schedule
 from control_plane.load.texts import TextMaker
@@ -78,6 +78,6 @@ def test_a_trial_that_gets_no_answer_stops_once_too_many_are_late(triton):
 def test_a_ramp_does_not_outrun_the_answers(triton):
     calls = itertools.repeat(never_answered)
     _, callers = uvloop.run(
-        ramp(Server(triton.grpc_address), calls, 2, 2048, send_s=0.05, longest_wait_s=1, limit_s=0.5)
+        ramped_loop(Server(triton.grpc_address), calls, Ramp(2, 2048, send_s=0.05, max_wait_s=1), 0.5)
     )
     assert callers <= 6

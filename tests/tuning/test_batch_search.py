@@ -33,12 +33,12 @@ def parts_of(text=CONFIG):
     return Parts(configs, configs)
 
 
-def performance_of(fixed_s, row_s, most_rows=256):
+def performance_of(fixed_s, row_s, max_rows=256):
     base = read_settings(parts_of())
     cost = BatchCost(Curve((0, 256), (fixed_s, fixed_s + 256 * row_s)), 1)
     limits = LengthLimits(9, generates=False, sizes=(1,))
     return BatcherPerformance(
-        limits, base, False, True, (most_rows,), measured=[Measured(base.layouts, [cost], 0)]
+        limits, base, False, True, (max_rows,), measured=[Measured(base.layouts, [cost], 0)]
     )
 
 
@@ -50,7 +50,7 @@ def best(performance, mix=ONE_SECOND):
 
 def test_a_large_fixed_cost_calls_for_large_batches_within_what_was_proven():
     assert best(performance_of(0.1, 0.002))[0].stages[0].max_rows >= 96
-    settings, goodput_rps = best(performance_of(0.1, 0.002, most_rows=20))
+    settings, goodput_rps = best(performance_of(0.1, 0.002, max_rows=20))
     assert settings.stages[0].max_rows == 20
     assert goodput_rps == pytest.approx(0.97 * 2 * 20 / 0.14, rel=0.04)
 
@@ -113,7 +113,7 @@ def test_batches_beside_idle_instances_do_not_make_a_shared_device_look_larger(i
 
 
 def test_a_batch_stops_at_a_cliff():
-    performance = performance_of(0.06, 0.012, most_rows=32)
+    performance = performance_of(0.06, 0.012, max_rows=32)
     samples = [(rows, 0.06 + 0.012 * rows + 0.2 * (rows > 7), 3) for rows in range(1, 20)]
     performance.measured[0].stages = [BatchCost(fit_batches(samples, 32), 1)]
     assert best(performance, Mix.single(Targets(0.99, latency_s=0.6)))[0].stages[0].rows == 7
@@ -142,7 +142,7 @@ def test_the_promised_batch_size_is_lowered_only_on_request():
 
 
 def test_a_mix_is_held_to_its_strictest_class_and_gains_from_its_patient_one():
-    performance, goodputs_rps = performance_of(0.02, 0.05, most_rows=8), []
+    performance, goodputs_rps = performance_of(0.02, 0.05, max_rows=8), []
     for slas in (["chat"], ["chat:20", "documents:80"], ["documents"]):
         mix = load_sla_mix(slas).mix("m", streaming=False)
         goodputs_rps.append(best(performance, mix)[1])

@@ -15,8 +15,11 @@ FIELDS = {"policy", "goodput_rps", "attainment", "ttft_p50_ms", "ttft_p99_ms", "
 def folder(tmp_path):
     rows = "".join(f"{n * 0.2 + n % 7 * 0.02},{100 + n * 397 % 2900},{5 + n * 31 % 60}\n" for n in range(200))
     (tmp_path / "trace.csv").write_text("arrived_at,num_prefill_tokens,num_decode_tokens\n" + rows)
-    twin = BUNDLED_PROFILES["a100-7b"]()
-    for name, each in (("mine", twin), ("broken", replace(twin, cost=replace(twin.cost, jitter=[0])))):
+    performance = BUNDLED_PROFILES["a100-7b"]()
+    for name, each in (
+        ("mine", performance),
+        ("broken", replace(performance, cost=replace(performance.cost, jitter=[0]))),
+    ):
         path = tmp_path / "model_repository" / name / "profiles/profile.json"
         Stored(path, Profile, "another machine").write(Profile(each, "", []))
     return tmp_path

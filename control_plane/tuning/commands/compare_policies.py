@@ -26,6 +26,7 @@ _MIN_SHARE = 0.001
 _STRETCH = 2000
 _BUDGET_SHARES = (1, 0.75, 0.5, 0.375, 0.25, 0.125, 1.5, 2)
 _CAP_SHARES = (1, 0.5, 0.25, 0.125, 2)
+_UNSHOWN = ("policy", "max_in_flight")
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class PolicyResult:
 
 @dataclass(frozen=True)
 class PolicyComparison:
-    twin: LlmPerformance
+    performance: LlmPerformance
     mix: Mix
     schedule: Schedule
     fixed: Mapping[str, str]  # settings that are not searched
@@ -47,53 +48,41 @@ class PolicyComparison:
     @classmethod
     def of(
         cls,
-        twin: LlmPerformance,
+        performance: LlmPerformance,
         workload: Workload,
         mix: Mix,
         fixed: Mapping[str, str],
         count: int | None,
         seed: int,
     ) -> "PolicyComparison":
-        twin.base.changed(fixed)
+        performance.base.changed(fixed)
         count = count or min(len(workload.replay) if workload.replay else DEFAULT_REQUESTS, MAX_REQUESTS)
-        shares = [each.share for each in mix.classes]
-        return cls(
-            twin,
-            mix,
-            draw_schedule(workload, twin.limits, count, 1, np.random.default_rng(seed), shares),
-            fixed,
-        )
+        shares = [sla_class.share for sla_class in mix.classes]
+        schedule = draw_schedule(workload, performance.limits, count, 1, np.random.default_rng(seed), shares)
+        return cls(performance, mix, schedule, fixed)
 
     def run(self, policy: str, rate_rps: float | None = None) -> PolicyResult:
         settings, goodput_rps = self.best_settings(policy)
         goodput_rps, timings = self._climb(settings, self.schedule, goodput_rps)
         # A cap that suited the stretch may be too low for the trace's peak.
-        uncapped = replace(settings, max_running_requests=self.twin.base.max_running_requests)
+        uncapped = replace(settings, max_running_requests=self.performance.base.max_running_requests)
         if (uncapped := uncapped.changed(self.fixed)).max_running_requests > settings.max_running_requests:
             target_rps = goodput_rps * RESOLUTION**2
             if goodput_rps and self._passing(uncapped, self.schedule, target_rps):
                 rival_rps, rival_timings = self._climb(uncapped, self.schedule, target_rps)
                 if rival_rps > goodput_rps:
                     settings, goodput_rps, timings = uncapped, rival_rps, rival_timings
-        bound_rps = self.twin.bound_rps(settings, self.schedule)
+        bound_rps = self.performance.bound_rps(settings, self.schedule)
         at_rps = rate_rps or goodput_rps or _MIN_SHARE * bound_rps
         if rate_rps or not timings:
-            timings = self.twin.simulate_engine(settings, self.schedule.at_rate(at_rps), self.mix)
-        return PolicyResult(
-            policy,
-            {
-                key: value
-                for key, value in settings.describe().items()
-                if key not in ("policy", "max_in_flight")
-            },
-            goodput_rps,
-            bound_rps,
-            simulated_point(at_rps, timings, self.mix, streaming=True),
-        )
+            timings = self.performance.simulate_engine(settings, self.schedule.at_rate(at_rps), self.mix)
+        shown = {key: value for key, value in settings.describe().items() if key not in _UNSHOWN}
+        point = simulated_point(at_rps, timings, self.mix, streaming=True)
+        return PolicyResult(policy, shown, goodput_rps, bound_rps, point)
 
     def best_settings(self, policy: str) -> tuple[StepSettings, float]:
         """The budget first and then the cap. A published policy runs as published: without preemption."""
-        stretch, base = self.schedule.middle(_STRETCH), self.twin.base
+        stretch, base = self.schedule.middle(_STRETCH), self.performance.base
         best = replace(base, policy=policy, preemption=policy == DEFAULT_POLICY).changed(self.fixed)
         best_rps, _ = self._climb(best, stretch, 0)
         budget_shares = _BUDGET_SHARES if POLICIES[policy].cuts_prompts else ()
@@ -108,24 +97,24 @@ class PolicyComparison:
         return best, best_rps
 
     def _passing(self, settings: StepSettings, schedule: Schedule, rate_rps: float) -> Timings | None:
-        if rate_rps > self.twin.bound_rps(settings, schedule):
+        if rate_rps > self.performance.bound_rps(settings, schedule):
             return None
         counts = np.bincount(schedule.classes, minlength=len(self.mix.classes)).tolist()
-        allowed = [each.targets.allowed_misses(n) for each, n in zip(self.mix.classes, counts, strict=True)]
-        timings = self.twin.simulate_engine(settings, schedule.at_rate(rate_rps), self.mix, allowed)
+        allowed = [own.targets.allowed_misses(n) for own, n in zip(self.mix.classes, counts, strict=True)]
+        timings = self.performance.simulate_engine(settings, schedule.at_rate(rate_rps), self.mix, allowed)
         return timings if timings.meets(self.mix) else None
 
     def _climb(
         self, settings: StepSettings, schedule: Schedule, guess_rps: float
     ) -> tuple[float, Timings | None]:
         """The highest rung that passes."""
-        least_rps = _MIN_SHARE * self.twin.bound_rps(self.twin.base, self.schedule)
+        min_rps = _MIN_SHARE * self.performance.bound_rps(self.performance.base, self.schedule)
 
         @cache
         def tried(rung: int) -> Timings | None:
-            return self._passing(settings, schedule, least_rps * RESOLUTION**rung)
+            return self._passing(settings, schedule, min_rps * RESOLUTION**rung)
 
-        guess = max(0, round(math.log((guess_rps or 0.5 * least_rps / _MIN_SHARE) / least_rps, RESOLUTION)))
+        guess = max(0, round(math.log((guess_rps or 0.5 * min_rps / _MIN_SHARE) / min_rps, RESOLUTION)))
         stride = 4 if guess_rps else 32
         best, _ = bracket(
             lambda rung: tried(rung) is not None,
@@ -133,4 +122,4 @@ class PolicyComparison:
             lambda rung, strides: max(0, rung + strides * stride) if rung or strides > 0 else None,
             lambda low, high: (low + high) // 2 if high - low > 1 else None,
         )
-        return (0.0, None) if best is None else (least_rps * RESOLUTION**best, tried(best))
+        return (0.0, None) if best is None else (min_rps * RESOLUTION**best, tried(best))

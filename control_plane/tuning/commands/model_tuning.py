@@ -52,7 +52,7 @@ class ModelTuning(Generic[Settings]):
 
     def run(self) -> TuneResult:
         journal = self._journal = self._resumed() or self._begun()
-        performance: Any = journal.profile.twin
+        performance: Any = journal.profile.performance
         self.live_model.maker.limits, self.live_model.overheads = performance.limits, performance.overheads
         simulator, long_run_s = affordable_simulator(performance, self._job.workload, self._mix, self._budget)
         self._simulator = simulator
@@ -113,10 +113,8 @@ class ModelTuning(Generic[Settings]):
     def _resumed(self) -> Journal[Settings] | None:
         if self._request.fresh or not (journal := self._stored.read()):
             return None
-        self._reuse(
-            journal.profile,
-            f"resumed an unfinished tune, with its profile and {len(journal.observations)} trials",
-        )
+        said = f"resumed an unfinished tune, with its profile and {len(journal.observations)} trials"
+        self._reuse(journal.profile, said)
         return journal
 
     def _begun(self) -> Journal[Settings]:
@@ -125,7 +123,7 @@ class ModelTuning(Generic[Settings]):
         profile = (
             stored_profile(self._job).read() if self._job.repository and not self._request.fresh else None
         )
-        stored: Any = profile and profile.twin
+        stored: Any = profile and profile.performance
         if profile and profile.measurement_key == key and stored.knows(live_model.previous):
             self._reuse(profile, "reused its stored profile, since the model and the machine are unchanged")
         else:
@@ -235,22 +233,16 @@ class ModelTuning(Generic[Settings]):
         alternatives = Alternatives(simulator, chosen, rate_rps, planner.standing.shares)
         comparisons = alternatives.comparisons(journal.previous)
         candidates = alternatives.candidates(journal.finalists)
-        if not planner.standing.shares and any(each.goodput_rps > 1.1 * rate_rps for each in candidates):
-            self.live_model.notes.append(
-                "there was no time to try settings that may carry more: raise --budget"
-            )
-            self._progress(self.live_model.notes[-1])
-        predicted_rps = dict(journal.predicted_rps)
+        if not planner.standing.shares and max(rival.goodput_rps for rival in candidates) > 1.1 * rate_rps:
+            note = "there was no time to try settings that may carry more: raise --budget"
+            self.live_model.notes.append(note)
+            self._progress(note)
+        predicted_rps, sample = dict(journal.predicted_rps), ledger.sample(chosen, rate_rps)
         return replace(
             self.so_far(),
             candidates=candidates,
             common_rate_rps=alternatives.common_rate_rps,
-            proof=pooled(
-                ledger.sample(chosen, rate_rps),
-                self._mix,
-                passed=True,
-                streaming=self.live_model.maker.streams,
-            ),
+            proof=pooled(sample, self._mix, passed=True, streaming=self.live_model.maker.streams),
             settings=chosen.describe(),
             predicted_rps=predicted_rps.get(chosen) or max(predicted_rps.values()),
             evidence="proven" if promise.is_proven else "estimated",

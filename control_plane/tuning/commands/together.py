@@ -49,7 +49,7 @@ def measure_together(tuned: list[Tuned], budget_s: float, progress: Progress) ->
     except HeadwayError as error:
         results = [replace(tuning.so_far(), error=error) for tuning, _ in members]
     seconds = budget.spent_s / len(members)
-    joint = {each.setup.model: replace(each, seconds=each.seconds + seconds) for each in results}
+    joint = {result.setup.model: replace(result, seconds=result.seconds + seconds) for result in results}
     return [(tuning, joint.get(result.setup.model, result)) for tuning, result in tuned]
 
 
@@ -124,10 +124,10 @@ def _scaled(result: TuneResult, proof: Trial, promise: Promise[AsItIs]) -> TuneR
         evidence="proven" if promise.is_proven else "estimated",
         goodput_interval_rps=(low_rps, high_rps),
         previous_rps=factor * result.previous_rps,
-        candidates=[replace(each, goodput_rps=factor * each.goodput_rps) for each in result.candidates],
+        candidates=[replace(rival, goodput_rps=factor * rival.goodput_rps) for rival in result.candidates],
         comparisons={
-            name: replace(each, goodput_rps=factor * each.goodput_rps)
-            for name, each in result.comparisons.items()
+            name: replace(comparison, goodput_rps=factor * comparison.goodput_rps)
+            for name, comparison in result.comparisons.items()
         },
     )
 

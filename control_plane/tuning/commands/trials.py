@@ -77,10 +77,8 @@ def observed(
             for outcome, times in zip(outcomes, times_s, strict=True)
         )
         outcomes = outcomes[: next((index for index, unknown in enumerate(is_unknown) if unknown), None)]
-    answers_s = np.array(
-        [each.last_at - each.scheduled_at for each in run.outcomes if each.finished] or [0.0]
-    )
-    longest_lag_s = max(((each.sent_at or 0) - each.scheduled_at for each in outcomes), default=0)
+    answers_s = np.array([outcome.last_at - outcome.scheduled_at for outcome in run.finished] or [0.0])
+    longest_lag_s = max(((outcome.sent_at or 0) - outcome.scheduled_at for outcome in outcomes), default=0)
     return Observation(
         plan,
         trial,

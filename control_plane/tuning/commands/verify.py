@@ -165,6 +165,6 @@ def _stored_simulator(live_model: LiveModel[Settings], budget: Budget) -> Simula
     profile = stored_profile(job).read() if job.repository else None
     if not (profile and profile.measurement_key == measurement_key(live_model)):
         return None
-    performance: Any = profile.twin
+    performance: Any = profile.performance
     knows = performance.knows(live_model.previous)
     return affordable_simulator(performance, job.workload, live_model.mix, budget)[0] if knows else None

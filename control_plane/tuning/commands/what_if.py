@@ -106,7 +106,7 @@ def simulate(request: TuneRequest, settings: dict[str, str], rate_rps: float | N
     job = Job(request, request.models[0])
     if not (profile := stored_profile(job).read()):
         raise NoProfile(f"'{job.model}' has no profile of its present files on this machine: tune it first")
-    performance: Any = profile.twin
+    performance: Any = profile.performance
     mix = job.mix(streaming=performance.streams)
     performance.limits.refuse_oversized(job.workload, job.model)
     simulator = Simulator(performance, job.workload, mix, _EFFORT, request.seed or 0)

@@ -36,7 +36,7 @@ from control_plane.tuning.parts import Configs, Parts
 TOLERATED_FAILURES = 0.25
 _RESTORE_TRIES = 3
 # A model is taken to hang after a silence of a few times its target, within these bounds.
-_PATIENCE_S = (30.0, 120.0)
+_MIN_SILENCE_S, _MAX_SILENCE_S = 30.0, 120.0
 
 
 class Rejected(HeadwayError):
@@ -75,8 +75,7 @@ class Deployment(ABC):
         return self.gateway.address if self.gateway else self.triton.grpc_address
 
     def server(self, mix: Mix) -> Server:
-        least_s, most_s = _PATIENCE_S
-        timeout_s = min(max(3 * mix.first_output_s, least_s), most_s)
+        timeout_s = min(max(3 * mix.first_output_s, _MIN_SILENCE_S), _MAX_SILENCE_S)
         return Server(self.address, timeout_s, lambda: self.triton.healthy, self.drain_s)
 
     def require_sound(self, run: Run, mix: Mix, tolerated: float = TOLERATED_FAILURES) -> None:
@@ -153,7 +152,7 @@ class OwnDeployment(Deployment):
         self.triton.load(model, timeout_s=timeout_s)
         served = self._served(model)
         return Parts(
-            {name: _to_write(repository.config(name), each) for name, each in served.items()}, served
+            {name: _to_write(repository.config(name), config) for name, config in served.items()}, served
         )
 
     def deploy(self, configs: Configs, mix: Mix | None, timeout_s: float) -> None:

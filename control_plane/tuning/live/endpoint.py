@@ -62,7 +62,7 @@ class Endpoint(ABC, Generic[Settings]):
         return TextMaker(repository.weights_folder(self.job.model) / TOKENIZER_FILE if repository else None)
 
     def draw(self, count: int, rate_rps: float = 1.0) -> Schedule:
-        shares = [traffic_class.share for traffic_class in self.mix.classes]
+        shares = [sla_class.share for sla_class in self.mix.classes]
         return draw_schedule(self.job.workload, self.maker.limits, count, rate_rps, self.random, shares)
 
     def calls(self, schedule: Schedule) -> list[Call]:
@@ -123,7 +123,7 @@ class UrlModel(Endpoint[AsItIs]):
         errors = [outcome.error for outcome in run.outcomes if outcome.error]
         # A closed loop meets its limit just before the silence would have ended it.
         hangs = run.went_silent or run.seconds >= URL_TIMEOUT_S
-        if (errors or hangs) and not any(outcome.finished for outcome in run.outcomes):
+        if (errors or hangs) and not run.finished:
             said = " ".join(errors[0].split())[:200] if errors else "requests were left unfinished"
             raise HeadwayError(f"{self._url} answered no request for '{self._name}': {said}")
 

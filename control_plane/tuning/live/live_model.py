@@ -10,7 +10,7 @@ import uvloop
 
 from control_plane.errors import BadInput
 from control_plane.load.calls import Call
-from control_plane.load.driver import Run, Server, closed_loop, ramp
+from control_plane.load.driver import Ramp, Run, Server, closed_loop, ramped_loop
 from control_plane.load.schedule import Schedule
 from control_plane.triton.configs import read_config
 from control_plane.tuning.budget import Budget
@@ -126,30 +126,12 @@ class LiveModel(Endpoint[Settings]):
         return run
 
     def ramp(
-        self,
-        calls: Iterable[Call],
-        fewest: int,
-        most: int,
-        send_s: float,
-        longest_wait_s: float,
-        budget: Budget,
-        *,
-        bare: bool = False,
+        self, calls: Iterable[Call], ramp: Ramp, budget: Budget, *, bare: bool = False
     ) -> tuple[Run, int]:
         """A probe whose callers multiply. Also gives how many it reached."""
         server = replace(self.server(), address=self.live.triton.grpc_address) if bare else self.server()
         count_overheads = self._watch_overheads()
-        run, callers = uvloop.run(
-            ramp(
-                server,
-                calls,
-                fewest,
-                most,
-                send_s=send_s,
-                longest_wait_s=longest_wait_s,
-                limit_s=budget.left_s,
-            )
-        )
+        run, callers = uvloop.run(ramped_loop(server, calls, ramp, budget.left_s))
         self._require_whole(run, budget)
         if not bare:
             count_overheads(run)
@@ -172,7 +154,7 @@ class LiveModel(Endpoint[Settings]):
 
         def count(run: Run) -> None:
             # A refusal costs less than an answer, and a brief run's CPU time is too coarse to use.
-            answers = sum(outcome.finished for outcome in run.outcomes)
+            answers = len(run.finished)
             is_telling = run.seconds >= _MIN_OVERHEAD_RUN_S and answers >= 0.9 * len(run.outcomes) > 0
             if gateway and is_telling and answers / run.seconds > self.overheads.rate_rps:
                 gateway_s, driver_s = (gateway.cpu_s - before_s) / answers, run.driver_cpu_s / answers
@@ -186,7 +168,7 @@ class LiveModel(Endpoint[Settings]):
             trial, run = send()
         count_overheads(run)
         trial = replace(trial, gpu=gpu_use(pages))
-        if run.went_silent or not any(each.finished for each in run.outcomes) or not self.live.triton.healthy:
+        if run.went_silent or not run.finished or not self.live.triton.healthy:
             return trial, run
         batch_sizes, time_ms = breakdown(run)
         rounded_ms = {stage: round(max(ms, 0.0), 3) for stage, ms in time_ms.items()}

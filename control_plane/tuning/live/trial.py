@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from statistics import fmean
 
 import uvloop
 
@@ -58,12 +59,12 @@ def run_trial(
 def class_results(timings: Timings, mix: Mix, *, streaming: bool) -> list[ClassResult]:
     return [
         ClassResult(
-            each.name,
+            sla_class.name,
             len(own.at_s),
-            len(own.at_s) - own.misses(each.targets),
+            len(own.at_s) - own.misses(sla_class.targets),
             own.percentiles_ms(streaming=streaming),
         )
-        for each, own in timings.by_class(mix)
+        for sla_class, own in timings.by_class(mix)
     ]
 
 
@@ -74,32 +75,27 @@ def simulated_point(rate_rps: float, timings: Timings, mix: Mix, *, streaming: b
 
 def judge(run: Run, rate_rps: float, mix: Mix, *, streaming: bool) -> Trial:
     timings = Timings.of(run)
-    ended = Timings.of(replace(run, outcomes=[each for each in run.outcomes if each.finished or each.error]))
-    too_many_misses = any(
-        theirs.misses(own.targets) > own.targets.allowed_misses(len(theirs.at_s))
-        for own, theirs in ended.by_class(mix)
-    )
+    ended = replace(run, outcomes=[outcome for outcome in run.outcomes if outcome.finished or outcome.error])
     passed = not run.cut_short and timings.meets(mix)
     if passed:
         verdict = "passed"
-    elif error := next((each.failure for each in run.outcomes if each.failure), None):
+    elif error := next((outcome.failure for outcome in run.outcomes if outcome.failure), None):
         verdict = f"a request failed: {' '.join(error.split())[:200]}"
-    elif too_many_misses:
+    elif any(own.misses_too_many(sla_class.targets) for sla_class, own in Timings.of(ended).by_class(mix)):
         verdict = TOO_MANY_MISSES
     else:
         verdict = "requests were left unfinished" if run.cut_short else BACKLOG_GREW
-    finished = [each for each in run.outcomes if each.finished]
     latencies_ms = timings.percentiles_ms(streaming=streaming)
-    if finished:
-        mean_s = math.fsum(each.first_output_s for each in finished) / len(finished)
+    if run.finished:
+        mean_s = fmean(outcome.first_output_s for outcome in run.finished)
         latencies_ms["ttft_mean" if streaming else "latency_mean"] = round(1e3 * mean_s, 3)
-    if finished and streaming:
-        latencies_ms["longest_gap"] = round(1e3 * max(each.longest_gap_s for each in finished), 3)
+    if run.finished and streaming:
+        latencies_ms["longest_gap"] = round(1e3 * max(outcome.longest_gap_s for outcome in run.finished), 3)
     classes = class_results(timings, mix, streaming=streaming)
     return Trial(
         rate_rps,
         len(run.outcomes),
-        sum(each.met for each in classes),
+        sum(result.met for result in classes),
         passed,
         verdict,
         latencies_ms,
@@ -111,6 +107,7 @@ def judge(run: Run, rate_rps: float, mix: Mix, *, streaming: bool) -> Trial:
 
 def _throughput_rps(run: Run, rate_rps: float) -> float:
     """The time that the quickest answer took is no sign of falling behind, so it is left out."""
-    finished = [each for each in run.outcomes if each.finished]
-    quickest_s = min((each.last_at - each.scheduled_at for each in finished), default=0)
-    return len(finished) / max(run.seconds - quickest_s, len(run.outcomes) / rate_rps) if finished else 0.0
+    if not run.finished:
+        return 0.0
+    quickest_s = min(outcome.last_at - outcome.scheduled_at for outcome in run.finished)
+    return len(run.finished) / max(run.seconds - quickest_s, len(run.outcomes) / rate_rps)

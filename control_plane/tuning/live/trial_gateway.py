@@ -34,11 +34,11 @@ class TrialGateway:
         self._ready_file, self._cpu_s = folder / "ready.json", 0.0
         files: dict[str, object] = {
             f"class{index}.json": {
-                "priority": each.priority,
-                "attainment": each.targets.attainment or "best effort",
-                **{name: f"{limit_s:.9f}s" for name, limit_s in each.targets.limits_s.items()},
+                "priority": sla_class.priority,
+                "attainment": sla_class.targets.attainment or "best effort",
+                **{name: f"{limit_s:.9f}s" for name, limit_s in sla_class.targets.limits_s.items()},
             }
-            for index, each in enumerate(mix.classes)
+            for index, sla_class in enumerate(mix.classes)
         }
         files["probe.json"] = {"priority": mix.priorities[0], "attainment": "best effort", "latency": "1h"}
         files["gateway.json"] = {

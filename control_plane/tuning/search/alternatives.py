@@ -35,12 +35,8 @@ class Alternatives(Generic[Settings]):
         shares: Sequence[tuple[Settings, float]] = (),
     ) -> None:
         """`shares` are of the chosen goodput, for those that were compared with it live."""
-        self._simulator, self._chosen, self._rate_rps, self._shares = (
-            simulator,
-            chosen,
-            rate_rps,
-            dict(shares),
-        )
+        self._simulator, self._chosen, self._rate_rps = simulator, chosen, rate_rps
+        self._shares = dict(shares)
         self._count = math.ceil(simulator.long_run_requests / 8)
         self._forecasts: dict[Settings, Forecast] = {}
 

@@ -54,8 +54,8 @@ class Estimate:
             expected = tally.requests * _miss_share(excess, slopes, at_goodput) + 1e-9
             if forecast.miss_ratio < 1:
                 # Few misses say little of a capacity: only that the queue took up whatever lay beyond it.
-                fewest = -tally.requests * np.expm1(-excess) - rate_rps * forecast.answer_s
-                expected = np.minimum(expected, fewest.clip(min=tally.misses + 1e-9))
+                unserved = -tally.requests * np.expm1(-excess) - rate_rps * forecast.answer_s
+                expected = np.minimum(expected, unserved.clip(min=tally.misses + 1e-9))
             dispersion = forecast.burst + tally.misses / _MAX_EVENTS
             logs = logs + (tally.misses * np.log(expected) - expected) / dispersion
         weights = np.exp(logs - logs.max()).sum(axis=0)

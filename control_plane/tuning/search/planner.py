@@ -30,7 +30,7 @@ _TRIAL_SHARE, _COMPARISON_SHARE, _EXPLORING_SHARE = 1 / 8, 1 / 16, 0.45
 _PROVING_SHARE = 0.3
 # Rates are rungs of a ladder, so that trials meet at the same rate and add up.
 _RUNG = 1.01
-_MAKING_A_REQUEST_S = 1e-4
+_ENCODING_S_PER_REQUEST = 1e-4
 
 
 @dataclass
@@ -150,8 +150,8 @@ class Planner(Generic[Settings]):
         if promise and promise.is_proven:
             return _rung_rps(max(estimate.low_rps, _RUNG * promise.rate_rps) * math.sqrt(_RUNG))
         # Evidence at a rate is worth more than a rung or two, or than a gain that is small beside the doubt.
-        least_share = min(_RUNG**-2, math.sqrt(estimate.low_rps / estimate.goodput_rps))
-        if promise and least_share <= promise.rate_rps / aim_rps <= _RUNG**2:
+        min_share = min(_RUNG**-2, math.sqrt(estimate.low_rps / estimate.goodput_rps))
+        if promise and min_share <= promise.rate_rps / aim_rps <= _RUNG**2:
             return promise.rate_rps
         rate_rps = _rung_rps(aim_rps)
         while ledger.sample(settings, rate_rps) and not ledger.passes(settings, rate_rps):
@@ -237,7 +237,7 @@ def plan_trial(
 ) -> Plan[Settings] | None:
     """Of about that many seconds, or as many as fit."""
     # The last answers come after the last request is sent.
-    sending_s = (usable_s - forecast.answer_s) / (1 + rate_rps * _MAKING_A_REQUEST_S)
+    sending_s = (usable_s - forecast.answer_s) / (1 + rate_rps * _ENCODING_S_PER_REQUEST)
     wanted = max(math.ceil(rate_rps * seconds), 2 * MIN_REQUESTS)
     if (count := min(wanted, int(rate_rps * sending_s), MAX_REQUESTS)) < MIN_REQUESTS:
         return None

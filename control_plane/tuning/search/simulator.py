@@ -78,8 +78,8 @@ class Simulator(Generic[Settings]):
 
     def schedule(self, settings: Settings, count: int, draw: int = 0) -> Schedule:
         """Any draw but the first has other requests."""
-        fewest = max(self.performance.min_requests(settings), 6 * len(self.mix.classes))
-        count = count if count >= fewest else 1 << (fewest - 1).bit_length()
+        min_count = max(self.performance.min_requests(settings), 6 * len(self.mix.classes))
+        count = count if count >= min_count else 1 << (min_count - 1).bit_length()
         if draw:
             return self.traffic.even(count, 1, self._seed + draw)
         if count not in self._schedules:

@@ -15,7 +15,7 @@ from control_plane.tuning.simulation.costs import Floats, Speed
 _SLOWDOWNS = (0.35, 0.55, 0.75, 0.9, 1.0, 1.11, 1.3, 1.7, 2.5, 4.0, 8.0)
 _MIN_SPELL_S, _MIN_SPELL_REQUESTS = 2.0, 12
 # A spell must outlast the requests in it, or it would be blamed for the backlog of the one before.
-_LATENCIES_IN_A_SPELL = 6
+_LATENCIES_PER_SPELL = 6
 # Where latency hardly depends on speed, as in an overload, the measured costs stand.
 _RIDGE = 0.02
 _BLOCKS, _USUAL_SPELL_S = 4, 8.0
@@ -58,7 +58,7 @@ def _spells(schedule: Schedule, live: Timings, simulate: Callable[[Speed], Timin
     """Spell by spell, the slowdown at which the simulated requests take as long as the live ones did."""
     live_s = live.whole_s(schedule.output_tokens)
     answered_s = live_s[np.isfinite(live_s)]
-    spell_s = max(_MIN_SPELL_S, _LATENCIES_IN_A_SPELL * quantile(answered_s, 0.5))
+    spell_s = max(_MIN_SPELL_S, _LATENCIES_PER_SPELL * quantile(answered_s, 0.5))
     count = max(1, min(int(schedule.duration_s / spell_s), len(schedule) // _MIN_SPELL_REQUESTS))
     spells = np.arange(len(schedule)) * count // len(schedule)
     # A refusal counts as a slow answer.

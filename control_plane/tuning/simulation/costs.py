@@ -15,10 +15,10 @@ from control_plane.scheduling.steps.step import StepShape
 
 Floats = NDArray[np.float64]
 _TIMING_ERROR = 0.005
-_MIN_SIZES_TO_A_CLIFF = 5
+_MIN_SIZES_PER_CLIFF = 5
 _ERROR_LEFT_BY_A_CLIFF = 0.3
 _CLIFF_WIDTH = 1e-3
-_STEPS_IN_A_SPELL = 200
+_STEPS_PER_SPELL = 200
 _DEVIATIONS = np.random.default_rng(0).standard_normal(4099)
 
 
@@ -83,7 +83,7 @@ def fit_batches(samples: Sequence[Sequence[float]], largest: float) -> Curve:
 
     error, curve, heights = fit(cliffs)
     measured = np.unique(sizes).tolist()
-    while len(measured) >= _MIN_SIZES_TO_A_CLIFF * (len(cliffs) + 1):
+    while len(measured) >= _MIN_SIZES_PER_CLIFF * (len(cliffs) + 1):
         size = min(measured[:-1], key=lambda size: fit([*cliffs, size])[0])
         if (better := fit([*cliffs, size]))[0] > _ERROR_LEFT_BY_A_CLIFF * error:
             break
@@ -121,7 +121,7 @@ class StepCost:
         curve, terms = fit_curve(sizes, seconds, np.ones(len(seconds)), extras)
         predicted = np.interp(sizes, curve.knots, curve.seconds) + extras @ terms
         # A stall is a length of time, not a ratio: one in a short step must not multiply a long one.
-        jitter = _ratios(seconds, predicted, 5) / _ratios(seconds, predicted, _STEPS_IN_A_SPELL)
+        jitter = _ratios(seconds, predicted, 5) / _ratios(seconds, predicted, _STEPS_PER_SPELL)
         decode_s, decode_context_s, chunk_attention_s = terms.tolist()
         return cls(curve, decode_s, decode_context_s, chunk_attention_s, jitter.tolist(), transport_s)
 

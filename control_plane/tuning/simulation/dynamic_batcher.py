@@ -23,7 +23,7 @@ _MAX_SLEEP_S = 0.5
 
 Waiting = tuple[int, float, int]  # level, arrival, request
 # Sizes are counted in parts of the mean one, so that a table of costs stays small.
-_PARTS_OF_A_REQUEST = 16
+_PARTS_PER_REQUEST = 16
 
 
 @dataclass(frozen=True)
@@ -132,11 +132,11 @@ class _Stage:
     def __init__(
         self, settings: Batcher, cost: BatchCost, sizes: NDArray[np.int64], *, has_levels: bool
     ) -> None:
-        parts = np.rint(sizes * (_PARTS_OF_A_REQUEST / cost.mean_size)).astype(np.int64).clip(min=1)
+        parts = np.rint(sizes * (_PARTS_PER_REQUEST / cost.mean_size)).astype(np.int64).clip(min=1)
         max_parts = min(settings.max_rows * int(parts.max(initial=1)), int(parts.sum()))
         self.batcher = DynamicBatcher(settings, sizes.tolist(), has_levels=has_levels)
         self.parts: list[int] = parts.tolist()
-        self.batch_s = cost.rows.table(1 << max_parts.bit_length(), _PARTS_OF_A_REQUEST)
+        self.batch_s = cost.rows.table(1 << max_parts.bit_length(), _PARTS_PER_REQUEST)
         self.alarm_at = math.inf
 
 

@@ -62,37 +62,37 @@ def simulate_gateway(
     max_tokens: NDArray[np.int64],
 ) -> Timings:
     """`work` and `max_tokens` are what the gateway can tell of each request's cost."""
-    count, gate = len(schedule), AdmissionQueue(capacity, _UNBOUNDED)
+    count, queue = len(schedule), AdmissionQueue(capacity, _UNBOUNDED)
     # The gateway reads one request at a time.
     reading_s = request_s * np.arange(count)
     arrivals = [*(np.maximum.accumulate(schedule.at_s - reading_s) + reading_s).tolist(), math.inf]
-    tickets = _tickets(schedule, mix, arrivals, work, max_tokens, capacity.streams)
-    indices = {ticket: index for index, ticket in enumerate(tickets)}
+    requests = _queued_requests(schedule, mix, arrivals, work, max_tokens, capacity.streams)
+    indices = {queued: index for index, queued in enumerate(requests)}
     outputs = schedule.output_tokens.tolist()
     first_at, ended_at = [math.inf] * count, [math.inf] * count
     hopeless: list[tuple[float, int]] = []
     arrived = 0
     while (now := min(server.next_answers_at(arrivals[arrived]), arrivals[arrived])) < math.inf:
         while hopeless and hopeless[0][0] <= now:
-            if (ticket := tickets[heapq.heappop(hopeless)[1]]).stage is Stage.QUEUED:
-                gate.end(ticket, now)
+            if (queued := requests[heapq.heappop(hopeless)[1]]).stage is Stage.QUEUED:
+                queue.end(queued, now)
         newcomer = None
         if now < arrivals[arrived]:
             started, ended = server.take_answers()
             for index in started:
                 first_at[index] = now
-                gate.first_output(tickets[index], now)
+                queue.first_output(requests[index], now)
             for index in ended:
-                ended_at[index], tickets[index].produced_tokens = now, outputs[index]
-                gate.end(tickets[index], now, succeeded=True)
+                ended_at[index], requests[index].produced_tokens = now, outputs[index]
+                queue.end(requests[index], now, succeeded=True)
         else:
-            gate.offer(newcomer := tickets[arrived])
+            queue.offer(newcomer := requests[arrived])
             arrived += 1
-        if gate.queued:
-            for ticket in gate.dispatch(now):
-                server.add(indices[ticket], now)
+        if queue.queued:
+            for queued in queue.dispatch(now):
+                server.add(indices[queued], now)
         if newcomer and newcomer.stage is Stage.QUEUED:
-            heapq.heappush(hopeless, (gate.send_by(newcomer), arrived - 1))
+            heapq.heappush(hopeless, (queue.send_by(newcomer), arrived - 1))
     ends = np.array(ended_at)
     if not capacity.streams:
         # A batch's answers leave the gateway one at a time.
@@ -110,7 +110,13 @@ def never_refusing(mix: Mix) -> Mix:
     return Mix(tuple(replace(own, targets=replace(own.targets, attainment=None)) for own in mix.classes))
 
 
-def _tickets(
+def urgent_target_s(mix: Mix, priority: int) -> float:
+    """The tightest of the classes that are more urgent."""
+    targets_s = (other.targets.first_output_s for other in mix.classes if other.priority < priority)
+    return min(targets_s, default=math.inf)
+
+
+def _queued_requests(
     schedule: Schedule,
     mix: Mix,
     arrivals: list[float],
@@ -121,10 +127,9 @@ def _tickets(
     """As the gateway makes them. Best-effort requests wait, and are never refused."""
     terms = []
     for own in mix.classes:
-        above = (other.targets.first_output_s for other in mix.classes if other.priority < own.priority)
         limits_s = (own.targets.first_output_s, own.targets.tpot_s or math.inf)
         binding_s = limits_s if own.targets.attainment else (math.inf, math.inf)
-        terms.append((own.priority, min(above, default=math.inf), *binding_s))
+        terms.append((own.priority, urgent_target_s(mix, own.priority), *binding_s))
     return [
         QueuedRequest("", 1, priority, at, prompt, cap, 1, 0, streams, urgent_s, first_output_s, tpot_s)
         for at, prompt, cap, (priority, urgent_s, first_output_s, tpot_s) in zip(

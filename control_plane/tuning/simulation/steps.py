@@ -185,7 +185,7 @@ def simulate_steps(
     """Of the engine alone. The last two are by class; past its misses, the run is cut short."""
     engine, count, arrivals = SimulatedEngine(limits, policy, cost), len(schedule), schedule.at_s.tolist()
     prompts, outputs, classes = (
-        each.tolist() for each in (schedule.prompt_tokens, schedule.output_tokens, schedule.classes)
+        column.tolist() for column in (schedule.prompt_tokens, schedule.output_tokens, schedule.classes)
     )
     ttfts_s, tpots_s = [math.inf] * count, [math.inf] * count
     misses_left = list(allowed_misses) or [count] * len(urgencies)

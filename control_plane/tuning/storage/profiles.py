@@ -23,18 +23,18 @@ MAX_BYTES = 16 * 2**20
 def _a100_7b() -> LlmPerformance:
     """An estimate for Mistral-7B in 16 bits, by its config, on one A100 SXM 80 GB, by its data sheet."""
     layers, hidden, kv_width, weights = 32, 4096, 1024, 7.11e9  # the weights that a step multiplies by
-    memory_bytes, peak_flops, peak_bytes_a_second = 80 * 2**30, 312e12, 2039e9
+    memory_bytes, peak_flops, peak_bytes_per_s = 80 * 2**30, 312e12, 2039e9
     # Assumed: the shares of those peaks that kernels reach, and an engine's own time for a step.
-    flops, attention_flops, bytes_a_second = 0.65 * peak_flops, 0.5 * peak_flops, 0.75 * peak_bytes_a_second
+    flops, attention_flops, bytes_per_s = 0.65 * peak_flops, 0.5 * peak_flops, 0.75 * peak_bytes_per_s
     overhead_s, context_tokens = 0.002, 32_768
 
     kv_bytes = 2 * layers * kv_width * 2
-    reading_s, token_s = 2 * weights / bytes_a_second, 2 * weights / flops
+    reading_s, token_s = 2 * weights / bytes_per_s, 2 * weights / flops
     # A step takes the longer of reading the weights and multiplying by them.
     knots = (0.0, reading_s / token_s, float(context_tokens))
     curve = Curve(knots, tuple(overhead_s + max(reading_s, tokens * token_s) for tokens in knots))
     cost = StepCost(
-        curve, 0.0, kv_bytes / bytes_a_second, 4 * layers * hidden / attention_flops, [1.0], overhead_s
+        curve, 0.0, kv_bytes / bytes_per_s, 4 * layers * hidden / attention_flops, [1.0], overhead_s
     )
     kv_tokens = int((0.9 * memory_bytes - 2 * weights) / kv_bytes)
     base = StepSettings(DEFAULT_POLICY, 256, 2048)
@@ -50,7 +50,7 @@ BUNDLED_PROFILES: dict[str, Callable[[], LlmPerformance]] = {"a100-7b": _a100_7b
 class NamedProfile:
     name: str
     model: str  # whose targets and workload apply
-    twin: LlmPerformance
+    performance: LlmPerformance
     is_estimate: bool
 
 
@@ -69,9 +69,9 @@ def find_profile(name: str, root: Path | None) -> NamedProfile:
         if path.match(PROFILE_PATH) and path.resolve().parent.parent.name
         else "chat"
     )
-    if not has_step_policies(twin := read_performance(path)):
+    if not has_step_policies(performance := read_performance(path)):
         raise BadInput(f"{path} is not an LLM's profile of steps, which policies need: give that of 'chat'")
-    return NamedProfile(name, model, twin, is_estimate=False)
+    return NamedProfile(name, model, performance, is_estimate=False)
 
 
 def read_performance(path: Path) -> AnyPerformance:
@@ -82,14 +82,14 @@ def read_performance(path: Path) -> AnyPerformance:
         document = json.loads(path.read_bytes(), parse_float=_finite, parse_constant=_finite)
         if document["format"] > FORMAT:
             raise BadInput(f"{path} was written by a newer Headway: upgrade")
-        twin = TypeAdapter(Profile).validate_python(document["content"]).twin
+        performance = TypeAdapter(Profile).validate_python(document["content"]).performance
     except (ValueError, KeyError, TypeError, RecursionError):
         raise BadInput(
             f"{path} is not a profile: give a <model>/{PROFILE_PATH} that 'headway tune' wrote"
         ) from None
-    if not twin.is_sound:
+    if not performance.is_sound:
         raise BadInput(f"{path} is damaged: its costs or limits make no sense; tune the model again")
-    return twin
+    return performance
 
 
 def _finite(text: str) -> float:

@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Annotated, Any, Generic, TypeVar
 
-from pydantic import TypeAdapter
+from pydantic import Field, TypeAdapter
 
 from control_plane.errors import HeadwayError
 from control_plane.files import write_atomically
@@ -39,7 +39,7 @@ _JOURNAL_FORMAT = 2
 
 @dataclass
 class Profile:
-    twin: AnyPerformance  # the performance model, under the name that the file format has for it
+    performance: Annotated[AnyPerformance, Field(alias="twin")]
     measurement_key: str
     notes: list[str]
 
@@ -62,7 +62,9 @@ class Stored(Generic[Content]):
             return None
 
     def write(self, content: Content) -> None:
-        document = {"format": self._version, "key": self._key, "content": self._adapter.dump_python(content)}
+        # An alias is the name that the file format has for a field.
+        fields = self._adapter.dump_python(content, by_alias=True)
+        document = {"format": self._version, "key": self._key, "content": fields}
         write_atomically(self.path, json.dumps(document))
 
     def remove(self) -> None:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from statistics import fmean
 
-from control_plane.load.driver import Run
+from control_plane.load.driver import Ramp, Run
 from control_plane.triton.metrics import Activity
 from control_plane.tuning.budget import Budget
 from control_plane.tuning.kinds.batcher.performance import Measured
@@ -44,8 +44,8 @@ def measure_costs(
     alone = live_model.probe(calls, 1, budget, send_s=seconds / 10)
     done = read()
     if live_model.maker.streams or not all(activity.batches for activity in done):
-        measured.stream_s = fmean(each.last_at - (each.first_at or 0) for each in alone.outcomes)
-        measured.tpot_s = fmean(each.tpot_s for each in alone.outcomes)
+        measured.stream_s = fmean(outcome.last_at - (outcome.first_at or 0) for outcome in alone.outcomes)
+        measured.tpot_s = fmean(outcome.tpot_s for outcome in alone.outcomes)
         add(_from_outside(alone, 1, settings))
         run = alone
         for callers in _STREAM_CALLERS:
@@ -60,13 +60,13 @@ def measure_costs(
     measured.transport_s = max(0.0, _mean_wait_s(alone) - inside_s)
 
     # Each instance has a batch running, and one more batch gathers. A request waits for two of them.
-    fewest, longest_wait_s = instances + 1, min(2 * live_model.mix.first_output_s, seconds / 2)
-    most = min(settings.in_flight, _MAX_CALLERS)
+    max_wait_s = min(2 * live_model.mix.first_output_s, seconds / 2)
+    ramp = Ramp(instances + 1, min(settings.in_flight, _MAX_CALLERS), 0.4 * seconds, max_wait_s)
     # Straight to Triton first, so that the gateway's pace does not limit the sizes that are seen.
-    bare, reached = live_model.ramp(calls, fewest, most, 0.4 * seconds, longest_wait_s, budget, bare=True)
+    bare, reached = live_model.ramp(calls, ramp, budget, bare=True)
     add(_from_statistics(len(alone.outcomes) + len(bare.outcomes), read()))
     read = watch_activity(live_model, settings)
-    through, _ = live_model.ramp(calls, fewest, reached, 0.5 * seconds, longest_wait_s, budget)
+    through, _ = live_model.ramp(calls, ramp._replace(max_callers=reached, send_s=0.5 * seconds), budget)
     add(_from_statistics(len(through.outcomes), read()))
     loaded_s = alone.seconds + bare.seconds + through.seconds
 
@@ -98,7 +98,7 @@ def samples_with_all_busy(
             if (own := other.layouts[index]).threads == layout.threads and own.instances < layout.instances
         ]
         if fewer:
-            instances, curve = min(fewer, key=lambda each: each[0])
+            instances, curve = min(fewer, key=lambda pair: pair[0])
             slowdown = _slowdown(samples, curve)
             busy_share = (_busy_s(samples) / loaded_s - instances) / (layout.instances - instances)
             slowdown = max(slowdown, 1 + (slowdown - 1) / max(busy_share, _MIN_BUSY_SHARE))

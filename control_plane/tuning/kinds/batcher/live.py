@@ -23,7 +23,7 @@ from control_plane.tuning.budget import Budget
 from control_plane.tuning.kinds.batcher.costing import learn_costs, watch_activity
 from control_plane.tuning.kinds.batcher.performance import BatcherPerformance
 from control_plane.tuning.kinds.batcher.probes import stalls
-from control_plane.tuning.kinds.batcher.profile import profile_batches
+from control_plane.tuning.kinds.batcher.profile import Profiler
 from control_plane.tuning.kinds.batcher.settings import BatchSettings, configs_with, read_settings
 from control_plane.tuning.live.deployment import Deployment, Rejected
 from control_plane.tuning.live.live_model import Breakdown, LiveModel, load_timeout_s
@@ -35,7 +35,7 @@ _VLLM_INPUTS = {"text_input", "sampling_parameters", "stream", "return_num_outpu
 _FIRST_REQUESTS = 16
 # A stall does not show in every burst, so priority levels must survive several.
 _BURSTS = 6
-_BATCHES_IN_A_BURST = 5
+_BATCHES_PER_BURST = 5
 
 
 class LiveBatcher(LiveModel[BatchSettings]):
@@ -48,7 +48,7 @@ class LiveBatcher(LiveModel[BatchSettings]):
         self._has_answered = False
 
     def profile(self, budget: Budget) -> BatcherPerformance:
-        return profile_batches(self, budget)
+        return Profiler(self, budget).profile()
 
     def configs(self, settings: BatchSettings) -> Configs:
         return configs_with(self.parts, settings, self.mix)
@@ -75,7 +75,7 @@ class LiveBatcher(LiveModel[BatchSettings]):
             return run
 
         batch_s = min(burst(full).seconds for _ in range(3))
-        return not any(stalls(burst(_BATCHES_IN_A_BURST * full).outcomes, batch_s) for _ in range(_BURSTS))
+        return not any(stalls(burst(_BATCHES_PER_BURST * full).outcomes, batch_s) for _ in range(_BURSTS))
 
     def _maker(self) -> RequestMaker:
         job, config = self.job, self.parts.served[self.job.model]
@@ -89,7 +89,8 @@ class LiveBatcher(LiveModel[BatchSettings]):
             kind = EmbeddingMaker if engine is Engine.EMBEDDER else RerankingMaker
             return kind(job.model, self.texts(), max_tokens)
         streams = self.parts.streams
-        if streams and not job.request.input_data and {each.name for each in config.input} >= _VLLM_INPUTS:
+        takes_prompts = {tensor.name for tensor in config.input} >= _VLLM_INPUTS
+        if streams and takes_prompts and not job.request.input_data:
             return GenerationMaker(job.model, self.texts(), MAX_TOKENS)
         maker = TensorMaker(
             job.model,
@@ -139,15 +140,14 @@ class LiveBatcher(LiveModel[BatchSettings]):
 
         def breakdown(run: Run) -> tuple[dict[int, int], dict[str, float]]:
             done = {name: Activity.read(self.live.triton, name) - earlier for name, earlier in before.items()}
-            finished = [each for each in run.outcomes if each.finished]
             inside_ms = {}
-            for name, each in done.items():
-                prefix, requests = f"{name}: " if len(done) > 1 else "", max(each.requests, 1)
-                inside_ms[f"{prefix}Triton's queue"] = each.queue_ns / requests / 1e6
-                inside_ms[f"{prefix}compute"] = each.compute_ns / requests / 1e6
-            whole_ms = 1e3 * fmean(each.last_at - each.scheduled_at for each in finished)
+            for name, activity in done.items():
+                prefix, requests = f"{name}: " if len(done) > 1 else "", max(activity.requests, 1)
+                inside_ms[f"{prefix}Triton's queue"] = activity.queue_ns / requests / 1e6
+                inside_ms[f"{prefix}compute"] = activity.compute_ns / requests / 1e6
+            whole_ms = 1e3 * fmean(outcome.last_at - outcome.scheduled_at for outcome in run.finished)
             outside = "gateway and transport" if self.live.gateway else "transport"
-            busiest = max(done.values(), key=lambda each: each.busy_s)
+            busiest = max(done.values(), key=lambda activity: activity.busy_s)
             return busiest.batches, {outside: whole_ms - sum(inside_ms.values()), **inside_ms}
 
         return breakdown

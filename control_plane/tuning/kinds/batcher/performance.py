@@ -3,8 +3,10 @@
 import itertools
 import math
 from dataclasses import dataclass, field, replace
+from typing import Annotated
 
 import numpy as np
+from pydantic import Field
 
 from control_plane.errors import BadInput
 from control_plane.load.schedule import LengthLimits, Schedule
@@ -58,7 +60,7 @@ class BatcherPerformance(PerformanceModel[BatchSettings]):
     streams: bool
     sizes_mix: bool
     # By stage, the largest batch that it is known to take. 0 leaves its batching as it is.
-    most_rows: tuple[int, ...]
+    row_limits: Annotated[tuple[int, ...], Field(alias="most_rows")]
     # Whether its own levels, or a setting that excludes any, leave no room for Headway's.
     has_own_levels: bool = False
     measured: list[Measured] = field(default_factory=list)
@@ -100,7 +102,7 @@ class BatcherPerformance(PerformanceModel[BatchSettings]):
         nearby = sorted({max(1, round(share * rows)) for share in _NEARBY_SHARES})
         grid = [*((size, 0) for size in nearby), *((rows, delay_us) for delay_us in sorted(delays_us))]
         refined = (self._batching(settings.layouts, (size,), delay_us, promised) for size, delay_us in grid)
-        return [self._allowed(each, mix) for each in refined]
+        return [self._allowed(candidate, mix) for candidate in refined]
 
     def rivals(self, settings: BatchSettings, mix: Mix) -> list[BatchSettings]:
         return [
@@ -111,7 +113,7 @@ class BatcherPerformance(PerformanceModel[BatchSettings]):
 
     def variants(self, settings: BatchSettings, mix: Mix) -> list[BatchSettings]:
         (first, *others) = settings.stages
-        can_order = first.batches and self.most_rows[0] and not (others or self.has_own_levels)
+        can_order = first.batches and self.row_limits[0] and not (others or self.has_own_levels)
         wanted = len(mix.priorities) > 1 and can_order
         return [replace(settings, priority_levels=mix.priorities[-1])] if wanted else []
 
@@ -127,7 +129,7 @@ class BatcherPerformance(PerformanceModel[BatchSettings]):
         return self._batching(settings.layouts, (1,), 0)
 
     def rule_of_thumb(self, mix: Mix) -> BatchSettings | None:
-        if max(self.most_rows) < 2:
+        if max(self.row_limits) < 2:
             return None
         delay_us = round(1e6 * min(mix.max_batch_delay_s, mix.first_output_s / 2, 3600))
         return self._batching(self.base.layouts, rule_of_thumb_rows(mix), delay_us)
@@ -174,16 +176,16 @@ class BatcherPerformance(PerformanceModel[BatchSettings]):
             if measured.layouts == settings.layouts:
                 return measured
         known = "; ".join(
-            ", ".join(f"{own.instances} instances of {own.threads or 'all'} threads" for own in each.layouts)
-            for each in self.measured
+            ", ".join(f"{own.instances} instances of {own.threads or 'all'} threads" for own in costs.layouts)
+            for costs in self.measured
         )
         raise BadInput(f"the profile has no costs for those instances and threads, only for: {known}")
 
     def _usable_sizes(self, measured: Measured, mix: Mix) -> list[int]:
         """Up to the first whose batch alone takes the whole target."""
         cliffs = (int(size) for cost in measured.stages for size in cost.rows.cliffs)
-        most_rows = max(1, *self.most_rows)
-        sizes = sorted({min(size, most_rows) for size in (*BATCH_SIZES, *cliffs, most_rows) if size})
+        limit = max(1, *self.row_limits)
+        sizes = sorted({min(size, limit) for size in (*BATCH_SIZES, *cliffs, limit) if size})
 
         def fits(rows: int) -> bool:
             return max(float(cost.rows.at(rows)) for cost in measured.stages) <= mix.first_output_s
@@ -192,12 +194,12 @@ class BatcherPerformance(PerformanceModel[BatchSettings]):
 
     def _allowed(self, settings: BatchSettings, mix: Mix) -> BatchSettings:
         """The nearest settings that the SLA and the probes allow."""
-        most_delay_us = round(1e6 * min(mix.max_batch_delay_s, 3600))
+        max_delay_us = round(1e6 * min(mix.max_batch_delay_s, 3600))
         stages = []
-        for stage, own, most in zip(settings.stages, self.base.stages, self.most_rows, strict=True):
-            max_rows = min(stage.max_rows, max(most, own.max_rows))
+        for stage, own, limit in zip(settings.stages, self.base.stages, self.row_limits, strict=True):
+            max_rows = min(stage.max_rows, max(limit, own.max_rows))
             preferred = tuple(sorted({min(rows, max_rows) for rows in stage.preferred_rows}))
-            delay_us = min(stage.delay_us, most_delay_us)
+            delay_us = min(stage.delay_us, max_delay_us)
             stages.append(replace(stage, max_rows=max_rows, preferred_rows=preferred, delay_us=delay_us))
         keeps_levels = len(mix.priorities) > 1 and settings.priority_levels == mix.priorities[-1]
         return replace(
@@ -213,13 +215,13 @@ class BatcherPerformance(PerformanceModel[BatchSettings]):
     ) -> BatchSettings:
         """Only the member that costs most waits for a fuller batch."""
         costs_s = [
-            float(cost.rows.at(1)) * (most > 1)
-            for cost, most in zip(self.measured[0].stages, self.most_rows, strict=True)
+            float(cost.rows.at(1)) * (limit > 1)
+            for cost, limit in zip(self.measured[0].stages, self.row_limits, strict=True)
         ]
         stages = []
         for index, stage in enumerate(self.base.with_layouts(layouts).stages):
-            if most := self.most_rows[index]:
-                preferred = tuple(sorted({min(size, most) for size in rows}))
+            if limit := self.row_limits[index]:
+                preferred = tuple(sorted({min(size, limit) for size in rows}))
                 own_delay_us = delay_us if index == costs_s.index(max(costs_s)) else 0
                 max_rows = max(promised[index] if promised else stage.max_rows, *preferred)
                 # The limit is Triton's preferred size when none is named.

@@ -29,7 +29,7 @@ class RowsProof:
 
 
 def prove_rows(
-    address: str, maker: TensorMaker, size: int, versions: list[str], most: int, enough_s: float, wanted: int
+    address: str, maker: TensorMaker, size: int, versions: list[str], limit: int, enough_s: float, wanted: int
 ) -> RowsProof:
     """Sends each version ever more rows: up to `wanted`, and on while a request takes under `enough_s`."""
     random = np.random.default_rng(0)
@@ -49,8 +49,8 @@ def prove_rows(
         try:
             (alone, _), (again, one_s) = answers([first]), answers([first])
             proven, seconds = 1, one_s
-            while proven < most and (proven < wanted or seconds < max(enough_s, 1.5 * one_s)):
-                rows = min(proven * (4 if proven > 1 and seconds < 1.3 * one_s else 2), most)
+            while proven < limit and (proven < wanted or seconds < max(enough_s, 1.5 * one_s)):
+                rows = min(proven * (4 if proven > 1 and seconds < 1.3 * one_s else 2), limit)
                 if rows * row_bytes > _MAX_BYTES:
                     break
                 # Rows from a file may differ in shape, and a request cannot.
@@ -69,7 +69,7 @@ def prove_rows(
 
 def stalls(burst: list[Outcome], batch_s: float) -> bool:
     """Whether answers paused while requests were queued."""
-    instants = sorted([burst[0].scheduled_at, *(each.last_at for each in burst)])
+    instants = sorted([burst[0].scheduled_at, *(outcome.last_at for outcome in burst)])
     return any(later - earlier > _STALL_S + 2 * batch_s for earlier, later in itertools.pairwise(instants))
 
 

@@ -32,11 +32,7 @@ _LIGHT_SHARE = 0.1
 _MEMORY_HEADROOM = 0.2
 
 
-def profile_batches(live_model: LiveModel[BatchSettings], budget: Budget) -> BatcherPerformance:
-    return _Profiler(live_model, budget).profile()
-
-
-class _Profiler:
+class Profiler:
     def __init__(self, live_model: LiveModel[BatchSettings], budget: Budget) -> None:
         self._live_model, self._budget = live_model, budget
         self._base, self._parts, self._notes = live_model.base, live_model.parts, live_model.notes
@@ -53,13 +49,13 @@ class _Profiler:
             )
         if len(versions := self._versions()) > 1:
             self._notes.append(f"of its versions, {versions[-1]} was measured; the config applies to all")
-        most_rows = self._find_most_rows()
+        row_limits = self._find_row_limits()
         performance = BatcherPerformance(
             maker.limits,
             self._base,
             maker.streams,
             maker.sizes_mix,
-            most_rows,
+            row_limits,
             has_own_levels or not all(map(allows_priority_levels, served.values())),
             ragged_stages=tuple(filter(maker.sizes_mix_in, self._parts.stages)),
             reads_text=isinstance(maker, EmbeddingMaker),
@@ -68,10 +64,10 @@ class _Profiler:
         try:
             self._measure(performance, self._base.layouts)
         except Rejected as error:
-            if self._widest(most_rows) == self._base:
+            if self._widest(row_limits) == self._base:
                 raise
             self._notes.append(f"its batching is left as it is, since with larger batches {error}")
-            performance.most_rows = (0,) * len(most_rows)
+            performance.row_limits = (0,) * len(row_limits)
             self._measure(performance, self._base.layouts)
         measuring_s = self._budget.spent_s - started_s
         for layouts in self._other_layouts(performance):
@@ -97,7 +93,7 @@ class _Profiler:
             return sorted(self._live_model.live.triton.versions(model or self._live_model.job.model), key=int)
         return []
 
-    def _find_most_rows(self) -> tuple[int, ...]:
+    def _find_row_limits(self) -> tuple[int, ...]:
         """By stage, the largest batch that may be tried, or 0 to leave its batching alone."""
         stages = self._base.stages
         own = tuple(stage.max_rows if self._may_batch(stage) else 0 for stage in stages)
@@ -109,9 +105,9 @@ class _Profiler:
             raised = tuple(rows and max(rows, limit) for rows in own)
             try:
                 self._live_model.activate(self._widest(raised), self._budget)
-                most = tuple(map(self._proven_rows, stages, raised, self._live_model.previous.stages))
+                proven = tuple(map(self._proven_rows, stages, raised, self._live_model.previous.stages))
                 self._live_model.live.require_running()
-                return most
+                return proven
             except (OutOfTime, BadInput):
                 raise
             except HeadwayError as error:
@@ -166,20 +162,20 @@ class _Profiler:
             if proof.rows or maker is live_model.maker or not maker.try_other_values():
                 return proof
 
-    def _widest(self, most_rows: tuple[int, ...]) -> BatchSettings:
+    def _widest(self, row_limits: tuple[int, ...]) -> BatchSettings:
         stages = tuple(
-            stage.batching((), 0, max(most, stage.max_rows)) if most else stage
-            for stage, most in zip(self._base.stages, most_rows, strict=True)
+            stage.batching((), 0, max(limit, stage.max_rows)) if limit else stage
+            for stage, limit in zip(self._base.stages, row_limits, strict=True)
         )
         # A preferred size keeps batches within what was proven, where that is under the promised limit.
         capped = (
-            replace(stage, preferred_rows=(most,)) if 0 < most < stage.max_rows else stage
-            for stage, most in zip(stages, most_rows, strict=True)
+            replace(stage, preferred_rows=(limit,)) if 0 < limit < stage.max_rows else stage
+            for stage, limit in zip(stages, row_limits, strict=True)
         )
         return BatchSettings(tuple(capped))
 
     def _measure(self, performance: BatcherPerformance, layouts: tuple[Layout, ...]) -> None:
-        live_model, settings = self._live_model, self._widest(performance.most_rows).with_layouts(layouts)
+        live_model, settings = self._live_model, self._widest(performance.row_limits).with_layouts(layouts)
         live_model.activate(settings, self._budget)
         with watching(live_model.gpu_metrics_url) as pages:
             measured = measure_costs(live_model, settings, self._layout_s, self._budget, performance.measured)
@@ -212,9 +208,7 @@ class _Profiler:
             )
 
         def new(*wanted: tuple[Layout, ...]) -> Iterator[tuple[Layout, ...]]:
-            return (
-                each for each in wanted if each not in self._capacities_rps and self._fits_in_memory(each)
-            )
+            return filter(self._fits_in_memory, (own for own in wanted if own not in self._capacities_rps))
 
         yield from new(self._live_model.previous.layouts)
         if splits_cores and cores:
@@ -224,7 +218,7 @@ class _Profiler:
             return
         best_rps = 0.0
         gpus = max(self._parts.gpus_of(stage.model) for stage in stages)
-        for count in (gpus * each for each in INSTANCE_COUNTS):
+        for count in (gpus * per_gpu for per_gpu in INSTANCE_COUNTS):
             yield from new(layouts(count))
             capacity_rps = self._capacities_rps.get(layouts(count), 0)
             if capacity_rps < _WORTHWHILE_GAIN * best_rps:

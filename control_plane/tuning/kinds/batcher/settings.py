@@ -99,7 +99,7 @@ class StageSettings:
         if written := values.get(key := "preferred_batch_size"):
             # As 4+8, or as a result prints it.
             sizes = re.split("[+,]", written.strip().removeprefix("[").removesuffix("]"))
-            preferred = [whole_number({key: each}, key, 1, 1, max_rows) for each in sizes]
+            preferred = [whole_number({key: size}, key, 1, 1, max_rows) for size in sizes]
         delay_us = whole_number(values, "max_queue_delay_microseconds", self.delay_us, 0, 3_600_000_000)
         return replace(self, layout=layout).batching(tuple(sorted(set(preferred))), delay_us, max_rows)
 
@@ -225,9 +225,9 @@ def _write_instances(parts: Parts, config: ModelConfig, name: str, instances: in
         # Of the kind that Triton chose, so that a model on a GPU stays there.
         kinds = [group.kind for group in parts.served[name].instance_group]
         config.instance_group.add(kind=next(iter(kinds), _Group.KIND_AUTO))
-    each, extra = divmod(-(-instances // parts.gpus_of(name)), len(config.instance_group))
+    per_group, extra = divmod(-(-instances // parts.gpus_of(name)), len(config.instance_group))
     for index, group in enumerate(config.instance_group):
-        group.count = max(1, each + (index < extra))
+        group.count = max(1, per_group + (index < extra))
 
 
 def _write_batching(config: ModelConfig, stage: StageSettings) -> None:
@@ -248,10 +248,10 @@ def _write_levels(config: ModelConfig, levels: int, mix: Mix) -> None:
     if not levels:
         return
     set_parameters(config, **{BURST_SAFE_PARAMETER: "true"})
-    for each in mix.classes:
-        if each.targets.attainment and each.targets.latency_s and each.priority <= levels:
+    for sla_class in mix.classes:
+        if sla_class.targets.attainment and sla_class.targets.latency_s and sla_class.priority <= levels:
             # A request that has already missed goes behind those that can still make it.
-            policy = batching.priority_queue_policy[each.priority]
+            policy = batching.priority_queue_policy[sla_class.priority]
             policy.timeout_action = policy.DELAY
-            timeout_us = round(each.targets.latency_s * 1e6)
+            timeout_us = round(sla_class.targets.latency_s * 1e6)
             policy.default_timeout_microseconds = max(policy.default_timeout_microseconds, timeout_us)

@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
-from typing import Self
+from typing import Annotated, Self
+
+from pydantic import Field
 
 from control_plane.errors import BadInput
 from control_plane.load.schedule import LengthLimits, Schedule
@@ -63,7 +65,7 @@ class ExternalLlmPerformance(PerformanceModel[SequenceSettings]):
     limits: LengthLimits
     base: SequenceSettings
     step_cost: StepCost
-    most_sequences: int  # that were measured together
+    max_measured_sequences: Annotated[int, Field(alias="most_sequences")]
     streams: bool = True
     # They also stand in for what cannot be seen, such as a full KV cache.
     slowdowns: list[float] = field(default_factory=list)
@@ -83,7 +85,7 @@ class ExternalLlmPerformance(PerformanceModel[SequenceSettings]):
             SequenceSettings(sequences, tokens)
             for tokens in BATCHED_TOKENS
             for sequences in SEQUENCES
-            if sequences <= min(tokens, max(self.most_sequences, SEQUENCES[-1]))
+            if sequences <= min(tokens, max(self.max_measured_sequences, SEQUENCES[-1]))
         ]
         return list(dict.fromkeys([previous, self.base, *grid]))
 
@@ -95,7 +97,7 @@ class ExternalLlmPerformance(PerformanceModel[SequenceSettings]):
             (sequences, tokens // 4),
             (sequences // 2, tokens),
         ]
-        return [SequenceSettings(*each) for each in grid if 1 <= each[0] <= each[1] <= 16384]
+        return [SequenceSettings(*pair) for pair in grid if 1 <= pair[0] <= pair[1] <= 16384]
 
     def min_requests(self, settings: SequenceSettings) -> int:
         return max(48, 4 * settings.max_num_seqs)

@@ -39,10 +39,7 @@ class LiveLlm(LiveModel[StepSettings]):
         written = parameters(parts.written[model])
         self.base = StepSettings.read(written)
         self.previous = StepSettings.read(parameters(self.earlier_configs().get(model, parts.written[model])))
-        context_tokens, self._chunk_lanes = (
-            LlmSettings.read(written).max_context_tokens,
-            CHUNK_LANES,
-        )
+        context_tokens, self._chunk_lanes = LlmSettings.read(written).max_context_tokens, CHUNK_LANES
         if self.job.exported and (manifest := self.job.exported.manifest(model)).decoder:
             context_tokens = min(context_tokens, manifest.max_tokens)
             self._chunk_lanes = manifest.decoder.chunk_lanes
@@ -53,8 +50,8 @@ class LiveLlm(LiveModel[StepSettings]):
     def profile(self, budget: Budget) -> LlmPerformance:
         """Sends ever larger bursts, whose steps take every shape as they fill and drain."""
         existing = (self.base, self.previous)
-        widest = max(*RUNNING_CAPS, *(each.max_running_requests for each in existing))
-        longest = max(*STEP_BUDGETS, *(each.step_token_budget for each in existing))
+        widest = max(*RUNNING_CAPS, *(settings.max_running_requests for settings in existing))
+        longest = max(*STEP_BUDGETS, *(settings.step_token_budget for settings in existing))
         self.activate(StepSettings("sarathi", widest, longest), budget)
         limits = self.maker.limits
         kv_tokens = int(
@@ -109,10 +106,10 @@ class LiveLlm(LiveModel[StepSettings]):
 
 
 def _breakdown(run: Run) -> tuple[dict[int, int], dict[str, float]]:
-    finished = [each for each in run.outcomes if each.finished]
-    requests_by_step = Counter(step[0] for each in finished for step in each.steps)
+    requests_by_step = Counter(step[0] for outcome in run.finished for step in outcome.steps)
+    prefill_ms = 1e3 * fmean(outcome.prefill_s for outcome in run.finished)
     return Counter(requests_by_step.values()), {
-        "waiting and transport": 1e3 * fmean(each.first_output_s - each.prefill_s for each in finished),
-        "prefill": 1e3 * fmean(each.prefill_s for each in finished),
-        "decode": 1e3 * fmean(each.last_at - (each.first_at or 0) for each in finished),
+        "waiting and transport": 1e3 * fmean(outcome.first_output_s for outcome in run.finished) - prefill_ms,
+        "prefill": prefill_ms,
+        "decode": 1e3 * fmean(outcome.last_at - (outcome.first_at or 0) for outcome in run.finished),
     }

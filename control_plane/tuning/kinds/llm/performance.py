@@ -22,7 +22,7 @@ from control_plane.tuning.parts import Configs, Parts
 from control_plane.tuning.result import Described
 from control_plane.tuning.settings import unknown_setting
 from control_plane.tuning.simulation.costs import Speed, StepCost
-from control_plane.tuning.simulation.gateway import Overheads, simulate_gateway
+from control_plane.tuning.simulation.gateway import Overheads, simulate_gateway, urgent_target_s
 from control_plane.tuning.simulation.performance_model import PerformanceModel, rule_of_thumb_rows
 from control_plane.tuning.simulation.steps import SimulatedLlm, llm_capacity_rps, simulate_steps
 
@@ -85,24 +85,11 @@ class LlmPerformance(PerformanceModel[StepSettings]):
     def is_sound(self) -> bool:
         if not (cost := self.cost) or not cost.jitter or len(cost.tokens.knots) != len(cost.tokens.seconds):
             return False
-        numbers = [
-            cost.decode_s,
-            cost.decode_context_s,
-            cost.chunk_attention_s,
-            cost.transport_s,
-            *cost.tokens.seconds,
-        ]
+        costs_s = (cost.decode_s, cost.decode_context_s, cost.chunk_attention_s, cost.transport_s)
+        factors = (*cost.jitter, *self.slowdowns, self.chunk_lanes, max(cost.tokens.knots, default=0))
         return (
-            all(0 <= each < math.inf for each in numbers)
-            and all(
-                0 < each < math.inf
-                for each in (
-                    *cost.jitter,
-                    *self.slowdowns,
-                    self.chunk_lanes,
-                    max(cost.tokens.knots, default=0),
-                )
-            )
+            all(0 <= seconds < math.inf for seconds in (*costs_s, *cost.tokens.seconds))
+            and all(0 < factor < math.inf for factor in factors)
             and bool(cost.tokens.at(1.0) > 0)
             and 2 <= self.limits.total_tokens <= min(self.kv_tokens, 1 << 20)
         )
@@ -144,11 +131,11 @@ class LlmPerformance(PerformanceModel[StepSettings]):
             (cap // 2, tokens),
         ]
         rivals = [
-            StepSettings(DEFAULT_POLICY, *each, settings.preemption)
-            for each in grid
-            if 1 <= each[0] <= min(each[1], 1024) and each[1] <= 16384
+            StepSettings(DEFAULT_POLICY, *pair, settings.preemption)
+            for pair in grid
+            if 1 <= pair[0] <= min(pair[1], 1024) and pair[1] <= 16384
         ]
-        return [each for each in rivals if each != settings]
+        return [rival for rival in rivals if rival != settings]
 
     def preference(self, settings: StepSettings) -> float:
         return 1.0 if settings.policy == DEFAULT_POLICY else 1 / _OTHERS_GAIN
@@ -231,14 +218,11 @@ def urgencies(mix: Mix) -> list[Urgency]:
     """As the gateway tells them to the engine."""
     return [
         urgency_of(
-            each.priority,
-            each.targets.first_output_s,
-            each.targets.tpot_s,
-            each.targets.attainment,
-            min(
-                (e.targets.first_output_s for e in mix.classes if e.priority < each.priority),
-                default=math.inf,
-            ),
+            own.priority,
+            own.targets.first_output_s,
+            own.targets.tpot_s,
+            own.targets.attainment,
+            urgent_target_s(mix, own.priority),
         )
-        for each in mix.classes
+        for own in mix.classes
     ]
