@@ -1,19 +1,20 @@
 """Sends requests on schedule, whatever the server does, and times each from when it was due."""
 
 import asyncio
+import ctypes
 import gc
 import math
+import os
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import aiohttp
 import grpc
 
 from control_plane.errors import HeadwayError
-from control_plane.load.alarm import Alarm
 from control_plane.load.calls import Call, Connection, Outcome, attempt, no_request
 from control_plane.triton.connection import Address
 
@@ -22,6 +23,9 @@ CONNECT_TIMEOUT_S = 10
 MAX_IN_FLIGHT = 10_000
 _WATCH_S = 1.0
 _RAMP_TICK_S, _RAMP_GROWTH = 0.005, 3
+_LIBC = ctypes.CDLL(None, use_errno=True)
+# A `struct itimerspec`: an interval, then the first expiry, each in seconds and nanoseconds.
+_TimerSpec = ctypes.c_long * 4
 
 
 @dataclass(frozen=True)
@@ -250,3 +254,34 @@ async def _grpc_channel(address: str) -> AsyncIterator[grpc.aio.Channel]:
         except TimeoutError:
             raise HeadwayError(f"no server answers at {address}") from None
         yield channel
+
+
+class Alarm:
+    """Wakes a task on time. An event loop's timers count whole milliseconds, which latencies would show.
+
+    It is a Linux timerfd, which Python wraps only from 3.13.
+    """
+
+    def __enter__(self) -> Self:
+        self._timer = _LIBC.timerfd_create(time.CLOCK_MONOTONIC, os.O_NONBLOCK | os.O_CLOEXEC)
+        if self._timer < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        self._rung = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(self._timer, self._ring)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._loop.remove_reader(self._timer)
+        os.close(self._timer)
+
+    async def sleep_until(self, instant: float) -> None:
+        """On the `time.perf_counter` clock."""
+        while (wait_ns := round((instant - time.perf_counter()) * 1e9)) >= 0:
+            self._rung.clear()
+            _LIBC.timerfd_settime(self._timer, 0, _TimerSpec(0, 0, *divmod(wait_ns + 1, 10**9)), None)
+            await self._rung.wait()
+
+    def _ring(self) -> None:
+        os.read(self._timer, 8)
+        self._rung.set()

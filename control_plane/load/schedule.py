@@ -1,21 +1,24 @@
-"""When each request is sent, and how long it is."""
+"""When each request is sent, how long it is, and which prompts begin alike."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import NormalDist
+from typing import overload
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtri
 
 from control_plane.errors import BadInput
-from control_plane.load.prefixes import Prefix, TracedPrefixes
+from control_plane.spec.trace.replay import Blocks
 from control_plane.spec.workload import Arrivals, Lengths, Sampling, Workload
 
 # Gaps from a gamma distribution of this shape vary twice as much as Poisson ones.
 BURSTY_SHAPE = 0.25
 # A log-normal distribution has no longest answer, so this quantile stands for a client's max_tokens.
 MAX_ANSWER_QUANTILE = 0.999
+# A prompt's leading blocks, each as (id, tokens). Prompts share just their common leading blocks.
+Prefix = tuple[tuple[int, int], ...]
 
 
 @dataclass(frozen=True)
@@ -265,3 +268,44 @@ def _lengths(lengths: Lengths, quantiles: NDArray[np.float64]) -> NDArray[np.int
     sigma = np.log(lengths.p95 / lengths.median) / NormalDist().inv_cdf(0.95)
     factors = np.exp(sigma * ndtri(quantiles.clip(1e-9, 1 - 1e-9))).clip(0, 1e9)
     return np.asarray(np.rint(lengths.median * factors), np.int64)
+
+
+@dataclass(frozen=True, eq=False)
+class TracedPrefixes(Sequence[Prefix]):
+    """Each is made when it is asked for, since a long prompt has thousands of blocks.
+
+    An id stands for its block and all before it, which a trace's own ids need not.
+    """
+
+    blocks: Blocks
+    # Rows of the trace, which count on past its end when a draw goes round.
+    places: NDArray[np.int64]
+    prompt_tokens: NDArray[np.int64]
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    @overload
+    def __getitem__(self, index: int) -> Prefix: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> "TracedPrefixes": ...
+
+    def __getitem__(self, index: int | slice) -> "Prefix | TracedPrefixes":
+        if isinstance(index, slice):
+            return replace(self, places=self.places[index], prompt_tokens=self.prompt_tokens[index])
+        lap, row = divmod(int(self.places[index]), len(self.blocks.counts))
+        # Each lap has blocks of its own, or a short trace would be answered from the cache.
+        chained, start, length = lap, 0, int(self.prompt_tokens[index])
+        prefix = []
+        for number, written in enumerate(self.blocks.ids_of(row), 1):
+            if start == length:
+                break
+            end = min(round(number * self.blocks.tokens), length)
+            # The hash of whole numbers is the same in every process.
+            chained = hash((chained, written, end))
+            # Scaling may leave a block no tokens.
+            if end > start:
+                prefix.append((chained, end - start))
+            start = end
+        return tuple(prefix)

@@ -7,7 +7,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from control_plane.errors import HeadwayError
-from control_plane.load.prefixes import Prefix
+from control_plane.load.schedule import Prefix
 
 NO_TOKENIZER = "its tokenizer is not at hand, so texts have about the workload's lengths"
 _MAX_TOKENS_TRIED = 20_000

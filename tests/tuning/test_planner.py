@@ -10,9 +10,8 @@ from control_plane.tuning.search.evidence import Tally
 from control_plane.tuning.search.forecaster import CalibratedForecaster
 from control_plane.tuning.search.ledger import Ledger
 from control_plane.tuning.search.observation import Plan
-from control_plane.tuning.search.planner import PRECISION, Planner, Standing
+from control_plane.tuning.search.planner import PRECISION, Planner, Standing, Verifier
 from control_plane.tuning.search.simulator import Simulator
-from control_plane.tuning.search.verifier import Verifier
 from tests.support.worlds import WIDTHS, World
 
 MODELS = 200

@@ -20,8 +20,8 @@ from control_plane.tuning.search.alternatives import Alternatives
 from control_plane.tuning.search.forecaster import CalibratedForecaster, FixedForecaster
 from control_plane.tuning.search.ledger import Ledger
 from control_plane.tuning.search.observation import Traffic
+from control_plane.tuning.search.planner import Verifier, vague_forecast
 from control_plane.tuning.search.simulator import Simulator
-from control_plane.tuning.search.verifier import Verifier, vague_forecast
 from control_plane.tuning.settings import Settings
 from control_plane.tuning.storage.stored import measurement_key, stored_profile
 

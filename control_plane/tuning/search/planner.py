@@ -1,8 +1,8 @@
-"""Chooses each live trial of a tune, and at the end the rate to promise. It has no clock and no server.
+"""Chooses each live trial of a tune or a verification, and what to conclude. It has no clock and no server.
 
-The settings in force are the champion until a challenger beats them on the same arrivals. The rest of the
-time goes to trials of the champion at the rate that is to be promised, which narrow its estimate and add up
-to a proof.
+In a tune, the settings in force are the champion until a challenger beats them on the same arrivals. The rest
+of the time goes to trials of the champion at the rate that is to be promised, which narrow its estimate and
+add up to a proof.
 """
 
 import math
@@ -31,6 +31,10 @@ _PROVING_SHARE = 0.3
 # Rates are rungs of a ladder, so that trials meet at the same rate and add up.
 _RUNG = 1.01
 _ENCODING_S_PER_REQUEST = 1e-4
+# Of a verification's budget. A trial is not cut to a proof's size, since a short one hides a backlog.
+_VERIFYING_SHARE = 1 / 5
+# So many disturbed trials that miss show that this machine cannot send the rate.
+_MAX_DISTURBED = 3
 
 
 @dataclass
@@ -252,3 +256,48 @@ def _rung_rps(rate_rps: float) -> float:
 def _is_narrow(promise: Promise[Settings]) -> bool:
     low_rps, high_rps = promise.interval_rps
     return high_rps - low_rps <= PRECISION * (high_rps + low_rps)
+
+
+def vague_forecast(rate_rps: float) -> Forecast:
+    """For a model without a profile: only that someone thought it could carry this rate."""
+    return Forecast(1.1 * rate_rps, 0.5, math.inf, 0.0)
+
+
+class Verifier(Generic[Settings]):
+    """Chooses the trials that test one rate, and gives the verdict."""
+
+    def __init__(
+        self, ledger: Ledger[Settings], settings: Settings, rate_rps: float, total_s: float, seed: int
+    ) -> None:
+        self._ledger, self._settings, self._rate_rps = ledger, settings, rate_rps
+        self._trial_s, self._seed = _VERIFYING_SHARE * total_s, seed
+
+    def next_trial(self, left_s: Callable[[], float]) -> Plan[Settings] | None:
+        ledger, settings, rate_rps = self._ledger, self._settings, self._rate_rps
+        tried = len(ledger.observations)
+        if self.is_settled or tried - len(ledger.sample(settings, rate_rps)) >= _MAX_DISTURBED:
+            return None
+        forecast = ledger.forecaster.forecast(settings)
+        if tried and left_s() < self._trial_s / 4:
+            return None
+        return plan_trial(
+            ledger.mix, forecast, settings, rate_rps, self._trial_s, left_s(), self._seed + tried
+        )
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether it is proven to hold, or proven not to."""
+        arguments = self._settings, self._rate_rps
+        return self._ledger.is_proven(*arguments) or self._ledger.is_refuted(*arguments)
+
+    @property
+    def holds(self) -> bool:
+        """Short of a proof either way, whether the requests that were run had the SLA's share."""
+        return self._ledger.passes(self._settings, self._rate_rps)
+
+    @property
+    def proof_budget_s(self) -> float | None:
+        seconds = (
+            math.inf if self.is_settled else self._ledger.seconds_to_settle(self._settings, self._rate_rps)
+        )
+        return max(seconds, 2 * self._trial_s / _VERIFYING_SHARE) if math.isfinite(seconds) else None
