@@ -16,6 +16,7 @@ from control_plane.gateway.requests.tensors import Parameters, Tensor, TensorReq
 
 SERVICE = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 FINAL_PARAMETER = "triton_final_response"
+# Reading more would hold up every other request.
 MAX_REQUEST_PARTS = 10_000
 _PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
 _CONTENTS_FIELDS = {
@@ -33,7 +34,10 @@ def parse_request(raw: bytes) -> Any:
 
 def read_request(message: Any) -> tuple[str, TensorRequest]:
     """With the name of its model."""
-    if len(message.inputs) + len(message.outputs) + len(message.parameters) > MAX_REQUEST_PARTS:
+    parts = len(message.inputs) + len(message.outputs) + len(message.parameters)
+    if parts <= MAX_REQUEST_PARTS:
+        parts += sum(len(tensor.parameters) for tensor in (*message.inputs, *message.outputs))
+    if parts > MAX_REQUEST_PARTS:
         raise Invalid(f"the request has more than the limit of {MAX_REQUEST_PARTS:,} tensors and parameters")
     inputs, raw_contents = [], iter(message.raw_input_contents)
     for tensor in message.inputs:
