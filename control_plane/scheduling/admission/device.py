@@ -14,10 +14,12 @@ from dataclasses import dataclass
 from control_plane.scheduling.admission.request import QueuedRequest
 from control_plane.scheduling.shares import GUARANTEED_SHARE
 
+# An urgent request may arrive just behind a slice, so a slice takes only this share of its target.
 _SLICE_SHARE_OF_TARGET = 0.1
 _SLICED_FOR_S, _PACED_FOR_S = 60.0, 5.0
 # Requests sent this close together join one batch.
 _BURST_S = 0.002
+# Of the urgent target. A cut comes well before a miss, and between the two the share rests.
 _GROW_BELOW_SLO_RATIO, _CUT_ABOVE_SLO_RATIO = 0.45, 0.65
 _GROWTH_PER_SECOND, _CUT, _CUT_EVERY_S = 0.02, 0.5, 0.5
 
@@ -31,7 +33,7 @@ class _Flow:
     seen_at: float = -math.inf
     target_s: float = math.inf
     # As one that yields:
-    share: float = 0.25
+    share: float = 0.25  # low at first, until the urgent requests have shown that they have room
     judged_at: float = -math.inf
     cut_at: float = -math.inf
     slice_rows: float = 1.0

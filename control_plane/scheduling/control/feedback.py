@@ -26,6 +26,7 @@ BOUNDS: dict[Setting, tuple[float, float]] = {
 }
 _STRIDES: dict[Setting, float] = {"max_in_flight": 1.5, "step_token_budget": 2, "max_running_requests": 1.5}
 _MIN_STRIDE, _MIN_STEP_TOKENS, _MAX_STEP_TOKENS = 1.1, 16, 16384
+# The waits of the rules above: after any change, to turn back, for a calm, and to forget old turns.
 _SETTLE_S, _TURN_S, _CALM_S, _FORGET_TURNS_S = 3.0, 10.0, 120.0, 900.0
 _MIN_REQUESTS = 3
 
@@ -150,6 +151,7 @@ def _llm_proposals(
     late = sum(record.was_shed or record.first_output_slo_ratio > 1 for record in judged)
     slow = sum(record.tpot_slo_ratio > 1 for record in judged)
     tail_slo_ratio = percentile([record.first_output_slo_ratio for record in judged], 0.95)
+    # With first tokens usually this close to their target, the next burst would miss.
     is_near = _median_slo_ratio(judged) > 0.6 or (is_rising and tail_slo_ratio > 0.6)
     if not (_is_too_many(late + slow, judged) or (is_near and not slow)):
         return []
@@ -185,6 +187,7 @@ def _batch_proposals(judged: Records) -> list[Proposal]:
     own = [record.first_output_slo_ratio * (1 - record.queue_s / record.first_output_s) for record in timed]
     inside = percentile(own, 0.9)
     trouble = f"{misses} of {len(judged)} requests missed, and Triton took up to {inside:.0%} of the target"
+    # Between these shares of the target, neither queue is clearly to blame.
     if inside > 0.8:
         return [("max_in_flight", -1, f"{trouble}; too much waits there, where it cannot be reordered")]
     if inside < 0.25 and _queued_over(0.5, timed):
