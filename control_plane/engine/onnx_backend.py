@@ -1,5 +1,6 @@
 """A Python-based `onnxruntime` backend, for servers that lack Triton's native one."""
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -54,13 +55,10 @@ class OnnxModel:
 
     def initialize(self, arguments: dict[str, str]) -> None:
         model = LoadedModel(arguments)
-        self._session = self.open(model)
+        self._session = session = self.open(model)
         self._outputs = [output["name"] for output in model.config["output"]]
         self._batched = model.config["max_batch_size"] > 0
-        for role, declared in (
-            ("input", self._session.get_inputs()),
-            ("output", self._session.get_outputs()),
-        ):
+        for role, declared in (("input", session.get_inputs()), ("output", session.get_outputs())):
             names = [tensor.name for tensor in declared]
             for tensor in model.config[role]:
                 if tensor["name"] not in names:
@@ -71,11 +69,9 @@ class OnnxModel:
     def execute(self, requests: list[Any]) -> list[Any]:
         feeds = [{tensor.name(): _to_onnx(tensor.as_numpy()) for tensor in r.inputs()} for r in requests]
         if self._batched and len(feeds) > 1:
-            try:
+            # If this fails, running them apart finds the request at fault, and answers its batch mates.
+            with contextlib.suppress(Exception):
                 return self._run_together(feeds)
-            except Exception:
-                # Running them apart finds the request at fault, and answers its batch mates.
-                return [self._run_alone(feed) for feed in feeds]
         return [self._run_alone(feed) for feed in feeds]
 
     def _run_together(self, feeds: list[Tensors]) -> list[Any]:

@@ -6,20 +6,13 @@ import os
 import shutil
 import subprocess
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from control_plane.errors import BadInput, HeadwayError
 from control_plane.export.checkpoint import resolve
 from control_plane.files import replace_directory
-from control_plane.model_contract.manifest import (
-    FP16_KINDS,
-    INT8_KINDS,
-    ImageShape,
-    Kind,
-    Manifest,
-    Precision,
-)
+from control_plane.model_contract.manifest import KINDS_BY_PRECISION, ImageShape, Kind, Manifest, Precision
 from control_plane.processes import PYTHON, Child
 from control_plane.triton.configs import Engine, ModelConfig, engine_of, parameter
 from control_plane.triton.repository import Repository
@@ -42,12 +35,12 @@ def export_missing(repository: Repository, models: Iterable[str], progress: Prog
         with draft_folder(repository) as draft:
             # Another process may have done it while this one waited its turn.
             if repository.needs_export(model):
-                _export(repository, model, parameter(repository.config(model), "checkpoint"), draft, progress)
+                checkpoint = parameter(repository.config(model), "checkpoint")
+                _export(repository, model, checkpoint, draft, progress, "fp32")
 
 
 def takes(config: ModelConfig, precision: Precision) -> bool:
-    kinds = {"int8": INT8_KINDS, "fp16": FP16_KINDS}.get(precision, _ENGINES)
-    return any(engine_of(config) is _ENGINES[kind] for kind in kinds)
+    return any(engine_of(config) is _ENGINES[kind] for kind in KINDS_BY_PRECISION[precision])
 
 
 def change_precision(repository: Repository, model: str, precision: Precision, progress: Progress) -> None:
@@ -68,12 +61,7 @@ def export_model(
 
 
 def _export(
-    repository: Repository,
-    model: str,
-    checkpoint: str,
-    draft: Path,
-    progress: Progress,
-    precision: Precision = "fp32",
+    repository: Repository, model: str, checkpoint: str, draft: Path, progress: Progress, precision: Precision
 ) -> None:
     exists = model in repository.models()
     engine = engine_of(repository.config(model)) if exists else None
@@ -130,14 +118,10 @@ def run_module(name: str, failure: str, *arguments: str) -> str:
 def draft_folder(repository: Repository) -> Iterator[Path]:
     """An empty folder on the repository's file system, for one export at a time."""
     draft = repository.root / ".export"
-    lock = os.open(repository.root, os.O_RDONLY)
-    try:
+    with ExitStack() as stack:
+        stack.callback(os.close, lock := os.open(repository.root, os.O_RDONLY))
         fcntl.flock(lock, fcntl.LOCK_EX)
         shutil.rmtree(draft, ignore_errors=True)  # left by an export that was killed
         draft.mkdir()
-        try:
-            yield draft
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
-    finally:
-        os.close(lock)
+        stack.callback(shutil.rmtree, draft, ignore_errors=True)
+        yield draft

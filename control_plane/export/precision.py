@@ -56,7 +56,8 @@ class Int8Products:
     def of_unit_rows(self, source: str, weight: NDArray[np.float32]) -> str:
         """For the output of a norm in a rotated basis, where one scale suits every row."""
         if source not in self._inputs:
-            self._inputs[source] = self._quantized(source, _UNIT_ROW_RANGE), ""
+            inputs = [source, self._scale(_UNIT_ROW_RANGE), self._zero]
+            self._inputs[source] = self._graph.node("QuantizeLinear", inputs), ""
         return self._product(self._inputs[source][0], _UNIT_ROW_RANGE, weight)
 
     def of_any_rows(self, source: str, weight: NDArray[np.float32]) -> str:
@@ -83,9 +84,6 @@ class Int8Products:
 
     def _scale(self, limit: float) -> str:
         return self._graph.constant(np.float32(limit / _INPUT_LEVELS))
-
-    def _quantized(self, source: str, limit: float) -> str:
-        return self._graph.node("QuantizeLinear", [source, self._scale(limit), self._zero])
 
     def _product(self, quantized: str, limit: float, weight: NDArray[np.float32]) -> str:
         graph = self._graph

@@ -12,7 +12,7 @@ from typing import Any, cast
 
 from control_plane.errors import BadInput, HeadwayError
 from control_plane.export.checkpoint import fetch, fingerprint
-from control_plane.model_contract.manifest import FP16_KINDS, INT8_KINDS, Kind, Manifest, Precision
+from control_plane.model_contract.manifest import KINDS_BY_PRECISION, Kind, Manifest, Precision
 
 _DESCRIPTIONS = {
     "decoder": "a text decoder",
@@ -37,12 +37,12 @@ def export(checkpoint: str, folder: Path, wanted_kind: str | None, precision: Pr
             f"it is {_DESCRIPTIONS[kind]}, but the model it would replace is {_DESCRIPTIONS[wanted_kind]}: "
             "use another --name"
         )
-    if precision == "int8" and kind not in INT8_KINDS:
+    if kind not in KINDS_BY_PRECISION[precision]:
         raise BadInput(
             f"int8 is for language models, embedders and rerankers, and it is {_DESCRIPTIONS[kind]}"
+            if precision == "int8"
+            else f"it is {_DESCRIPTIONS[kind]}, which is exported only in fp32"
         )
-    if precision == "fp16" and kind not in FP16_KINDS:
-        raise BadInput(f"it is {_DESCRIPTIONS[kind]}, which is exported only in fp32")
     exporter = {
         "decoder": decoder.export_decoder,
         "encoder": encoders.export_encoder,

@@ -5,7 +5,7 @@ import math
 import mmap
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from control_plane.errors import HeadwayError
 
@@ -23,8 +23,11 @@ CHUNK_LANES = 3
 Kind = Literal["decoder", "encoder", "reranker", "transcriber", "image_classifier"]
 Precision = Literal["fp32", "fp16", "int8"]
 PLAN_KINDS: tuple[Kind, ...] = ("encoder", "reranker", "image_classifier")
-FP16_KINDS: tuple[Kind, ...] = ("decoder", *PLAN_KINDS)
-INT8_KINDS: tuple[Kind, ...] = ("decoder", "encoder", "reranker")
+KINDS_BY_PRECISION: dict[Precision, tuple[Kind, ...]] = {
+    "fp32": get_args(Kind),
+    "fp16": ("decoder", *PLAN_KINDS),
+    "int8": ("decoder", "encoder", "reranker"),
+}
 
 
 @dataclass(frozen=True)

@@ -112,7 +112,7 @@ def test_bad_requests_fail_alone_and_name_the_limit(address, reference):
         (PROMPT, {"temprature": 1}, "did you mean 'temperature'"),
     ]
     good = (PROMPT, greedy(200))
-    first, *refused, last = generate_together(address, [good, *(each[:2] for each in refusals), good])
+    first, *refused, last = generate_together(address, [good, *(refusal[:2] for refusal in refusals), good])
     for answer, (_, _, words) in zip(refused, refusals, strict=True):
         assert words in answer.error
     assert first.ids == last.ids == reference.greedy(PROMPT, 200)

@@ -49,7 +49,7 @@ def test_pairs_share_a_batch_and_bad_ones_fail_alone(triton, media_repository, t
     load_waiting_for(triton, media_repository, "rerank", 7)
     requests = [pairs[:2], [LONG_PAIR], pairs[2:], [("bus", "gap"), ("bus", "")], [(b"\xff", "bus")]]
     two, long, one, empty, invalid = infer_together(
-        triton, "rerank", [pair_inputs(*each) for each in requests]
+        triton, "rerank", [pair_inputs(*pair) for pair in requests]
     )
     scores = np.concatenate([two.as_numpy("score"), one.as_numpy("score")])
     assert scores.shape == (3, 1)
@@ -119,7 +119,9 @@ def test_images_share_a_batch_and_get_their_labels(triton, media_repository, tin
     results = infer_together(
         triton, "resnet", [[tensor("pixel_values", rows)] for rows in np.split(images, [1])]
     )
-    assert np.concatenate([each.as_numpy("logits") for each in results]) == pytest.approx(expected, abs=1e-4)
+    assert np.concatenate([result.as_numpy("logits") for result in results]) == pytest.approx(
+        expected, abs=1e-4
+    )
     assert batches(triton, "resnet", 3) == {3: 1}
 
     outputs = [grpcclient.InferRequestedOutput("logits", class_count=5)]
@@ -127,4 +129,4 @@ def test_images_share_a_batch_and_get_their_labels(triton, media_repository, tin
         "logits"
     )
     labels = np.array(["bus", "tram", "night ferry", "vélo", "taxi"])
-    assert [each.decode().split(":")[2] for each in ranked[0]] == labels[np.argsort(-expected[0])].tolist()
+    assert [row.decode().split(":")[2] for row in ranked[0]] == labels[np.argsort(-expected[0])].tolist()

@@ -9,6 +9,7 @@ import triton_python_backend_utils as pb_utils
 from control_plane.engine.llm.sequence import Output, StepRecord
 from control_plane.engine.triton_models.backend import error_response, input_scalar
 
+_FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 _EXTRAS = ("finish_reason", "num_input_tokens", "num_output_tokens", "num_cached_tokens", "output_ids")
 
 
@@ -37,12 +38,9 @@ class ChatReply:
         tensors = [pb_utils.Tensor("text_output", np.array(["".join(self._unsent_text).encode()], object))]
         tensors += (pb_utils.Tensor(name, self._extra(name, output)) for name in self._extras)
         self._unsent_text, self._unsent_tokens = [], []
-        if not output.finish_reason:
-            self._sender.send(pb_utils.InferenceResponse(tensors))
-            return
-        if self.steps:
+        if output.finish_reason and self.steps:
             tensors.append(pb_utils.Tensor("steps", np.array(self.steps, np.float64)))
-        self._send_last(pb_utils.InferenceResponse(tensors))
+        self._sender.send(pb_utils.InferenceResponse(tensors), flags=_FINAL if output.finish_reason else 0)
 
     def fail(self, error: Exception) -> None:
         self._end_with(error_response(error))
@@ -63,7 +61,4 @@ class ChatReply:
     def _end_with(self, response: Any) -> None:
         # If even this cannot be sent there is nobody left to tell, and the other requests must go on.
         with contextlib.suppress(pb_utils.TritonModelException):
-            self._send_last(response)
-
-    def _send_last(self, response: Any) -> None:
-        self._sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+            self._sender.send(response, flags=_FINAL)

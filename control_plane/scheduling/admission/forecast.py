@@ -11,11 +11,12 @@ _MIN_MEMORY_REQUESTS = 8
 
 
 class Forecast(ABC):
-    def __init__(self, limit_rows: int) -> None:
-        self.limit_rows = limit_rows
+    def __init__(self, limit_rows: int, parallel_rows: float = math.inf) -> None:
+        self.limit_rows, self._parallel_rows = limit_rows, parallel_rows
         self.rows = 0
         self.work = 0.0
         self._now = 0.0
+        self._row_seconds = 0.0  # of the rows that the model can work on at once
 
     @abstractmethod
     def alone_s(self, request: QueuedRequest) -> float:
@@ -42,21 +43,16 @@ class Forecast(ABC):
         self.work -= request.work
 
     def _pass_time(self, now: float) -> None:
-        if self.rows:
-            self._elapse(now - self._now)
+        self._row_seconds += (now - self._now) * min(self.rows, self._parallel_rows)
         self._now = now
-
-    @abstractmethod
-    def _elapse(self, seconds: float) -> None: ...
 
 
 class BatchForecast(Forecast):
     """For a model that answers once: the work ahead, over the rate at which full batches get through it."""
 
     def __init__(self, limit_rows: int, parallel_rows: int) -> None:
-        super().__init__(limit_rows)
-        self._parallel_rows = parallel_rows
-        self._done_work = self._busy_s = self._unsettled_s = self._done = 0.0
+        super().__init__(limit_rows, parallel_rows)
+        self._done_work = self._busy_s = self._done = 0.0
         self._alone = OnlineFit(features=2, memory=20)
 
     @property
@@ -73,6 +69,7 @@ class BatchForecast(Forecast):
     def resize(self, limit_rows: int, parallel_rows: int) -> None:
         # Half the replicas take twice the time.
         self._busy_s *= self._parallel_rows / parallel_rows
+        self._row_seconds *= parallel_rows / self._parallel_rows
         self.limit_rows, self._parallel_rows = limit_rows, parallel_rows
 
     def sent(self, request: QueuedRequest, now: float) -> None:
@@ -81,7 +78,8 @@ class BatchForecast(Forecast):
 
     def ended(self, request: QueuedRequest, now: float, succeeded: bool) -> None:
         super().ended(request, now, succeeded)
-        spent_s, self._unsettled_s = self._unsettled_s, 0.0
+        # A half-empty batch might have done twice the work in the same time.
+        spent_s, self._row_seconds = self._row_seconds / self._parallel_rows, 0.0
         if not succeeded:
             return
         # A busy model is never seen alone, but it is no slower alone than in a crowd.
@@ -97,10 +95,6 @@ class BatchForecast(Forecast):
         if self._done < self._parallel_rows and self.rows > 1:
             return 0.0
         return work * self._busy_s / self._done_work if self._done_work else 0.0
-
-    def _elapse(self, seconds: float) -> None:
-        # A half-empty batch might have done twice the work in the same time.
-        self._unsettled_s += seconds * min(1.0, self.rows / self._parallel_rows)
 
 
 class StreamForecast(Forecast):
@@ -119,7 +113,6 @@ class StreamForecast(Forecast):
         self._allowed = float(limit_rows)
         self._lone_misses = 0
         self._prefill_work = 0.0
-        self._stream_seconds = 0.0
         self._first_output = OnlineFit(features=2, memory=50)
         self._stream_s = self._charged_work = self._prompt_work = 0.0
 
@@ -145,7 +138,7 @@ class StreamForecast(Forecast):
         # Without a first token to mark it, the end of a prefill cannot be seen.
         if request.streams:
             self._prefill_work += request.prompt_work
-        request.work_ahead, request.stream_seconds_before = self._prefill_work, self._stream_seconds
+        request.work_ahead, request.stream_seconds_before = self._prefill_work, self._row_seconds
 
     def first_output(self, request: QueuedRequest, now: float) -> None:
         super().first_output(request, now)
@@ -161,7 +154,7 @@ class StreamForecast(Forecast):
         self._stream_s = blend(self._stream_s, now - request.sent_at)
         if request.produced_tokens > 1 and request.tpot_target_s < math.inf:
             began_at = request.first_output_at or request.sent_at + self.alone_s(request)
-            streams = (self._stream_seconds - request.stream_seconds_before) / (now - request.sent_at)
+            streams = (self._row_seconds - request.stream_seconds_before) / (now - request.sent_at)
             self._adapt((now - began_at) / (request.produced_tokens - 1) / request.tpot_target_s, streams)
 
     def _adapt(self, slo_ratio: float, streams: float) -> None:
@@ -177,6 +170,3 @@ class StreamForecast(Forecast):
         # Where no limit would help, requests are served and counted as misses.
         too_slow_alone = self._lone_misses >= self._LONE_MISSES_TO_GIVE_UP
         self.limit_rows = self._max_rows if too_slow_alone else int(self._allowed)
-
-    def _elapse(self, seconds: float) -> None:
-        self._stream_seconds += seconds * self.rows

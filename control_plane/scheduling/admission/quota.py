@@ -13,29 +13,25 @@ class Exceeded:
     retry_after_s: float  # infinite if the request alone is more than the limit
 
 
+@dataclass
 class _TokenBucket:
     """Refills evenly, and holds a minute's worth, which may be spent at once."""
 
-    def __init__(self, setting: str, per_minute: int, earlier: "_TokenBucket | None") -> None:
-        self._setting = setting
-        self._per_minute = per_minute
-        self._left = float(per_minute)
-        self._as_of = -math.inf
-        if earlier:
-            self._left -= earlier._per_minute - earlier._left
-            self._as_of = earlier._as_of
+    setting: str
+    per_minute: int = 0  # 0 is no limit
+    spent: float = 0.0
+    as_of: float = 0.0
 
     def shortfall(self, amount: int, now: float) -> Exceeded | None:
         self.spend(0, now)
-        if amount <= self._left:
+        if not self.per_minute or (lacking := self.spent + amount - self.per_minute) <= 0:
             return None
-        wait_s = (amount - self._left) / self._per_minute * _MINUTE_S
-        return Exceeded(self._setting, self._per_minute, wait_s if amount <= self._per_minute else math.inf)
+        wait_s = lacking / self.per_minute * _MINUTE_S
+        return Exceeded(self.setting, self.per_minute, wait_s if amount <= self.per_minute else math.inf)
 
     def spend(self, amount: int, now: float) -> None:
-        refilled = self._left + (now - self._as_of) / _MINUTE_S * self._per_minute
-        self._left = min(self._per_minute, min(refilled, self._per_minute) - amount)
-        self._as_of = now
+        still_spent = max(0.0, self.spent - (now - self.as_of) / _MINUTE_S * self.per_minute)
+        self.spent, self.as_of = max(0.0, still_spent + amount) if self.per_minute else 0.0, now
 
 
 class Quota:
@@ -43,24 +39,18 @@ class Quota:
         self, requests_per_minute: int | None, tokens_per_minute: int | None, max_concurrent: int | None
     ) -> None:
         self.concurrent = 0
-        self._requests: _TokenBucket | None = None
-        self._tokens: _TokenBucket | None = None
+        self._requests, self._tokens = _TokenBucket("requests_per_minute"), _TokenBucket("tokens_per_minute")
         self.set_limits(requests_per_minute, tokens_per_minute, max_concurrent)
 
     def set_limits(self, requests: int | None, tokens: int | None, max_concurrent: int | None) -> None:
         """What has been spent stays spent."""
         self.limits = requests or 0, tokens or 0, max_concurrent or 0
-        self._max_concurrent = max_concurrent
-        self._requests = _TokenBucket("requests_per_minute", requests, self._requests) if requests else None
-        self._tokens = _TokenBucket("tokens_per_minute", tokens, self._tokens) if tokens else None
+        self._requests.per_minute, self._tokens.per_minute, self._max_concurrent = self.limits
 
     def shortfall(self, tokens: int, now: float) -> Exceeded | None:
         if self._max_concurrent and self.concurrent >= self._max_concurrent:
             return Exceeded("max_concurrent", self._max_concurrent, 1.0)
-        for bucket, amount in ((self._tokens, tokens), (self._requests, 1)):
-            if bucket and (exceeded := bucket.shortfall(amount, now)):
-                return exceeded
-        return None
+        return self._tokens.shortfall(tokens, now) or self._requests.shortfall(1, now)
 
     def take(self, tokens: int, now: float) -> Exceeded | None:
         """Takes a request, its expected tokens and a slot; or, if any is short, nothing."""
@@ -81,7 +71,5 @@ class Quota:
         self._spend(-1, -taken_tokens, now)
 
     def _spend(self, requests: int, tokens: int, now: float) -> None:
-        if self._requests:
-            self._requests.spend(requests, now)
-        if self._tokens:
-            self._tokens.spend(tokens, now)
+        self._requests.spend(requests, now)
+        self._tokens.spend(tokens, now)

@@ -13,6 +13,7 @@ And with preemption, where each class has its own pool and its own copy of the p
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
@@ -228,12 +229,9 @@ class StepScheduler:
             del self._levels[request.level]
 
     def _settle_shares(self, step: Step, times: int) -> None:
-        served = dict.fromkeys(self._levels, 0)
-        for request in step.decodes:
-            priority = request.urgency.priority
-            served[priority] = served.get(priority, 0) + times
-        for request, tokens in step.chunks:
-            served[request.urgency.priority] = served.get(request.urgency.priority, 0) + tokens
+        served: Counter[int] = Counter()
+        for request, tokens in [*zip(step.decodes, itertools.repeat(times)), *step.chunks]:
+            served[request.urgency.priority] += tokens
         urgent = 0
         for priority, level in self._levels.items():
             level.credit_tokens = max(0.0, level.credit_tokens + earned(urgent) - served[priority])

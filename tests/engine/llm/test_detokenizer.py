@@ -28,8 +28,8 @@ def test_any_split_of_the_bytes_gives_whole_characters_up_to_a_stop(text, stop, 
         tokens.append(raw[:size])
         raw = raw[size:]
     sent = "".join(stream_of(tokens, stop))
-    assert text.startswith(sent) and not any(each in sent for each in stop)
-    if any(each in text for each in stop):
+    assert text.startswith(sent) and not any(string in sent for string in stop)
+    if any(string in text for string in stop):
         assert text[len(sent) :].startswith(tuple(stop))
     else:
         assert sent == text

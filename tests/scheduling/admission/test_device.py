@@ -37,7 +37,7 @@ def run(urgent_rps, *, shaped, seconds=30):
                     device.ended(model, request, now + TICK_S, succeeded=True)
                     latencies_s += [now - request.arrived_at] * (model == "urgent")
                     bulk_done += model == "bulk"
-    met = sum(each <= TARGET_S for each in latencies_s) / max(len(latencies_s), 1)
+    met = sum(seconds <= TARGET_S for seconds in latencies_s) / max(len(latencies_s), 1)
     return met, bulk_done * 0.004 / seconds
 
 

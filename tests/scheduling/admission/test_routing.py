@@ -68,7 +68,7 @@ def test_a_conversation_stays_with_its_prefix_until_that_replica_is_busier_than_
     st.booleans(),
 )
 def test_no_replica_passes_its_limit_while_another_has_room(limits, prompts, generates):
-    loads, placed = [ReplicaLoad(each) for each in limits], []
+    loads, placed = [ReplicaLoad(rows) for rows in limits], []
     for now, tokens in enumerate(prompts[: sum(limits)]):
         request = chat(tokens, prefix_keys=(7,))
         placed.append((load := loads[choose_replica(loads, request, now, generates=generates)], request))
@@ -76,7 +76,7 @@ def test_no_replica_passes_its_limit_while_another_has_room(limits, prompts, gen
         assert load.rows <= load.limit_rows
     for load, request in placed:
         load.remove(request)
-    assert all(each.cost(chat(10), math.inf, generates=generates) == 10 / each.limit_rows for each in loads)
+    assert all(load.cost(chat(10), math.inf, generates=generates) == 10 / load.limit_rows for load in loads)
 
 
 def test_idle_replicas_take_turns():

@@ -58,11 +58,11 @@ def steer(prompt_tokens, *, is_on, seconds=240, policy="headway"):
             arrives_at += draw.expovariate(1.5)
         for request in ended + engine.run_until(now):
             ttft_s, tpot_s = engine.times_s(request)
-            each = served(request.last_token_at, ttft_s / 0.5, tpot_s / 0.1, tokens=request.prompt_tokens)
-            done.append(each._replace(arrived_at=request.arrived_at))
+            record = served(request.last_token_at, ttft_s / 0.5, tpot_s / 0.1, tokens=request.prompt_tokens)
+            done.append(record._replace(arrived_at=request.arrived_at))
         full = (engine.full_steps - full_steps) / max(engine.steps - steps, 1)
         reading = EngineReading(0.04, full, engine.scheduler.ledger.owners, 0.1, 0)
-        recent = [each for each in done[-100:] if each.ended_at > now - WINDOW_S]
+        recent = [record for record in done[-100:] if record.ended_at > now - WINDOW_S]
         if is_on and (change := feedback.observe(now, recent, reading)):
             changes.append(change)
             engine.scheduler.adjust(*feedback.values.values())
@@ -73,7 +73,7 @@ def steer(prompt_tokens, *, is_on, seconds=240, policy="headway"):
 def test_it_restores_attainment_within_30s_of_prompts_tripling(policy):
     def attainment(is_on):
         done, _ = steer(lambda now: 50 if now < 60 else 150, is_on=is_on, policy=policy)
-        late = [each.met for each in done if each.arrived_at > 90]
+        late = [record.met for record in done if record.arrived_at > 90]
         return sum(late) / len(late)
 
     assert attainment(False) < 0.9
@@ -86,7 +86,7 @@ def test_it_leaves_steady_traffic_alone():
 
 def test_after_a_long_calm_it_goes_back_to_the_config():
     _, changes = steer(lambda now: 150 if now < 60 else 30, is_on=True, seconds=700)
-    assert max(each.after for each in changes) > 24
+    assert max(change.after for change in changes) > 24
     assert changes[-1].after == 24
 
 
@@ -104,7 +104,7 @@ def test_whatever_it_sees_it_stays_in_bounds_and_settles(seed, is_llm):
         for setting, value in feedback.values.items():
             assert BOUNDS[setting][0] <= value / configured[setting] <= BOUNDS[setting][1]
     for setting in configured:
-        ups = [each.after > each.before for each in changes if each.setting == setting]
+        ups = [change.after > change.before for change in changes if change.setting == setting]
         assert sum(one != other for one, other in itertools.pairwise(ups)) <= 2
 
 
@@ -125,7 +125,7 @@ def test_drift_is_told_once_and_only_when_it_lasts():
     drift = Drift((100, 20))
     lengths = [100] * 5 + [300] * 3 + [100] * 2 + [300] * 20
     told = [(now, drift.observe(now, [served(now, 0.1, tokens=n)] * 20, 5)) for now, n in enumerate(lengths)]
-    assert [each for each in told if each[1]] == [(15, "prompts average 300 tokens, not 100")]
+    assert [notice for notice in told if notice[1]] == [(15, "prompts average 300 tokens, not 100")]
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,7 @@ def test_headway_sets_one_long_prompt_aside_to_save_several_short_ones():
     def hits(policy):
         requests = [Request(tokens, 1, URGENT) for tokens in (190, 70, 70, 70)]
         play(timed(policy), requests, 9)
-        assert all(each.generated for each in requests)
+        assert all(request.generated for request in requests)
         return list(map(met, requests))
 
     assert hits("headway") == [False, True, True, True]
@@ -91,7 +91,7 @@ def test_headway_spends_little_on_requests_that_have_missed_and_yet_they_end():
     hopeless = Request(190, 2, Urgency(1, ttft_s=0.1, tpot_s=0.1))
     play(timed("headway"), [hopeless, *overload], 60)
     assert hopeless.generated == 2 and hopeless.last_token_at < 30
-    ended = [each for each in overload if each.generated == 10]
+    ended = [request for request in overload if request.generated == 10]
     assert sum(map(met, ended)) > 0.75 * len(ended) > 400
 
 
