@@ -35,12 +35,8 @@ def cost_section(cost: Estimate) -> Section:
     facts = [(label, f"{value}{_origin(term, flag)}") for label, value, term, flag in _terms(cost)]
     basis = cost.basis
     if basis.tokens:
-        facts.append(
-            (
-                "Mean request",
-                f"{amount(basis.prompt_tokens or 0)} tokens in, {amount(basis.output_tokens or 0)} out",
-            )
-        )
+        tokens = f"{amount(basis.prompt_tokens or 0)} tokens in, {amount(basis.output_tokens or 0)} out"
+        facts.append(("Mean request", tokens))
     notes = [
         f"Replicas are the peak of {rate(cost.peak_rps)} over one replica's goodput, rounded up, and run all "
         f"month ({DAYS_PER_MONTH} days). At full load is the cost if a replica were never idle."

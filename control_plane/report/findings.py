@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from control_plane.errors import HeadwayError, Infeasible
+from control_plane.load.statistics import CONFIDENCE
 from control_plane.report.cost import Basis, Estimate, estimate_cost
 from control_plane.report.formats import (
     CANNOT_MEET,
@@ -153,6 +154,11 @@ def interval(bounds_rps: tuple[float, float]) -> str:
     low, high = bounds_rps
     span = f"{amount(low)} to {amount(high)}" if known(high) else f"{amount(low)} or more"
     return f"90% interval {span}"
+
+
+def attainment_interval(trial: Trial) -> str:
+    low, high = trial.attainment_interval
+    return f"{CONFIDENCE:.0%} confidence interval {low:.1%} to {high:.1%}"
 
 
 def budget_option(seconds: float) -> str:

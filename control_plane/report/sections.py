@@ -6,12 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from control_plane.load.statistics import CONFIDENCE
 from control_plane.report import charts
 from control_plane.report.blocks import Chart, Diff, Figure, Row, Section, Table
 from control_plane.report.charts import Axis, Series
 from control_plane.report.cost import Estimate
-from control_plane.report.findings import judged_percentile, latency_keys, wanted_share
+from control_plane.report.findings import attainment_interval, judged_percentile, latency_keys, wanted_share
 from control_plane.report.formats import (
     MISSING,
     amount,
@@ -76,8 +75,7 @@ def latency_charts(
 
 
 def attainment_figure(trial: Trial) -> Figure:
-    low, high = trial.attainment_interval
-    detail = f"of {trial.requests:,} requests; {CONFIDENCE:.0%} confidence interval {low:.1%} to {high:.1%}"
+    detail = f"of {trial.requests:,} requests; {attainment_interval(trial)}"
     return Figure("Met the targets", percent(trial.attainment), detail, "measured")
 
 

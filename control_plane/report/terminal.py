@@ -6,7 +6,6 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from control_plane.load.statistics import CONFIDENCE
 from control_plane.report import findings
 from control_plane.report.cost import Estimate
 from control_plane.report.cost_text import cost_line, terminal_table, terms_line
@@ -159,14 +158,8 @@ def _summary(
 
 
 def _trial_rows(setup: Setup, trial: Trial) -> Rows:
-    low, high = trial.attainment_interval
-    rows = [
-        (
-            "attainment",
-            f"{percent(trial.attainment)} of {trial.requests:,} requests "
-            f"({CONFIDENCE:.0%} confidence interval {low:.1%} to {high:.1%})",
-        )
-    ]
+    interval = findings.attainment_interval(trial)
+    rows = [("attainment", f"{percent(trial.attainment)} of {trial.requests:,} requests ({interval})")]
     if len(setup.mix.classes) > 1:
         wanted = {sla_class.name: findings.wanted_share(sla_class.targets) for sla_class in setup.mix.classes}
         for result in trial.classes:

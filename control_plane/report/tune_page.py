@@ -273,12 +273,8 @@ def _trials_section(result: TuneResult) -> list[Section]:
     rows = []
     for number, live in enumerate(result.trials, 1):
         trial = live.trial
-        cells = [
-            str(number),
-            amount(trial.rate_rps),
-            f"{trial.met:,} of {trial.requests:,}",
-            percent(trial.attainment),
-        ]
+        cells = [str(number), amount(trial.rate_rps), f"{trial.met:,} of {trial.requests:,}"]
+        cells.append(percent(trial.attainment))
         cells += [*(duration(trial.latencies_ms.get(key)) for key in keys), trial.verdict]
         tone: Tone = "good" if _is_at_goodput(result, live) else "" if trial.passed else "bad"
         rows.append(Row([*cells, settings(live.settings, varying)] if varying else cells, tone))

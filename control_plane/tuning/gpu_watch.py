@@ -35,9 +35,8 @@ def gpu_use(pages: list[str]) -> GpuUse | None:
     seen: dict[str, dict[str, list[float]]] = {}
     for page in pages:
         for sample in samples(page, ("nv_gpu_memory_", "nv_gpu_utilization")):
-            seen.setdefault(sample.labels.get("gpu_uuid", ""), {}).setdefault(sample.name, []).append(
-                sample.value
-            )
+            gpu = seen.setdefault(sample.labels.get("gpu_uuid", ""), {})
+            gpu.setdefault(sample.name, []).append(sample.value)
     memories = [
         (max(gpu.get("nv_gpu_memory_used_bytes", [0])), total)
         for gpu in seen.values()
@@ -46,9 +45,8 @@ def gpu_use(pages: list[str]) -> GpuUse | None:
     if not memories:
         return None
     used, total = max(memories, key=lambda pair: pair[0] / pair[1])
-    return GpuUse(
-        int(used), int(total), max(fmean(gpu.get("nv_gpu_utilization", [0])) for gpu in seen.values())
-    )
+    utilization = max(fmean(gpu.get("nv_gpu_utilization", [0])) for gpu in seen.values())
+    return GpuUse(int(used), int(total), utilization)
 
 
 @contextlib.contextmanager

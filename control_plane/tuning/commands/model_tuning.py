@@ -120,9 +120,8 @@ class ModelTuning(Generic[Settings]):
     def _begun(self) -> Journal[Settings]:
         live_model, key = self.live_model, measurement_key(self.live_model)
         # Without the model's files, nothing shows whether its weights have changed.
-        profile = (
-            stored_profile(self._job).read() if self._job.repository and not self._request.fresh else None
-        )
+        is_reusable = self._job.repository and not self._request.fresh
+        profile = stored_profile(self._job).read() if is_reusable else None
         stored: Any = profile and profile.performance
         if profile and profile.measurement_key == key and stored.knows(live_model.previous):
             self._reuse(profile, "reused its stored profile, since the model and the machine are unchanged")

@@ -82,9 +82,8 @@ def _best(simulator: Simulator[Settings], present: Settings, forecast: Forecast)
         rate_rps = _GAIN * forecast.goodput_rps or 4 * IDLE_SHARE * forecast.capacity_rps
         if simulator.run(rival, rate_rps, count).miss_ratio <= 1:
             theirs = simulator.forecast(rival, count, replace(forecast, goodput_rps=_GAIN * rate_rps))
-            best, forecast = (
-                (rival, theirs) if theirs.goodput_rps > forecast.goodput_rps else (best, forecast)
-            )
+            if theirs.goodput_rps > forecast.goodput_rps:
+                best, forecast = rival, theirs
     return best, forecast
 
 

@@ -34,11 +34,8 @@ def has_step_policies(performance: AnyPerformance) -> TypeGuard[LlmPerformance]:
 
 def choose_jobs(request: TuneRequest) -> list[Job]:
     configs = _running_models(request.triton) if request.triton else _repository_models(request)
-    where = (
-        f"the Triton at {request.triton}"
-        if request.triton
-        else request.repository and request.repository.root
-    )
+    root = request.repository and request.repository.root
+    where = f"the Triton at {request.triton}" if request.triton else root
     slas = request.sla_mix.slas
     named = list(dict.fromkeys(request.models or [model for sla in slas for model in sla.models or ()]))
     for model in named:

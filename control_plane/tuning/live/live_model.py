@@ -75,18 +75,13 @@ class LiveModel(Endpoint[Settings]):
 
     def earlier_configs(self) -> Configs:
         """A running server's own config is the one before, whatever lies on disk."""
-        paths = (
-            {}
-            if self.job.request.triton
-            else {name: self.job.tuned_path(name) for name in self.parts.written}
-        )
-        own = paths.get(self.job.model)
+        paths = {
+            name: self.job.tuned_path(name) for name in self.parts.written if not self.job.request.triton
+        }
+        if not (paths and paths[self.job.model].exists()):
+            return {}
         try:
-            return {
-                name: read_config(path)
-                for name, path in paths.items()
-                if own and own.exists() and path.exists()
-            }
+            return {name: read_config(path) for name, path in paths.items() if path.exists()}
         except BadInput as error:
             if not self.job.request.fresh:
                 raise BadInput(f"{error}\nMend or remove that tuned config, or pass --fresh.") from None

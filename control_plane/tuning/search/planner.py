@@ -10,7 +10,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Generic
 
-from control_plane.spec.mix import Mix
 from control_plane.tuning.search.estimate import MAX_MARGIN, Estimate, Forecast
 from control_plane.tuning.search.evidence import allowed_share, live_tallies, misses_to_refute, worst
 from control_plane.tuning.search.ledger import Ledger
@@ -61,13 +60,35 @@ class Promise(Generic[Settings]):
         return self.estimate.interval_rps(self.rate_rps)
 
 
-class Planner(Generic[Settings]):
+class _TrialChooser(Generic[Settings]):
+    def __init__(self, ledger: Ledger[Settings], total_s: float, seed: int) -> None:
+        self.ledger, self._total_s, self._seed = ledger, total_s, seed
+
+    def _plan(
+        self,
+        settings: Settings,
+        rate_rps: float,
+        seconds: float,
+        usable_s: float,
+        like: Settings | None = None,
+    ) -> Plan[Settings] | None:
+        """Of about that many seconds, or as many as fit, by the forecast for these settings or for `like`."""
+        ledger, forecast = self.ledger, self.ledger.forecaster.forecast(like or settings)
+        # The last answers come after the last request is sent.
+        sending_s = (usable_s - forecast.answer_s) / (1 + rate_rps * _ENCODING_S_PER_REQUEST)
+        wanted = max(math.ceil(rate_rps * seconds), 2 * MIN_REQUESTS)
+        if (count := min(wanted, int(rate_rps * sending_s), MAX_REQUESTS)) < MIN_REQUESTS:
+            return None
+        max_misses = misses_to_refute(ledger.mix, count, forecast.burst)
+        return Plan(settings, rate_rps, count, self._seed + len(ledger.observations), False, max_misses)
+
+
+class Planner(_TrialChooser[Settings]):
     def __init__(
         self, ledger: Ledger[Settings], standing: Standing[Settings], total_s: float, seed: int
     ) -> None:
-        self.ledger, self.standing = ledger, standing
-        self._total_s, self._seed = total_s, seed
-        self._is_exploring = True
+        super().__init__(ledger, total_s, seed)
+        self.standing, self._is_exploring = standing, True
 
     def next_trial(
         self, left_s: Callable[[], float], activation_s: Callable[[Settings], float]
@@ -217,36 +238,6 @@ class Planner(Generic[Settings]):
         else:
             self.standing.shares = [*shares, (challenger, min(theirs_rps / (ours_rps or math.inf), 1.0))]
 
-    def _plan(
-        self,
-        settings: Settings,
-        rate_rps: float,
-        seconds: float,
-        usable_s: float,
-        like: Settings | None = None,
-    ) -> Plan[Settings] | None:
-        forecast = self.ledger.forecaster.forecast(like or settings)
-        seed = self._seed + len(self.ledger.observations)
-        return plan_trial(self.ledger.mix, forecast, settings, rate_rps, seconds, usable_s, seed)
-
-
-def plan_trial(
-    mix: Mix,
-    forecast: Forecast,
-    settings: Settings,
-    rate_rps: float,
-    seconds: float,
-    usable_s: float,
-    seed: int,
-) -> Plan[Settings] | None:
-    """Of about that many seconds, or as many as fit."""
-    # The last answers come after the last request is sent.
-    sending_s = (usable_s - forecast.answer_s) / (1 + rate_rps * _ENCODING_S_PER_REQUEST)
-    wanted = max(math.ceil(rate_rps * seconds), 2 * MIN_REQUESTS)
-    if (count := min(wanted, int(rate_rps * sending_s), MAX_REQUESTS)) < MIN_REQUESTS:
-        return None
-    return Plan(settings, rate_rps, count, seed, False, misses_to_refute(mix, count, forecast.burst))
-
 
 def _rung_rps(rate_rps: float) -> float:
     """The rung at or below it, in the four digits that a tuned config records."""
@@ -263,41 +254,39 @@ def vague_forecast(rate_rps: float) -> Forecast:
     return Forecast(1.1 * rate_rps, 0.5, math.inf, 0.0)
 
 
-class Verifier(Generic[Settings]):
+class Verifier(_TrialChooser[Settings]):
     """Chooses the trials that test one rate, and gives the verdict."""
 
     def __init__(
         self, ledger: Ledger[Settings], settings: Settings, rate_rps: float, total_s: float, seed: int
     ) -> None:
-        self._ledger, self._settings, self._rate_rps = ledger, settings, rate_rps
-        self._trial_s, self._seed = _VERIFYING_SHARE * total_s, seed
+        super().__init__(ledger, total_s, seed)
+        self._settings, self._rate_rps, self._trial_s = settings, rate_rps, _VERIFYING_SHARE * total_s
 
     def next_trial(self, left_s: Callable[[], float]) -> Plan[Settings] | None:
-        ledger, settings, rate_rps = self._ledger, self._settings, self._rate_rps
+        ledger, settings, rate_rps = self.ledger, self._settings, self._rate_rps
         tried = len(ledger.observations)
         if self.is_settled or tried - len(ledger.sample(settings, rate_rps)) >= _MAX_DISTURBED:
             return None
-        forecast = ledger.forecaster.forecast(settings)
+        # `is_settled` has made the forecast, so the time that is left allows for it.
         if tried and left_s() < self._trial_s / 4:
             return None
-        return plan_trial(
-            ledger.mix, forecast, settings, rate_rps, self._trial_s, left_s(), self._seed + tried
-        )
+        return self._plan(settings, rate_rps, self._trial_s, left_s())
 
     @property
     def is_settled(self) -> bool:
         """Whether it is proven to hold, or proven not to."""
         arguments = self._settings, self._rate_rps
-        return self._ledger.is_proven(*arguments) or self._ledger.is_refuted(*arguments)
+        return self.ledger.is_proven(*arguments) or self.ledger.is_refuted(*arguments)
 
     @property
     def holds(self) -> bool:
         """Short of a proof either way, whether the requests that were run had the SLA's share."""
-        return self._ledger.passes(self._settings, self._rate_rps)
+        return self.ledger.passes(self._settings, self._rate_rps)
 
     @property
     def proof_budget_s(self) -> float | None:
-        seconds = (
-            math.inf if self.is_settled else self._ledger.seconds_to_settle(self._settings, self._rate_rps)
-        )
-        return max(seconds, 2 * self._trial_s / _VERIFYING_SHARE) if math.isfinite(seconds) else None
+        if self.is_settled:
+            return None
+        seconds = self.ledger.seconds_to_settle(self._settings, self._rate_rps)
+        return max(seconds, 2 * self._total_s) if math.isfinite(seconds) else None

@@ -64,11 +64,7 @@ def find_profile(name: str, root: Path | None) -> NamedProfile:
             f"--profile: {brief(name)} is no file, bundled profile or tuned model: "
             f"{suggest(name, [*BUNDLED_PROFILES, *tuned])}\n'headway tune' leaves a model's profile."
         )
-    model = (
-        path.resolve().parents[1].name
-        if path.match(PROFILE_PATH) and path.resolve().parent.parent.name
-        else "chat"
-    )
+    model = (path.match(PROFILE_PATH) and path.resolve().parent.parent.name) or "chat"
     if not has_step_policies(performance := read_performance(path)):
         raise BadInput(f"{path} is not an LLM's profile of steps, which policies need: give that of 'chat'")
     return NamedProfile(name, model, performance, is_estimate=False)
