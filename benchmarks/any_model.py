@@ -22,7 +22,7 @@ from control_plane.spec.workload import Workload
 from control_plane.triton.configs import config_text
 from control_plane.triton.repository import Repository
 from control_plane.triton.server.process import TritonServer
-from control_plane.tuning.budget import Budget
+from control_plane.tuning.budget import UNLIMITED, Budget
 from control_plane.tuning.job import Job
 from control_plane.tuning.kinds.opening import opened
 from control_plane.tuning.live.live_model import LiveModel
@@ -32,7 +32,7 @@ from control_plane.tuning.result import Trial
 SAMPLE, TOKENS = 300, 16
 STEP = 1.05
 BISECTIONS = 4
-UNBOUNDED = Budget("benchmark", math.inf)
+UNBOUNDED = Budget("benchmark", UNLIMITED)
 _CORE_SPLITS = [
     {"instance_count": n, "intra_op_thread_count": threads} for n, threads in ((2, 1), (1, 2), (1, 1))
 ]

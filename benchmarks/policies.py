@@ -1,6 +1,5 @@
 """Every step policy on a real trace, simulated and live, and how well the simulator matches the engine."""
 
-import math
 import os
 import sys
 import time
@@ -12,7 +11,7 @@ from control_plane.scheduling.steps.policies import POLICIES
 from control_plane.spec.mix import load_sla_mix
 from control_plane.spec.trace import TraceOptions
 from control_plane.spec.workload import Workload, load_workload
-from control_plane.tuning.budget import Budget
+from control_plane.tuning.budget import UNLIMITED, Budget
 from control_plane.tuning.commands.compare_policies import PolicyComparison
 from control_plane.tuning.job import Job
 from control_plane.tuning.kinds.opening import opened
@@ -23,7 +22,7 @@ MIX = ["chat:30", "documents:50", "analytics:20"]
 CLIPPED = ["--max-prompt-tokens=3000", "--max-output-tokens=1000"]
 SCALED_DOWN = TraceOptions(length_scale=0.06, max_prompt_tokens=180, max_output_tokens=60)
 LIVE_S, ACCURACY_S = 35, 90
-_PROFILING = Budget("benchmark", math.inf)
+_PROFILING = Budget("benchmark", UNLIMITED)
 
 
 def _trace() -> Path:

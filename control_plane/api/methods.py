@@ -11,16 +11,15 @@ from control_plane.report.documents import verify_document
 from control_plane.report.publish import publish_sweep, publish_tune
 from control_plane.spec.input_data import parse_input_data
 from control_plane.spec.prices import Pricing
-from control_plane.spec.units import format_duration, parse_duration_s
+from control_plane.spec.units import parse_duration_s
 from control_plane.spec.workload import TraceOptions, Workload, parse_workload
 from control_plane.triton.repository import Repository
+from control_plane.tuning.budget import DEFAULT_BUDGET_S, BudgetLimit
 from control_plane.tuning.commands.sweep import sweep
 from control_plane.tuning.commands.tune import tune_models
 from control_plane.tuning.commands.what_if import NoProfile, simulate
 from control_plane.tuning.request import (
-    DEFAULT_BUDGET_S,
     DEFAULT_DURATION_S,
-    MIN_BUDGET_S,
     Grid,
     TuneRequest,
     check_rate,
@@ -42,10 +41,10 @@ def perform(task: Task, send: Send) -> Failure | None:
 
 
 def _tune(order: TuneRequest, request: Message, send: Send) -> None:
-    budget_s = _budget_s(request.budget, DEFAULT_BUDGET_S)
+    limit = _budget(request.budget, DEFAULT_BUDGET_S)
     pricing = _pricing(request.pricing)
     first_error: HeadwayError | None = None
-    for result in tune_models(order, budget_s, lambda line: send(Progress(line))):
+    for result in tune_models(order, limit, lambda line: send(Progress(line))):
         fields = results.tune_fields(result, publish_tune(result, pricing))
         send(Result(write_response("Tune", {"result": fields})))
         first_error = first_error or result.error
@@ -54,14 +53,14 @@ def _tune(order: TuneRequest, request: Message, send: Send) -> None:
 
 
 def _verify(order: TuneRequest, request: Message, send: Send) -> None:
-    budget_s = _budget_s(request.budget, _VERIFY_BUDGET_S)
+    limit = _budget(request.budget, _VERIFY_BUDGET_S)
     rate_rps = request.rate_rps if request.HasField("rate_rps") else None
     if rate_rps is not None:
         check_rate(rate_rps)
     from control_plane.tuning.commands.verify import verify_models
 
     first_error: HeadwayError | None = None
-    for result in verify_models(order, budget_s, rate_rps, lambda line: send(Progress(line))):
+    for result in verify_models(order, limit, rate_rps, lambda line: send(Progress(line))):
         fields = results.verify_fields(result, verify_document(result))
         send(Result(write_response("Verify", {"result": fields})))
         first_error = first_error or result.error
@@ -130,10 +129,11 @@ def _given(message: Message) -> dict[str, Any]:
     return {field.name: list(value) if field.is_repeated else value for field, value in message.ListFields()}
 
 
-def _budget_s(written: str, default_s: float) -> float:
-    if (budget_s := _duration_s("budget", written, default_s)) < MIN_BUDGET_S:
-        raise BadInput(f"budget: give at least {format_duration(MIN_BUDGET_S)}")
-    return budget_s
+def _budget(written: str, default_s: float) -> BudgetLimit:
+    try:
+        return BudgetLimit.parse(written) if written else BudgetLimit(default_s)
+    except ValueError as error:
+        raise BadInput(f"budget: {error}") from None
 
 
 def _duration_s(field: str, written: str, default_s: float) -> float:

@@ -19,6 +19,7 @@ from control_plane.cli.tune_request import measuring_options, tuning_options
 from control_plane.errors import BadInput, HeadwayError, brief
 from control_plane.spec.prices import Pricing
 from control_plane.spec.units import parse_duration_s
+from control_plane.tuning.budget import BudgetLimit
 
 if TYPE_CHECKING:
     from control_plane.tuning.request import TuneRequest
@@ -31,15 +32,19 @@ UrlOption = Annotated[
 KeyVariableOption = Annotated[
     str | None, typer.Option(metavar="NAME", help="The environment variable that holds the URL's key.")
 ]
+BudgetOption = Annotated[
+    str,
+    typer.Option(
+        metavar="TIME|TRIALS", help="For each model: the most time, or live trials, as in '12 trials of 30s'."
+    ),
+]
 
 
 @with_groups(request=tuning_options, prices=pricing)
 def tune(
     *,
     context: typer.Context,
-    budget: Annotated[
-        str | None, typer.Option(metavar="TIME", help="The most time to spend on each model. Default: 4m.")
-    ] = None,
+    budget: BudgetOption = "4m",
     request: "TuneRequest",
     lower_max_batch_size: Annotated[
         bool, typer.Option("--lower-max-batch-size", help="Allow a max_batch_size below the present one.")
@@ -52,9 +57,7 @@ def tune(
     as_json: JsonOption = False,
 ) -> None:
     """Find the settings that carry the most traffic within an SLA, and prove them live."""
-    from control_plane.tuning.request import DEFAULT_BUDGET_S
-
-    budget_s = DEFAULT_BUDGET_S if budget is None else parse_option("--budget", parse_duration_s, budget)
+    limit = parse_option("--budget", BudgetLimit.parse, budget)
     from control_plane.report.publish import publish_tune, tune_failure
     from control_plane.report.terminal import tune_summary
     from control_plane.tuning.commands.tune import tune_models
@@ -63,7 +66,7 @@ def tune(
     # As they were typed, since a result does not know an SLA's file, and `serve` needs it.
     sla_options = context.params["sla"]
     documents, failures = [], []
-    for result in tune_models(request, budget_s, progress):
+    for result in tune_models(request, limit, progress):
         documents.append(publish_tune(result, prices, sla_options))
         Console(stderr=as_json, soft_wrap=True).print(tune_summary(result, prices, sla_options))
         failures += [failure] if (failure := tune_failure(result)) else []
@@ -79,14 +82,18 @@ def verify(
         float | None,
         typer.Option(metavar="R", help="Requests a second. Default: the goodput that the config records."),
     ] = None,
-    budget: Annotated[str, typer.Option(metavar="TIME", help="The most time to spend on each model.")] = "5m",
+    budget: BudgetOption = "5m",
     url: UrlOption = None,
     key_variable: KeyVariableOption = None,
     request: "TuneRequest",
     as_json: JsonOption = False,
 ) -> None:
     """Check that a tuned config still carries its goodput. It changes nothing, and exits with 3 if not."""
-    budget_s = parse_option("--budget", parse_duration_s, budget)
+    from control_plane.tuning.request import check_rate
+
+    limit = parse_option("--budget", BudgetLimit.parse, budget)
+    if rate is not None:
+        check_rate(rate)
     if key_variable and url is None:
         raise BadInput("--key-variable: it names the key of a --url, and there is none")
     if url is None and not (request.repository or request.triton):
@@ -101,7 +108,7 @@ def verify(
     from control_plane.tuning.commands.verify import verify_models
 
     documents, failures = [], []
-    for result in verify_models(request, budget_s, rate, progress, url=url, key=key):
+    for result in verify_models(request, limit, rate, progress, url=url, key=key):
         documents.append(verify_document(result))
         Console(stderr=as_json, soft_wrap=True).print(verify_summary(result))
         failures += [failure] if (failure := verify_failure(result)) else []

@@ -1,6 +1,5 @@
 """What a user asks to have tuned, verified, swept or simulated, by the command or over gRPC."""
 
-import math
 import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -12,8 +11,6 @@ from control_plane.spec.mix import SlaMix
 from control_plane.spec.workload import Workload
 from control_plane.triton.repository import Repository
 
-DEFAULT_BUDGET_S = 240.0
-MIN_BUDGET_S = 10.0
 DEFAULT_DURATION_S = 30.0
 DEFAULT_LOAD_TIMEOUT_S = 120.0
 MAX_DURATION_S = 3600.0
@@ -51,13 +48,6 @@ class TuneRequest:
 
     def seed_or_random(self) -> int:
         return secrets.randbits(32) if self.seed is None else self.seed
-
-
-def check_budget(budget_s: float) -> None:
-    if not MIN_BUDGET_S <= budget_s < math.inf:
-        raise BadInput(
-            f"--budget: it is too short to load and measure a model: give {MIN_BUDGET_S:g}s or more"
-        )
 
 
 def check_rate(rate_rps: float) -> None:

@@ -152,7 +152,9 @@ def test_a_tune_writes_a_config_and_leaves_a_profile_to_simulate(call, gateway, 
     before = live_config(gateway.grpc())
     assert call.refusal("Simulate", slas=[LOOSE])[0] == "FAILED_PRECONDITION"
 
-    *lines, last = call("Tune", slas=[LOOSE], budget="60s", seed=1, pricing={"price_per_hour": 0.5})
+    *lines, last = call(
+        "Tune", slas=[LOOSE], budget="2 trials of 2s", seed=1, pricing={"price_per_hour": 0.5}
+    )
     assert lines and all(each.progress for each in lines)
     result = last.result
     assert result.model == "fixed" and result.feasible and result.proof.passed

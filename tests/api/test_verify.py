@@ -15,6 +15,7 @@ PATIENT = "name: patient\nattainment: 90%\nlatency: 20s\n"
 # Queues at ABSURD_RPS outgrow this within two seconds, so that the verdict comes quickly.
 BRISK = "name: brisk\nattainment: 90%\nlatency: 1s\n"
 RECORDED_RPS, ABSURD_RPS = 10, 150
+BUDGET = "2 trials of 5s"
 RECORD = {"tuned_format": 1, "tuned_sla": "patient", "tuned_goodput_rps": RECORDED_RPS}
 
 
@@ -47,7 +48,7 @@ def verify(root, *arguments):
 
 
 def test_the_command_finds_that_the_recorded_goodput_holds(root):
-    done = verify(root, "--sla=patient.yaml", "--budget=60s")
+    done = verify(root, "--sla=patient.yaml", f"--budget={BUDGET}")
     assert done.returncode == 0, done.stderr
     (model,) = json.loads(done.stdout)["models"]
     assert (model["model"], model["holds"], model["rate_rps"]) == ("fixed", True, RECORDED_RPS)
@@ -57,7 +58,9 @@ def test_the_command_finds_that_the_recorded_goodput_holds(root):
 
 
 def test_the_command_exits_with_3_at_a_rate_that_cannot_hold(root):
-    done = verify(root, "--sla=brisk.yaml", "--config-name=patient", f"--rate={ABSURD_RPS}", "--budget=60s")
+    done = verify(
+        root, "--sla=brisk.yaml", "--config-name=patient", f"--rate={ABSURD_RPS}", f"--budget={BUDGET}"
+    )
     assert_refused(done, 3, "fixed", f"does not hold at {ABSURD_RPS} requests/s")
     (model,) = json.loads(done.stdout)["models"]
     assert (model["holds"], model["rate_rps"], model["error"]) == (False, ABSURD_RPS, None)
@@ -92,14 +95,14 @@ def gateway(root, tmp_path_factory):
 def test_the_call_gives_either_verdict_as_a_result(root, gateway, connect):
     call, before = connect(gateway), (files(root), gateway.grpc().get_model_config("fixed"))
 
-    *lines, last = call("Verify", slas=[{"yaml": PATIENT}], budget="60s", seed=1)
+    *lines, last = call("Verify", slas=[{"yaml": PATIENT}], budget=BUDGET, seed=1)
     held = last.result
     assert lines and all(each.progress for each in lines)
     assert (held.model, held.holds, held.rate_rps) == ("fixed", True, RECORDED_RPS)
     assert held.sample.requests == json.loads(held.json)["requests"] > 0
 
     *_, last = call(
-        "Verify", slas=[{"yaml": BRISK}], config_name="patient", rate_rps=ABSURD_RPS, budget="60s", seed=1
+        "Verify", slas=[{"yaml": BRISK}], config_name="patient", rate_rps=ABSURD_RPS, budget=BUDGET, seed=1
     )
     assert (last.result.holds, last.result.rate_rps, last.result.error) == (False, ABSURD_RPS, "")
     assert (files(root), gateway.grpc().get_model_config("fixed")) == before

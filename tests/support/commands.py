@@ -17,14 +17,6 @@ def headway(*arguments, **options):
     )
 
 
-def patient_tune(*arguments, budget_s, **options):
-    """On a busy machine a short budget can run out. It then resumes with more, as its message advises."""
-    result = headway("tune", *arguments, f"--budget={budget_s}s", "--json", **options)
-    if "raise --budget" in result.stderr:
-        return headway("tune", *arguments, f"--budget={2 * budget_s}s", "--json", **options)
-    return result
-
-
 def start(*arguments, **options):
     return subprocess.Popen(
         [HEADWAY, *map(str, arguments)], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options

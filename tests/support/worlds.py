@@ -191,10 +191,12 @@ class World:
         columns = (timings.at_s, seconds, timings.tpot_s, timings.classes)
         return Observation(plan, trial, *map(list, columns), answer_s(timings, schedule), stall_s > 0)
 
-    def planner(self, budget_s):
+    def planner(self, budget_s, max_trials=None):
         candidates = self.profile.candidates(self.profile.base, self.mix)
         forecaster = CalibratedForecaster(self.simulator, finalists(self.simulator, candidates))
-        return Planner(Ledger(forecaster, self.mix), Standing(candidates[0]), budget_s, self.seed << 8)
+        return Planner(
+            Ledger(forecaster, self.mix), Standing(candidates[0]), budget_s, self.seed << 8, max_trials
+        )
 
     def tune(self, budget_s=240, planner=None, stalls_s=()):
         """A tenth of the budget goes to the profile. `stalls_s` are those of the first trials."""

@@ -9,7 +9,7 @@ import pytest
 
 from control_plane.triton.configs import copy_of, parameter, read_config
 from control_plane.triton.server.process import TritonServer
-from tests.support.commands import assert_refused, patient_tune, read_until, start
+from tests.support.commands import assert_refused, headway, read_until, start
 from tests.support.foreign import TENSORS, add_ensemble, add_fixed_cost, add_onnx
 from tests.support.models import BROKEN, add_python_model
 
@@ -35,8 +35,10 @@ input [{ name: "hint" data_type: TYPE_FP32 dims: [1] optional: true }]
 """ + "".join(f'input [{{ name: "{each}" data_type: TYPE_{each} dims: [-1] }}]\n' for each in TYPES)
 
 
-def tune(root, *arguments, budget_s=30, sla="patient.yaml"):
-    return patient_tune("--sla", sla, *arguments, budget_s=budget_s, cwd=root.parent)
+def tune(root, *arguments, trials=2, sla="patient.yaml"):
+    return headway(
+        "tune", "--sla", sla, *arguments, f"--budget={trials} trials of 2s", "--json", cwd=root.parent
+    )
 
 
 def tuned(root, *arguments, **options):
@@ -54,7 +56,7 @@ def test_a_mix_from_a_trace_raises_the_batch_size_as_far_as_proven_and_keeps_the
     (root.parent / "log.csv").write_text(f"arrived_at\n{times}")
     (root.parent / "later.yaml").write_text("priority: 2\nattainment: 80%\nlatency: 40s\n")
     options = ["--sla", "later.yaml:70", "--workload", "log.csv", "--price-per-hour", 2]
-    model = tuned(root, *options, sla="patient.yaml:30", budget_s=40)
+    model = tuned(root, *options, sla="patient.yaml:30", trials=4)
     assert model["config"] == str(root / "mine/configs/mixed.pbtxt")
     assert [each["name"] for each in model["classes"]] == ["patient", "later"]
     assert "took 8 rows and no more" in model["said"] and "of its versions, 2 was measured" in model["said"]
@@ -87,7 +89,7 @@ def test_an_ensembles_members_are_tuned_and_one_may_have_no_config(root):
     add_onnx(root, "bare")
     add_fixed_cost(root, "slow")
     add_ensemble(root, "both", "bare", "slow")
-    model = tuned(root, budget_s=45)
+    model = tuned(root, trials=4)
     assert model["model"] == "both" and max(model["settings"]["slow.preferred_batch_size"]) > 2
     with TritonServer(root, config_name="patient") as server:
         server.load("both")
@@ -130,7 +132,7 @@ def test_a_model_that_does_not_load_is_named(root, code, words):
 def test_models_that_share_a_machine_are_measured_under_their_joint_load(root):
     for name in ("one", "other"):
         add_fixed_cost(root, name, rows=0, more="instance_group [{ count: 1 kind: KIND_CPU }]")
-    result = tune(root, "--model=one", "--model=other", "--together", budget_s=40)
+    result = tune(root, "--model=one", "--model=other", "--together", trials=4)
     assert result.returncode == 0, result.stderr
     one, other = json.loads(result.stdout)["models"]
     assert (one["together_with"], other["together_with"]) == (["other"], ["one"])

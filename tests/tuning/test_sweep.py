@@ -9,7 +9,7 @@ import pytest
 
 from control_plane.triton.configs import parameter
 from control_plane.triton.server.process import TritonServer
-from tests.support.commands import assert_refused, headway, patient_tune, read_until, start
+from tests.support.commands import assert_refused, headway, read_until, start
 from tests.support.foreign import TENSORS, add_fixed_cost
 from tests.support.models import add_python_model
 
@@ -77,12 +77,13 @@ def test_an_interrupted_sweep_restores_the_server_and_resumes(running, root):
 def test_an_interrupted_tune_restores_the_server_and_resumes(running, root):
     original = running.config("theirs")
     command = ["--sla", "patient.yaml", "--triton", running.grpc_address, "--model", "theirs"]
-    process = start("tune", *command, "--budget", "30s", cwd=root.parent)
+    command += ["--budget=2 trials of 2s", "--json"]
+    process = start("tune", *command, cwd=root.parent)
     read_until(process, "simulations predict")
     process.send_signal(signal.SIGTERM)
     assert process.wait() == 1 and running.config("theirs") == original
 
-    result = patient_tune(*command, budget_s=30, cwd=root.parent)
+    result = headway("tune", *command, cwd=root.parent)
     assert result.returncode == 0, result.stderr
     assert "resumed an unfinished tune" in result.stderr and "profiling" not in result.stderr
     assert running.config("theirs") == original and not parameter(original, "max_in_flight")

@@ -10,20 +10,22 @@ from control_plane.triton.configs import parameter, read_config
 from control_plane.triton.repository import PROFILE_PATH
 from control_plane.triton.server.process import TritonServer
 from control_plane.tuning.storage.profiles import read_performance
-from tests.support.commands import assert_refused, headway, patient_tune
+from tests.support.commands import assert_refused, headway
 
 LOOSE = "\ufeffname: loose\r\nattainment: 90%\r\nttft: 20s\r\nlatency: 20s\r\nmax_batch_delay: 2ms\r\n"
+TUNE = ("tune", "--budget=3 trials of 2s", "--json")
 
 
 def test_both_models_are_tuned_proven_and_selected_by_triton(own_repository, tmp_path):
     (tmp_path / "sla.yaml").write_text(LOOSE)
     own_configs = {path: path.read_bytes() for path in own_repository.root.glob("*/config.pbtxt")}
-    result = patient_tune("--sla", "sla.yaml", "--seed", 1, budget_s=40, cwd=tmp_path)
+    result = headway(*TUNE, "--sla", "sla.yaml", "--seed", 1, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     document = json.loads(result.stdout)
     chat, embed = document["models"]
     assert (document["schema"], chat["model"], embed["model"]) == (1, "chat", "embed")
     for model in (chat, embed):
+        assert 0 < len(model["trials"]) <= 3
         assert model["feasible"] and model["attainment"] >= 0.9
         assert model["goodput_rps"] in [trial["rate_rps"] for trial in model["trials"] if trial["passed"]]
         assert model["small_sample"] == (model["requests"] < 30)
@@ -48,7 +50,7 @@ def test_both_models_are_tuned_proven_and_selected_by_triton(own_repository, tmp
 
 def test_an_llm_is_tuned_from_outside_by_the_names_that_vllm_uses(own_repository, tmp_path):
     (tmp_path / "sla.yaml").write_text(LOOSE)
-    result = patient_tune("--sla=sla.yaml", "--model=chat", "--black-box", budget_s=35, cwd=tmp_path)
+    result = headway(*TUNE, "--sla=sla.yaml", "--model=chat", "--black-box", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     (chat,) = json.loads(result.stdout)["models"]
     assert chat["goodput_rps"] in [trial["rate_rps"] for trial in chat["trials"] if trial["passed"]]
@@ -60,7 +62,7 @@ def test_an_llm_is_tuned_from_outside_by_the_names_that_vllm_uses(own_repository
 
 def test_an_impossible_sla_exits_3_with_the_nearest_target_and_no_config(own_repository, tmp_path):
     (tmp_path / "instant.yaml").write_text("ttft: 1us\ntpot: 30s\n")
-    result = patient_tune("--sla", "instant.yaml", budget_s=40, cwd=tmp_path)
+    result = headway(*TUNE, "--sla", "instant.yaml", cwd=tmp_path)
     assert_refused(result, 3, "no config was written")
     assert re.search(r"nearest target that can be met is ttft [\d.]+m?s, tpot 30s", result.stderr)
     (model,) = json.loads(result.stdout)["models"]
@@ -75,6 +77,7 @@ def test_an_impossible_sla_exits_3_with_the_nearest_target_and_no_config(own_rep
         (["--sla", "bare.yaml"], ["bare.yaml", "ttft", "500ms"]),
         (["--sla", "missing.yaml"], ["missing.yaml", "cannot be read"]),
         (["--sla", "chat", "--budget", "90"], ["--budget", "needs a unit"]),
+        (["--sla", "chat", "--budget", "0 trials"], ["--budget", "from 1 to 1,000 trials"]),
         (["--sla", "chat", "--model", "embd"], ["did you mean 'embed'"]),
         (["--sla", "chat", "--config-name", "../x"], ["--config-name"]),
         (["--sla", "once.yaml", "--model", "chat"], ["no target for 'chat'", "ttft"]),

@@ -2,8 +2,7 @@
 
 from control_plane.spec.mix import Mix
 from control_plane.spec.workload import Workload
-from control_plane.tuning.budget import Budget
-from control_plane.tuning.request import DEFAULT_BUDGET_S
+from control_plane.tuning.budget import DEFAULT_BUDGET_S, Budget
 from control_plane.tuning.search.simulator import Simulator
 from control_plane.tuning.settings import Settings
 from control_plane.tuning.simulation.performance_model import PerformanceModel

@@ -64,7 +64,7 @@ class ModelTuning(Generic[Settings]):
         forecaster.finalists = journal.finalists
         ledger = Ledger(forecaster, self._mix)
         ledger.add(journal.observations)
-        planner = Planner(ledger, journal.standing, self._budget.total_s, journal.seed)
+        planner = Planner(ledger, journal.standing, self._budget.total_s, journal.seed, self._budget.trials)
 
         def left_s() -> float:
             """Time is kept for the simulations that follow the last trial."""

@@ -1,7 +1,6 @@
 """Measures a grid of settings, rates and concurrencies live, and resumes where it was interrupted."""
 
 import itertools
-import math
 from dataclasses import replace
 from typing import Any, Generic
 
@@ -9,7 +8,7 @@ import numpy as np
 
 from control_plane.errors import BadInput, HeadwayError
 from control_plane.triton.connection import LoadFailed
-from control_plane.tuning.budget import Budget
+from control_plane.tuning.budget import UNLIMITED, Budget
 from control_plane.tuning.commands.trials import Progress, in_brief
 from control_plane.tuning.kinds.opening import choose_jobs, make_ready, opened
 from control_plane.tuning.live.deployment import Rejected
@@ -35,7 +34,7 @@ def sweep(request: TuneRequest, grid: Grid, progress: Progress) -> SweepResult:
     if others:
         raise BadInput(f"a sweep takes one model: name it with --model, such as '{job.model}'")
     make_ready([job], progress)
-    budget = Budget(job.model, math.inf)
+    budget = Budget(job.model, UNLIMITED)
     sweeping: _Sweep[Any] | None = None
     error = None
     try:
@@ -63,7 +62,7 @@ def sweep_url(request: TuneRequest, grid: Grid, url: str, key: str | None, progr
         raise BadInput("--url takes no --set, --bare, --triton or --input-data")
     model = UrlModel(request, url, key)
     job, drain_s = model.job, grid.duration_s + URL_TIMEOUT_S
-    sweeping = _Sweep(model, grid, Budget(job.model, math.inf), job.reporting(progress), drain_s, None)
+    sweeping = _Sweep(model, grid, Budget(job.model, UNLIMITED), job.reporting(progress), drain_s, None)
     try:
         sweeping.run()
     except HeadwayError as error:

@@ -14,7 +14,7 @@ from control_plane.load.driver import Run
 from control_plane.load.schedule import Schedule
 from control_plane.spec.mix import Mix
 from control_plane.spec.units import format_amount
-from control_plane.tuning.budget import Budget
+from control_plane.tuning.budget import Budget, BudgetLimit
 from control_plane.tuning.commands.model_tuning import ModelTuning
 from control_plane.tuning.commands.trials import Progress, TrialRunner, observed, pooled
 from control_plane.tuning.live.deployment import Deployment, deployment_for
@@ -35,7 +35,7 @@ JOINT_SHARE = 0.45
 _WARM_UP_REQUESTS = 4
 
 
-def measure_together(tuned: list[Tuned], budget_s: float, progress: Progress) -> list[Tuned]:
+def measure_together(tuned: list[Tuned], limit: BudgetLimit, progress: Progress) -> list[Tuned]:
     """A model that cannot meet the SLA even alone is left out of the joint load."""
     members = [
         (tuning, result) for tuning, result in tuned if tuning and result.feasible and not result.error
@@ -43,7 +43,7 @@ def measure_together(tuned: list[Tuned], budget_s: float, progress: Progress) ->
     if len(members) < 2:
         return tuned
     names = " and ".join(result.setup.model for _, result in members)
-    budget = Budget(names, budget_s)
+    budget = Budget(names, limit)
     try:
         results = _measure(members, budget, lambda message: progress(f"{names}: {message}"))
     except HeadwayError as error:
@@ -78,7 +78,7 @@ def _measure(
         count = len(members)
         prior = Forecast(sum(alone_rps) / math.sqrt(count), math.log(count) / 2, sum(alone_rps), 0.0)
         ledger: Ledger[AsItIs] = Ledger(FixedForecaster(prior), load.mix)
-        planner = Planner(ledger, Standing(AsItIs()), budget.total_s, request.seed_or_random())
+        planner = Planner(ledger, Standing(AsItIs()), budget.total_s, request.seed_or_random(), budget.trials)
         runner: TrialRunner[AsItIs] = TrialRunner(load, budget, progress)
         by_model: list[list[Observation[AsItIs]]] = []
         while plan := planner.next_trial(lambda: budget.left_s - 1, lambda _: 0.0):

@@ -6,21 +6,20 @@ from dataclasses import replace
 from typing import Any
 
 from control_plane.errors import BadInput, HeadwayError
-from control_plane.tuning.budget import Budget
+from control_plane.tuning.budget import Budget, BudgetLimit
 from control_plane.tuning.commands.model_tuning import ModelTuning
 from control_plane.tuning.commands.together import JOINT_SHARE, measure_together
 from control_plane.tuning.commands.trials import Progress
 from control_plane.tuning.job import Job
 from control_plane.tuning.kinds.opening import choose_jobs, make_ready, opened
 from control_plane.tuning.live.endpoint import setup_of
-from control_plane.tuning.request import TuneRequest, check_budget
+from control_plane.tuning.request import TuneRequest
 from control_plane.tuning.result import TuneResult
 from control_plane.tuning.storage.stored import journal_path, tuning_lock
 
 
-def tune_models(request: TuneRequest, budget_s: float, progress: Progress) -> Iterator[TuneResult]:
+def tune_models(request: TuneRequest, limit: BudgetLimit, progress: Progress) -> Iterator[TuneResult]:
     """One model's trouble is in its result, and does not cost the others theirs."""
-    check_budget(budget_s)
     jobs = choose_jobs(request)
     if request.together and len(jobs) < 2:
         raise BadInput(
@@ -30,11 +29,11 @@ def tune_models(request: TuneRequest, budget_s: float, progress: Progress) -> It
         for job in jobs:
             locks.enter_context(tuning_lock(job))
         make_ready(jobs, progress)
-        solo_s = budget_s * (1 - JOINT_SHARE * request.together)
-        tuned = (_tune(job, solo_s, job.reporting(progress)) for job in jobs)
-        joint_s = (budget_s - solo_s) * len(jobs)
+        solo = limit.times(1 - JOINT_SHARE * request.together)
+        tuned = (_tune(job, solo, job.reporting(progress)) for job in jobs)
+        joint = limit.times(JOINT_SHARE * len(jobs))
         finished = []
-        for tuning, result in measure_together(list(tuned), joint_s, progress) if request.together else tuned:
+        for tuning, result in measure_together(list(tuned), joint, progress) if request.together else tuned:
             if tuning and not result.error:
                 finished.append(tuning.live_model.job)
             yield tuning.written(result) if tuning and result.feasible else result
@@ -43,8 +42,8 @@ def tune_models(request: TuneRequest, budget_s: float, progress: Progress) -> It
             journal_path(job, "tune").unlink(missing_ok=True)
 
 
-def _tune(job: Job, budget_s: float, progress: Progress) -> tuple[ModelTuning[Any] | None, TuneResult]:
-    budget = Budget(job.model, budget_s)
+def _tune(job: Job, limit: BudgetLimit, progress: Progress) -> tuple[ModelTuning[Any] | None, TuneResult]:
+    budget = Budget(job.model, limit)
     tuning: ModelTuning[Any] | None = None
     progress(f"using the Triton at {job.request.triton}" if job.request.triton else "starting Triton")
     result = TuneResult(setup_of(job, None, job.request.name), 0)

@@ -7,14 +7,14 @@ from typing import Any
 from control_plane.errors import BadInput, HeadwayError
 from control_plane.triton.configs import ModelConfig, parameter, read_config
 from control_plane.triton.provenance import changes_since_tuning, tuned_goodput_rps, without_provenance
-from control_plane.tuning.budget import Budget
+from control_plane.tuning.budget import Budget, BudgetLimit
 from control_plane.tuning.commands.effort import affordable_simulator
 from control_plane.tuning.commands.trials import Progress, TrialRunner, pooled
 from control_plane.tuning.job import Job
 from control_plane.tuning.kinds.opening import choose_jobs, make_ready, opened
 from control_plane.tuning.live.endpoint import Endpoint, UrlModel, setup_of
 from control_plane.tuning.live.live_model import LiveModel
-from control_plane.tuning.request import TuneRequest, check_budget, check_rate
+from control_plane.tuning.request import TuneRequest, check_rate
 from control_plane.tuning.result import LiveTrial, VerifyResult
 from control_plane.tuning.search.alternatives import Alternatives
 from control_plane.tuning.search.forecaster import CalibratedForecaster, FixedForecaster
@@ -28,7 +28,7 @@ from control_plane.tuning.storage.stored import measurement_key, stored_profile
 
 def verify_models(
     request: TuneRequest,
-    budget_s: float,
+    limit: BudgetLimit,
     rate_rps: float | None,
     progress: Progress,
     *,
@@ -36,11 +36,10 @@ def verify_models(
     key: str | None = None,
 ) -> Iterator[VerifyResult]:
     """One model's trouble is in its result, and does not cost the others theirs."""
-    check_budget(budget_s)
     if rate_rps is not None:
         check_rate(rate_rps)
     if url:
-        yield _verify_url(UrlModel(request, url, key), budget_s, rate_rps, progress)
+        yield _verify_url(UrlModel(request, url, key), limit, rate_rps, progress)
         return
     jobs = choose_jobs(request)
     if not request.triton:
@@ -51,7 +50,7 @@ def verify_models(
             _rate_to_verify(job, rate_rps, _tuned_config(job))
     make_ready(jobs, progress)
     for job in jobs:
-        budget, said = Budget(job.model, budget_s), job.reporting(progress)
+        budget, said = Budget(job.model, limit), job.reporting(progress)
         said(f"using the Triton at {request.triton}" if request.triton else "starting Triton")
         try:
             with opened(job, budget) as live_model:
@@ -88,8 +87,10 @@ def _verify_model(
     return result
 
 
-def _verify_url(model: UrlModel, budget_s: float, rate_rps: float | None, progress: Progress) -> VerifyResult:
-    job, budget = model.job, Budget(model.job.model, budget_s)
+def _verify_url(
+    model: UrlModel, limit: BudgetLimit, rate_rps: float | None, progress: Progress
+) -> VerifyResult:
+    job, budget = model.job, Budget(model.job.model, limit)
     rate_rps = _rate_to_verify(job, rate_rps, _tuned_config(job))
     result = VerifyResult(model.setup("verify"), 0, rate_rps, notes=model.all_notes)
     return replace(_judged(result, model, None, budget, job.reporting(progress)), seconds=budget.spent_s)
@@ -105,7 +106,9 @@ def _judged(
     job, settings, vague = target.job, target.previous, vague_forecast(result.rate_rps)
     forecaster = CalibratedForecaster(simulator) if simulator else FixedForecaster[Settings](vague)
     ledger, traffic = Ledger(forecaster, target.mix), Traffic(job.workload, target.maker.limits, target.mix)
-    verifier = Verifier(ledger, settings, result.rate_rps, budget.total_s, job.request.seed_or_random())
+    verifier = Verifier(
+        ledger, settings, result.rate_rps, budget.total_s, job.request.seed_or_random(), budget.trials
+    )
     runner: TrialRunner[Settings] = TrialRunner(target, budget, progress)
     trials: list[LiveTrial] = []
     try:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Generic
 
+from control_plane.tuning.budget import TRIAL_SHARE
 from control_plane.tuning.search.estimate import MAX_MARGIN, Estimate, Forecast
 from control_plane.tuning.search.evidence import allowed_share, live_tallies, misses_to_refute, worst
 from control_plane.tuning.search.ledger import Ledger
@@ -23,8 +24,8 @@ PRECISION = 0.03
 _WINNING_ODDS = 0.8
 MIN_REQUESTS, MAX_REQUESTS = 3, 100_000
 LIGHT_LOAD_SHARE = 0.1
-# Shares of the budget: of a trial, of one run of a comparison, and after which no comparison begins.
-_TRIAL_SHARE, _COMPARISON_SHARE, _EXPLORING_SHARE = 1 / 8, 1 / 16, 0.45
+# Shares of the budget: of one run of a comparison, and after which no comparison begins.
+_COMPARISON_SHARE, _EXPLORING_SHARE = 1 / 16, 0.45
 # The last of the budget goes only to the rate that is to be promised.
 _PROVING_SHARE = 0.3
 # Rates are rungs of a ladder, so that trials meet at the same rate and add up.
@@ -61,8 +62,8 @@ class Promise(Generic[Settings]):
 
 
 class _TrialChooser(Generic[Settings]):
-    def __init__(self, ledger: Ledger[Settings], total_s: float, seed: int) -> None:
-        self.ledger, self._total_s, self._seed = ledger, total_s, seed
+    def __init__(self, ledger: Ledger[Settings], total_s: float, seed: int, max_trials: int | None) -> None:
+        self.ledger, self._total_s, self._seed, self._max_trials = ledger, total_s, seed, max_trials
 
     def _plan(
         self,
@@ -77,7 +78,7 @@ class _TrialChooser(Generic[Settings]):
         # The last answers come after the last request is sent.
         sending_s = (usable_s - forecast.answer_s) / (1 + rate_rps * _ENCODING_S_PER_REQUEST)
         wanted = max(math.ceil(rate_rps * seconds), 2 * MIN_REQUESTS)
-        if (count := min(wanted, int(rate_rps * sending_s), MAX_REQUESTS)) < MIN_REQUESTS:
+        if (count := int(min(wanted, rate_rps * sending_s, MAX_REQUESTS))) < MIN_REQUESTS:
             return None
         max_misses = misses_to_refute(ledger.mix, count, forecast.burst)
         return Plan(settings, rate_rps, count, self._seed + len(ledger.observations), False, max_misses)
@@ -85,15 +86,23 @@ class _TrialChooser(Generic[Settings]):
 
 class Planner(_TrialChooser[Settings]):
     def __init__(
-        self, ledger: Ledger[Settings], standing: Standing[Settings], total_s: float, seed: int
+        self,
+        ledger: Ledger[Settings],
+        standing: Standing[Settings],
+        total_s: float,
+        seed: int,
+        max_trials: int | None = None,
     ) -> None:
-        super().__init__(ledger, total_s, seed)
+        super().__init__(ledger, total_s, seed, max_trials)
         self.standing, self._is_exploring = standing, True
+        self._trials_left = max_trials or math.inf
 
     def next_trial(
         self, left_s: Callable[[], float], activation_s: Callable[[Settings], float]
     ) -> Plan[Settings] | None:
         """`left_s` is asked after the simulations, which take time of their own."""
+        if not self._trials_left:
+            return None
         if self.standing.is_second_due:
             return self.standing.second_run
         if plan := self._comparison(left_s, activation_s):
@@ -110,8 +119,13 @@ class Planner(_TrialChooser[Settings]):
             return plan and replace(plan, max_misses=())
         promise = self.promise()
         rate_rps = self._aim_rps(estimate, promise)
-        usable_s, trial_s = left_s() - activation_s(settings), _TRIAL_SHARE * self._total_s
-        if usable_s > _PROVING_SHARE * self._total_s and (probe := self._probe(estimate, usable_s)):
+        usable_s, trial_s = left_s() - activation_s(settings), TRIAL_SHARE * self._total_s
+        if not promise and self._trials_left <= 2 and (failed_rps := self.ledger.rates_rps(settings)):
+            # A low rate that passes is a better answer than none.
+            return self._plan(settings, _rung_rps(min(rate_rps, failed_rps[0] / 2)), trial_s, usable_s)
+        if self._share_left(usable_s, after=1) > _PROVING_SHARE and (
+            probe := self._probe(estimate, usable_s)
+        ):
             return probe
         if promise and _is_narrow(promise):
             to_settle_s = self.ledger.seconds_to_settle(settings, promise.rate_rps)
@@ -120,7 +134,7 @@ class Planner(_TrialChooser[Settings]):
         if promise and (promise.is_proven or promise.rate_rps >= rate_rps):
             # More requests may fail an unproven rate after all, so time is kept to try a lower one.
             usable_s -= 0 if promise.is_proven else trial_s / 3
-            if usable_s < trial_s / 3:
+            if usable_s < trial_s / 3 or (self._trials_left == 1 and not promise.is_proven):
                 return None
         else:
             trial_s = min(trial_s, max(usable_s / 2, trial_s / 4))
@@ -128,6 +142,7 @@ class Planner(_TrialChooser[Settings]):
 
     def observe(self, seen: Observation[Settings]) -> None:
         self.ledger.add([seen])
+        self._trials_left -= 1
         if self.standing.is_second_due:
             self.standing.is_second_due = False
             self._judge(*self.ledger.observations[-2:])
@@ -170,6 +185,10 @@ class Planner(_TrialChooser[Settings]):
         # A tune spends about this much of its budget before it settles on a rate.
         return max(seconds / (1 - _EXPLORING_SHARE), 1.5 * self._total_s)
 
+    def _share_left(self, left_s: float, after: int = 0) -> float:
+        """Of the budget, whether that is time or trials. Trials count from `after` more."""
+        return (self._trials_left - after) / self._max_trials if self._max_trials else left_s / self._total_s
+
     def _aim_rps(self, estimate: Estimate, promise: Promise[Settings] | None) -> float:
         ledger, settings, aim_rps = self.ledger, self.standing.champion, estimate.promise_rps
         if promise and promise.is_proven:
@@ -188,7 +207,8 @@ class Planner(_TrialChooser[Settings]):
     ) -> Plan[Settings] | None:
         ledger, champion = self.ledger, self.standing.champion
         is_first = not self.standing.shares
-        if not is_first and left_s() < (1 - _EXPLORING_SHARE) * self._total_s:
+        # A comparison takes two trials, and must leave one for its winner.
+        if self._trials_left < 3 or (not is_first and self._share_left(left_s()) < 1 - _EXPLORING_SHARE):
             self._is_exploring = False
         if not (self._is_exploring and (challenger := ledger.forecaster.challenger(champion))):
             return None
@@ -258,10 +278,17 @@ class Verifier(_TrialChooser[Settings]):
     """Chooses the trials that test one rate, and gives the verdict."""
 
     def __init__(
-        self, ledger: Ledger[Settings], settings: Settings, rate_rps: float, total_s: float, seed: int
+        self,
+        ledger: Ledger[Settings],
+        settings: Settings,
+        rate_rps: float,
+        total_s: float,
+        seed: int,
+        max_trials: int | None = None,
     ) -> None:
-        super().__init__(ledger, total_s, seed)
-        self._settings, self._rate_rps, self._trial_s = settings, rate_rps, _VERIFYING_SHARE * total_s
+        super().__init__(ledger, total_s, seed, max_trials)
+        self._settings, self._rate_rps = settings, rate_rps
+        self._trial_s = (TRIAL_SHARE if max_trials else _VERIFYING_SHARE) * total_s
 
     def next_trial(self, left_s: Callable[[], float]) -> Plan[Settings] | None:
         ledger, settings, rate_rps = self.ledger, self._settings, self._rate_rps
@@ -269,7 +296,7 @@ class Verifier(_TrialChooser[Settings]):
         if self.is_settled or tried - len(ledger.sample(settings, rate_rps)) >= _MAX_DISTURBED:
             return None
         # `is_settled` has made the forecast, so the time that is left allows for it.
-        if tried and left_s() < self._trial_s / 4:
+        if tried == self._max_trials or (tried and left_s() < self._trial_s / 4):
             return None
         return self._plan(settings, rate_rps, self._trial_s, left_s())
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from control_plane.tuning.budget import Budget
+from control_plane.tuning.budget import Budget, BudgetLimit
 from control_plane.tuning.commands.effort import affordable_simulator
 from tests.support.worlds import World
 
@@ -19,7 +19,7 @@ def test_a_slow_machine_or_a_short_budget_gets_shorter_runs(request_s, budget_s,
         return simulate(settings, schedule, *more)
 
     world.profile.simulate = timed
-    budget = Budget("queue", budget_s, lambda: request_s * sum(simulated))
+    budget = Budget("queue", BudgetLimit(budget_s), lambda: request_s * sum(simulated))
     simulator, long_run_s = affordable_simulator(world.profile, world.workload, world.mix, budget)
     assert simulator.long_run_requests == pytest.approx(requests, abs=1)
     assert long_run_s == pytest.approx(requests * request_s)

@@ -25,6 +25,8 @@ _RAISES = (MAX_PROBED_ROWS, 2)
 INSTANCE_COUNTS = (1, 2, 4, 8, 16)
 # Shares of the budget: of the whole profile, and of the load that measures one layout.
 _PROFILE_SHARE, _LAYOUT_SHARE = 0.35, 0.025
+# A budget in trials allows one more layout for so many of them.
+_TRIALS_PER_LAYOUT = 3
 # More instances are tried for as long as the last doubling gained this much.
 _WORTHWHILE_GAIN = 1.1
 # A member of an ensemble with less of the work than this keeps its instances and threads.
@@ -70,9 +72,11 @@ class Profiler:
             performance.row_limits = (0,) * len(row_limits)
             self._measure(performance, self._base.layouts)
         measuring_s = self._budget.spent_s - started_s
-        for layouts in self._other_layouts(performance):
+        for tried, layouts in enumerate(self._other_layouts(performance)):
             needed_s = measuring_s + live_model.activation_s(self._base.with_layouts(layouts))
-            if self._budget.spent_s + needed_s > self._allowed_s and layouts != live_model.previous.layouts:
+            is_late = self._budget.spent_s + needed_s > self._allowed_s
+            is_spent = tried >= trials // _TRIALS_PER_LAYOUT if (trials := self._budget.trials) else is_late
+            if is_spent and layouts != live_model.previous.layouts:
                 self._notes.append("the budget was too short to try every count of instances and threads")
                 break
             try:
