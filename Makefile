@@ -6,6 +6,11 @@ BIN := .venv/bin
 # Users' values reach the recipes through the environment, so the shell never parses them.
 export SLA MODEL BUDGET WORKLOAD RATE
 
+# The tests start Python hundreds of times, and each start takes twice as long without cached bytecode.
+# It is kept in one place, since tests copy model folders while Triton imports from them.
+lint test test-gpu: export PYTHONDONTWRITEBYTECODE :=
+lint test test-gpu: export PYTHONPYCACHEPREFIX := $(CURDIR)/.venv/pycache
+
 # With GPU=1, the containers get this machine's GPUs.
 COMPOSE := docker compose --file docker/compose.yaml $(if $(GPU),--file docker/compose.gpu.yaml)
 MEASURING = --sla "$${SLA:-chat}" $${MODEL:+--model "$$MODEL"} $${BUDGET:+--budget "$$BUDGET"}

@@ -100,3 +100,4 @@ def own_repository(tiny_repository, tmp_path):
 def triton(tiny_repository):
     with TritonServer(tiny_repository.root) as server:
         yield server
+        server.stop(at_once=True)

@@ -1,4 +1,4 @@
-"""One gateway with its own Triton. The tests that send it traffic come last, since it remembers that."""
+"""A gateway remembers traffic, so each test that sends any has a gateway of its own."""
 
 import json
 import subprocess
@@ -198,25 +198,26 @@ def test_one_job_runs_at_a_time_and_a_cancel_restores_the_config(call, gateway):
     assert call("GetStatus").models[0].max_in_flight == 6
 
 
-def test_traffic_stops_a_job_and_keeps_the_next_from_starting(call, gateway):
-    before = live_config(gateway.grpc())
-    stream = start_endless_sweep(call, gateway.grpc())
-    infer(gateway.grpc())
-    code, message = ending(stream)
-    assert code == "ABORTED" and "allow_live_traffic" in message
-    assert live_config(gateway.grpc()) == before
-
-    infer(gateway.grpc())
-    assert call("GetStatus").taking_traffic
-    assert {call.refusal(method)[0] for method in ("Tune", "Verify", "Sweep")} == {"FAILED_PRECONDITION"}
-
-
 @pytest.fixture(scope="module")
 def borrowed(root):
     with TritonServer(root) as server:
         server.load("fixed")
         yield server
         server.stop(at_once=True)
+
+
+def test_traffic_stops_a_job_and_keeps_the_next_from_starting(borrowed, connect, tmp_path):
+    before = live_config(borrowed.client)
+    with serving(tmp_path, "--triton", borrowed.grpc_address) as gateway:
+        stream = start_endless_sweep(call := connect(gateway), borrowed.client)
+        infer(gateway.grpc())
+        code, message = ending(stream)
+        assert code == "ABORTED" and "allow_live_traffic" in message
+        assert live_config(borrowed.client) == before
+
+        infer(gateway.grpc())
+        assert call("GetStatus").taking_traffic
+        assert {call.refusal(method)[0] for method in ("Tune", "Verify", "Sweep")} == {"FAILED_PRECONDITION"}
 
 
 def test_traffic_past_the_gateway_counts_and_a_shutdown_restores_the_config(borrowed, connect, tmp_path):

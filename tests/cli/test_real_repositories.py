@@ -29,10 +29,11 @@ def nested(root):
 
 
 def tuned(root, *arguments):
-    """A busy machine may run out of budget, but nothing else may go wrong."""
     (root.parent / "patient.yaml").write_text(PATIENT_SLA)
-    result = headway("tune", "--sla=patient.yaml", "--budget=25s", "--json", *arguments, cwd=root.parent)
-    assert result.returncode == 0 or "raise --budget" in result.stderr.splitlines()[-1], result.stderr
+    result = headway(
+        "tune", "--sla=patient.yaml", "--budget=2 trials of 1s", "--json", *arguments, cwd=root.parent
+    )
+    assert result.returncode == 0, result.stderr
     (model,) = json.loads(result.stdout)["models"]
     return model["model"], " ".join(model["notes"])
 

@@ -105,7 +105,7 @@ def test_an_interrupted_export_leaves_earlier_files_whole_and_no_process(own_rep
     checkpoint = save_llama(tmp_path / "other", seed=1)
     before = contents(own_repository.root)
     with start("export", checkpoint, "--name", "chat", cwd=tmp_path) as process:
-        children = eventually(lambda: descendants(process))
+        children = eventually(lambda: len(found := descendants(process)) > 1 and found)
         process.send_signal(how)
     wait_until_gone(children)
     assert contents(own_repository.root) == before

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from control_plane.triton.configs import config_text, set_parameters
 from control_plane.triton.repository import Repository
 from control_plane.triton.server.process import TritonServer
 from tests.support import models
@@ -29,13 +30,18 @@ def backend(tiny_repository, tmp_path_factory):
     shutil.copytree(root / "chat", root / "chat_short")
     config = root / "chat_short/config.pbtxt"
     config.write_text(config.read_text().replace('"4096"', '"64"'))
+    shutil.copytree(root / "chat", root / "chat_tight")
+    tight = Repository(root).config("chat")
+    set_parameters(tight, max_running_requests=1, kv_cache_size="2010 tokens")
+    (root / "chat_tight/config.pbtxt").write_text(config_text(tight))
     shutil.copytree(root / "chat", root / "text_only")
     lines = (root / "chat/config.pbtxt").read_text().splitlines()
     (root / "text_only/config.pbtxt").write_text("\n".join(line for line in lines if "input_ids" not in line))
     models.add_python_model(root, "sleeper")
     models.add_python_model(root, "spare")
     models.add_python_model(root, "echo", models.ECHO, config=models.ECHO_CONFIG)
-    models.add_python_model(root, "holder", models.HOLDER, config=models.HOLDER_CONFIG)
+    for name in ("holder", "spare_holder"):
+        models.add_python_model(root, name, models.HOLDER, config=models.HOLDER_CONFIG)
     models.add_python_model(
         root, "stateful", more="sequence_batching { max_sequence_idle_microseconds: 60000000 }"
     )
@@ -48,6 +54,7 @@ def backend(tiny_repository, tmp_path_factory):
         server.load("chain")
         server.root = root
         yield server
+        server.stop(at_once=True)
 
 
 @pytest.fixture(scope="session")

@@ -17,7 +17,7 @@ def infer_body(**changes):
 
 @pytest.fixture(scope="module")
 def strict(in_front):
-    with in_front({"limits": {"max_body": "1MB", "upload_timeout": "2s"}}) as started:
+    with in_front({"limits": {"max_body": "1MB", "upload_timeout": "10m"}}) as started:
         yield started
 
 
@@ -77,17 +77,29 @@ def test_grpc_refusals_are_specific(strict):
             strict.grpc().infer(model, inputs)
 
 
-def test_a_stalled_upload_is_cut_off_and_holds_up_nobody(strict):
-    with socket.create_connection(("127.0.0.1", strict.ports.http), timeout=60) as stalled:
-        stalled.sendall(f"POST {INFER} HTTP/1.1\r\nhost: x\r\ncontent-length: 100\r\n\r\n{{".encode())
+def stall_an_upload(gateway):
+    stalled = socket.create_connection(("127.0.0.1", gateway.ports.http))
+    stalled.sendall(f"POST {INFER} HTTP/1.1\r\nhost: x\r\ncontent-length: 100\r\n\r\n{{".encode())
+    return stalled
+
+
+def test_a_stalled_upload_holds_up_nobody(strict):
+    with stall_an_upload(strict):
         assert strict.request(INFER, infer_body()).status == 200
+
+
+def test_a_stalled_upload_is_cut_off(in_front):
+    with in_front({"limits": {"upload_timeout": "0.5s"}}) as gateway, stall_an_upload(gateway) as stalled:
         answer = stalled.makefile("rb").read()
     assert answer.startswith(b"HTTP/1.1 408") and b"stalled after 1 bytes" in answer
 
 
 def test_unknown_names_make_no_metric_series(strict):
     def series():
-        return {line.rpartition(b" ")[0] for line in strict.request("/metrics").body.splitlines()}
+        """Of requests. Others come and go with time."""
+        page = strict.request("/metrics").body
+        assert b"made_up" not in page
+        return {line.rpartition(b" ")[0] for line in page.splitlines() if b'sla="' in line}
 
     def ask(name):
         strict.request(f"/v2/models/{name}/infer", infer_body())
@@ -96,7 +108,7 @@ def test_unknown_names_make_no_metric_series(strict):
 
     ask("made_up")
     before = series()
-    for name in ("second", "third"):
+    for name in ("made_up_second", "made_up_third"):
         ask(name)
-    assert series() == before and not any(b"made_up" in line for line in before)
+    assert before and series() <= before
     assert "Traceback" not in strict.log

@@ -3,7 +3,7 @@
 import openai
 import pytest
 
-from tests.support.clients import Stream, chat_inputs, eventually, greedy
+from tests.support.clients import greedy
 from tests.support.programs import reserved_port
 
 LONG = "the bus waits " * 40
@@ -65,17 +65,12 @@ def test_a_url_stands_in_for_both_protocols(in_front, reference):
                 list(chunks)
 
 
-def test_a_shedding_model_passes_requests_to_its_fallback(in_front):
-    config = {
-        "limits": {"queue_requests": 1},
-        "models": {"chat": {"max_in_flight": 1, "fallback": ["chat_short"]}},
-    }
-    with in_front(config) as gateway:
-        running = Stream(gateway.grpc_address, chat_inputs([5], greedy(4000)))
-        running.read()
-        queued = Stream(gateway.grpc_address, chat_inputs([6], greedy(4000)))
-        eventually(lambda: gateway.metric("headway_queued_requests") == 1)
-        answer = gateway.request("/v2/models/chat/generate", {"text_input": "the"})
-        assert (answer.status, answer.headers["x-headway-model"]) == (200, "chat_short")
-        running.cancel()
-        queued.cancel()
+def test_a_shedding_model_passes_requests_to_its_fallback(in_front, holds):
+    models = {"holder": {"max_in_flight": 1, "fallback": ["spare_holder"]}}
+    with in_front({"limits": {"queue_requests": 1}, "models": models}) as gateway:
+        path, held = holds.occupy(gateway)
+        queued = holds.queue(gateway)
+        answer = holds.send(gateway, holds.path(released=True)).result()
+        assert (answer.status, answer.headers["x-headway-model"]) == (200, "spare_holder")
+        path.touch()
+        assert [sent.result().headers["x-headway-model"] for sent in (held, queued)] == ["holder"] * 2

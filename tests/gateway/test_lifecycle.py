@@ -88,11 +88,9 @@ def test_without_a_triton_it_answers_503(tmp_path):
 
 
 @pytest.mark.parametrize("flag", ["--http-port", "--grpc-port", "--metrics-port"])
-def test_a_named_port_is_an_error_if_it_is_taken_before_or_while_triton_starts(folder, flag):
+def test_a_named_port_is_an_error_if_it_is_taken_while_triton_starts(folder, flag):
     port = reserved_port()
     arguments = "serve", "--http-port=0", "--grpc-port=0", f"{flag}={port}"
-    with socket.create_server(("127.0.0.1", port)):
-        assert_refused(headway(*arguments, cwd=folder), 1, f"port {port} on 127.0.0.1 is in use", flag)
     models.add_python_model(folder / "model_repository", "late", LOADS_WHEN_TOLD)
     with start(*arguments, cwd=folder) as process:
         read_until(process, "starting Triton")
@@ -101,6 +99,13 @@ def test_a_named_port_is_an_error_if_it_is_taken_before_or_while_triton_starts(f
             said = process.stderr.read()
     assert process.returncode == 1 and "Traceback" not in said
     assert f"port {port} on 127.0.0.1 is in use" in said and flag in said
+
+
+def test_a_named_port_that_is_in_use_is_refused_before_triton_starts(folder):
+    with socket.create_server(("127.0.0.1", port := reserved_port())):
+        result = headway("serve", "--http-port=0", f"--grpc-port={port}", cwd=folder)
+    assert_refused(result, 1, f"port {port} on 127.0.0.1 is in use", "--grpc-port")
+    assert "starting Triton" not in result.stderr
 
 
 def test_serving_beyond_loopback_needs_keys(tmp_path):

@@ -15,16 +15,18 @@ def templated(reference, messages):
 
 
 def test_chat_uses_the_checkpoints_template_whole_and_streamed(gateway, reference):
-    prompt = templated(reference, MESSAGES)
+    # No other test sends this, so none has left it in the prefix cache.
+    messages = [{"role": "system", "content": "wait for the next one"}, MESSAGES[1]]
+    prompt = templated(reference, messages)
     expected = reference.text(reference.greedy(prompt, 12))
     usage = {"prompt_tokens": len(prompt), "completion_tokens": 12, "total_tokens": len(prompt) + 12}
-    whole = gateway.openai().chat.completions.create(model="chat", messages=MESSAGES, **GREEDY)
+    whole = gateway.openai().chat.completions.create(model="chat", messages=messages, **GREEDY)
     assert (whole.choices[0].message.content, whole.choices[0].finish_reason) == (expected, "length")
     assert whole.usage.model_dump(exclude_none=True) == usage | {
         "prompt_tokens_details": {"cached_tokens": 0}
     }
 
-    parts = [MESSAGES[0], {"role": "user", "content": [{"type": "text", "text": "the bus is late"}]}]
+    parts = [messages[0], {"role": "user", "content": [{"type": "text", "text": "the bus is late"}]}]
     options = {"stream": True, "stream_options": {"include_usage": True}}
     *chunks, last = gateway.openai().chat.completions.create(
         model="chat", messages=parts, **options, **GREEDY

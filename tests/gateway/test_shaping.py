@@ -38,10 +38,11 @@ def test_deadlines_fire_while_the_model_is_busy_and_the_work_never_runs(gateway,
     path, held = holds.occupy(gateway)
     late = holds.path(released=True)
     assert holds.send(gateway, late, x_headway_timeout_ms=50).result().status == 504
-    inputs = [tensor("path", np.array([str(late)], object))]
+    client, inputs = gateway.grpc(), [tensor("path", np.array([str(late)], object))]
+    # The second is ended by the gateway, which has by then seen the first on the same connection.
     for options in ({"client_timeout": 0.05}, {"headers": {"x-headway-timeout-ms": "50"}}):
         with pytest.raises(InferenceServerException, match="DEADLINE_EXCEEDED"):
-            gateway.grpc().infer("holder", inputs, **options)
+            client.infer("holder", inputs, **options)
     eventually(lambda: gateway.metric("headway_queued_requests") == 0)
     path.touch()
     assert held.result().status == 200 and not late.with_suffix(".began").exists()
@@ -62,7 +63,7 @@ def test_a_disconnect_cancels_the_work_in_triton(gateway, holds):
     eventually(path.with_suffix(".began").exists)
     call.cancel()
     eventually(path.with_suffix(".cancelled").exists)
-    assert gateway.metric("headway_in_flight_rows") == 0
+    eventually(lambda: gateway.metric("headway_in_flight_rows") == 0)
 
 
 def test_a_stream_that_is_cancelled_or_never_read_holds_nothing(gateway):
@@ -87,28 +88,15 @@ def test_a_stream_that_is_cancelled_or_never_read_holds_nothing(gateway):
         assert gateway.metric("headway_in_flight_rows") == 0
 
 
-def test_a_requests_class_reaches_the_step_scheduler(in_front, backend, reference, tiny_repository):
-    config = tiny_repository.config("chat")
-    config.parameters["max_running_requests"].string_value = "1"
-    config.parameters["kv_cache_size"].string_value = "2010 tokens"
-    backend.load("chat", config)
-    try:
-        with in_front() as gateway:
-            alone = generate(gateway.grpc_address, [5, 6], greedy(2000))
-            bulk = Stream(
-                gateway.grpc_address,
-                chat_inputs([5, 6], greedy(2000)),
-                headers={"x-headway-sla": "analytics"},
-            )
-            bulk.read()
-            whole_cache = [7, 8, 9, 10] * 500
-            assert generate(gateway.grpc_address, whole_cache, greedy(5)).ids == reference.greedy(
-                whole_cache, 5
-            )
-            assert bulk.finish().ids == alone.ids
-            eventually(lambda: gateway.metric("headway_llm_evictions_total", model="chat") == 1)
-    finally:
-        backend.load("chat", tiny_repository.config("chat"))
+def test_a_requests_class_reaches_the_step_scheduler(gateway, reference):
+    """Its model runs one request at a time, and its cache holds just one of these."""
+    address, model, whole_cache = gateway.grpc_address, "chat_tight", [7, 8, 9, 10] * 500
+    alone, expected = generate(address, [5, 6], greedy(2000), model), reference.greedy(whole_cache, 5)
+    bulk = Stream(address, chat_inputs([5, 6], greedy(2000)), model, {"x-headway-sla": "analytics"})
+    bulk.read()
+    assert generate(address, whole_cache, greedy(5), model).ids == expected
+    assert bulk.finish().ids == alone.ids
+    eventually(lambda: gateway.metric("headway_llm_evictions_total", model=model) == 1)
 
 
 def test_overload_is_refused_with_retry_after_while_best_effort_waits(in_front, holds):

@@ -79,7 +79,8 @@ def test_a_tenant_keeps_to_its_classes(keyed):
     assert keyed.request(*SLEEP, key="batch-key", sla="chat").status == 403
     assert keyed.request(SLEEP[0], {"seconds": 0, "priority": 1}, key="batch-key").status == 403
     assert keyed.request(*SLEEP, key="batch-key").status == 200
-    assert keyed.metric("headway_requests_total", tenant="batch", sla="analytics", outcome="ok") == 1
+    labels = {"model": "sleeper", "tenant": "batch", "sla": "analytics", "outcome": "ok"}
+    assert keyed.metric("headway_requests_total", **labels) == 1
 
 
 def test_administration_needs_the_admin_key(keyed):

@@ -27,10 +27,17 @@ def counts(servers, model="sleeper"):
     return [Activity.read(each, model).requests for each in servers]
 
 
-def gained(servers, send, model="sleeper"):
-    before = counts(servers, model)
-    send()
-    return [after - earlier for after, earlier in zip(counts(servers, model), before, strict=True)]
+def gained(gateway, servers, requests, **headers):
+    """How many of so many requests each server got."""
+
+    def since_then():
+        return [after - earlier for after, earlier in zip(counts(servers), before, strict=True)]
+
+    before = counts(servers)
+    assert {gateway.request(*SLEEP, **headers).status for _ in range(requests)} == {200}
+    # Triton counts a request after it has answered it.
+    eventually(lambda: sum(since_then()) >= requests)
+    return since_then()
 
 
 def stub_of(server, model):
@@ -51,14 +58,14 @@ def is_up(gateway, server):
     return gateway.metric("headway_replica_up", replica=server.grpc_address)
 
 
-@pytest.fixture(scope="module")
-def gateway(in_front, pair):
-    with in_front(pair, {"limits": {"hang_timeout": "3s"}}) as started:
+@pytest.fixture
+def gateway(in_front, pair, request):
+    with in_front(pair, {"limits": {"hang_timeout": getattr(request, "param", "10m")}}) as started:
         yield started
 
 
 def test_requests_are_spread_and_the_limits_add_up(gateway, pair):
-    assert gained(pair, lambda: [gateway.request(*SLEEP) for _ in range(6)]) == [3, 3]
+    assert gained(gateway, pair, 6) == [3, 3]
     assert gateway.metric("headway_in_flight_limit_rows", model="sleeper") == 16
     for server in pair:
         assert gateway.metric("headway_llm_kv_capacity_tokens", replica=server.grpc_address) > 0
@@ -86,9 +93,10 @@ def test_a_frozen_replica_loses_no_request_and_is_taken_back(gateway, pair, traf
     assert set(statuses) == {200}
     assert gateway.metric("headway_retries_total") > 0
     eventually(lambda: is_up(gateway, pair[0]))
-    assert min(gained(pair, lambda: [gateway.request(*SLEEP) for _ in range(4)])) > 0
+    assert min(gained(gateway, pair, 4)) > 0
 
 
+@pytest.mark.parametrize("gateway", ["3s"], indirect=True)
 def test_a_model_that_hangs_behind_healthy_probes_is_left_out_until_it_answers(gateway, pair, tmp_path):
     def limit():
         return gateway.metric("headway_in_flight_limit_rows", model="holder")
@@ -113,8 +121,8 @@ def test_a_model_that_hangs_behind_healthy_probes_is_left_out_until_it_answers(g
 def test_a_killed_replica_moves_waiting_requests_and_breaks_begun_streams_with_an_error(
     in_front, pair, start_replica, tmp_path
 ):
-    def open_stream(gateway):
-        body = {"model": "chat", "prompt": "a", "max_tokens": 250, "ignore_eos": True, "stream": True}
+    def open_stream(gateway, tokens):
+        body = {"model": "chat", "prompt": "a", "max_tokens": tokens, "ignore_eos": True, "stream": True}
         answer = urllib.request.urlopen(
             f"http://{gateway.http_address}/v1/completions", json.dumps(body).encode()
         )
@@ -131,7 +139,7 @@ def test_a_killed_replica_moves_waiting_requests_and_breaks_begun_streams_with_a
         held = pool.submit(gateway.request, "/v2/models/holder/generate", {"path": str(tmp_path / "hold")})
         eventually((tmp_path / "hold.began").exists)
         stub, triton = stub_of(doomed, "chat"), process_of(doomed)
-        stream = open_stream(gateway)
+        stream = open_stream(gateway, 4000)
         stub.suspend()
         triton.kill()
         stub.kill()
@@ -140,14 +148,14 @@ def test_a_killed_replica_moves_waiting_requests_and_breaks_begun_streams_with_a
         assert held.result().status == 200
         last = stream.read().strip().splitlines()[-1]
         assert "not available" in json.loads(last.removeprefix(b"data: "))["error"]["message"]
-        assert open_stream(gateway).read().strip().endswith(b"[DONE]")
+        assert open_stream(gateway, 3).read().strip().endswith(b"[DONE]")
 
 
 def test_a_reserved_replica_serves_only_its_class_which_can_also_use_the_others(in_front, pair):
     reserved = {"reserved": [{"replicas": pair[1].grpc_address, "slas": "documents"}]}
     with in_front(pair, reserved) as gateway:
-        assert gained(pair, lambda: [gateway.request(*SLEEP) for _ in range(4)]) == [4, 0]
-        assert gained(pair, lambda: [gateway.request(*SLEEP, sla="documents") for _ in range(4)]) == [0, 4]
+        assert gained(gateway, pair, 4) == [4, 0]
+        assert gained(gateway, pair, 4, sla="documents") == [0, 4]
         with frozen(process_of(pair[1])):
             eventually(lambda: "is frozen" in gateway.log)
             assert gateway.request(*SLEEP, sla="documents").status == 200

@@ -33,9 +33,9 @@ def notes(servers, model="sleeper"):
     return [parameter(each.config(model), "note") for each in servers]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def gateway(in_front, pair):
-    with in_front(pair, {"limits": {"probation": "1s"}}) as started:
+    with in_front(pair, {"limits": {"probation": "5s"}}) as started:
         yield started
 
 

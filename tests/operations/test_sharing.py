@@ -3,9 +3,8 @@
 import asyncio
 import json
 import os
-import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 
 import pytest
@@ -31,21 +30,29 @@ def sleep(gateway, key, seconds=0.0, **headers):
 
 
 @pytest.fixture(scope="module")
-def shared(in_front, start_replica):
-    config = {
-        "tenants": TENANTS,
-        "admin_key": "admin",
-        "cache": {"max_size": "2kB"},
-    }
+def replica(start_replica):
+    with start_replica() as started:
+        yield started
+
+
+@contextmanager
+def two_gateways(in_front, replica, url_options=""):
+    config = {"tenants": TENANTS, "admin_key": "admin", "cache": {"max_size": "2kB"}}
     config["models"] = {"holder": {"cache": False}}
-    with ExitStack() as stack:
-        redis, triton = stack.enter_context(redis_server()), stack.enter_context(start_replica())
-        config["redis"] = redis.url
+    with redis_server() as redis, ExitStack() as stack:
+        url = redis.url + url_options
 
         def start():
-            return stack.enter_context(in_front([triton], config))
+            return stack.enter_context(in_front([replica], config | {"redis": url}))
 
-        yield SimpleNamespace(one=start(), other=start(), start=start, redis=redis, triton=triton)
+        yield SimpleNamespace(one=start(), other=start(), start=start, redis=redis, url=url)
+
+
+@pytest.fixture(scope="module")
+def shared(in_front, replica):
+    """They wait for Redis, so that a slow machine is no outage."""
+    with two_gateways(in_front, replica, "?socket_timeout=600&socket_connect_timeout=600") as started:
+        yield started
 
 
 def test_requests_and_tokens_are_counted_across_gateways(shared):
@@ -73,7 +80,7 @@ def test_a_dead_gateways_lease_expires(shared, tmp_path):
 
 def test_a_renewal_gives_no_place_to_a_request_that_is_being_refused(shared):
     async def check():
-        await (store := SharedStore(shared.redis.url)).connect()
+        await (store := SharedStore(shared.url)).connect()
         quotas = SharedQuotas(store)
         tenant = SimpleNamespace(name="racing", quota=SimpleNamespace(limits=(0, 0, 1)))
         running = await quotas.take(tenant, 1)
@@ -108,47 +115,45 @@ def test_what_one_gateway_applies_another_can_roll_back(shared, root):
     def ask(gateway, *arguments):
         environment = os.environ | {"HEADWAY_ADMIN_KEY": "admin"}
         return headway(
-            *arguments, "--model=sleeper", "--server", gateway.grpc_address, "--json", env=environment
+            *arguments, "--model=holder", "--server", gateway.grpc_address, "--json", env=environment
         )
 
     assert "HEADWAY_ADMIN_KEY" in headway("status", "--server", shared.one.grpc_address).stderr
     assert (
-        ask(shared.one, "apply", "--file", root / "sleeper/config.pbtxt", "--probation=0.1s").returncode == 0
+        ask(shared.one, "apply", "--file", root / "holder/config.pbtxt", "--probation=0.1s").returncode == 0
     )
     assert json.loads(ask(shared.other, "rollback").stdout)["outcome"] == "restored"
 
 
-def test_without_redis_they_go_on_alone_and_say_so_and_a_missed_clear_is_made_later(shared):
-    assert sleep(shared.other, "free", 2e-3).status == 200
-    shared.redis.program().send_signal(signal.SIGSTOP)
-    try:
-        eventually(lambda: not shared.one.metric("headway_redis_up"))
-        assert "goes on with its own limits" in shared.one.log
-        assert [sleep(shared.one, "outage").status for _ in range(3)] == [200, 200, 429]
-        shared.one.request("/headway/cache/clear", {}, key="admin")
-    finally:
-        shared.redis.program().send_signal(signal.SIGCONT)
-    eventually(lambda: shared.one.metric("headway_redis_up") and shared.other.metric("headway_redis_up"))
-    assert sleep(shared.other, "free", 2e-3).headers["x-headway-cache"] == "miss"
+def test_without_redis_they_go_on_alone_and_say_so_and_a_missed_clear_is_made_later(in_front, replica):
+    with two_gateways(in_front, replica) as shared:
+        one, other, redis = shared.one, shared.other, shared.redis.program()
+        eventually(lambda: sleep(other, "free").headers["x-headway-cache"] == "hit")
+        redis.suspend()
+        eventually(lambda: not one.metric("headway_redis_up") and "goes on with its own limits" in one.log)
+        assert [sleep(one, "outage").status for _ in range(3)] == [200, 200, 429]
+        one.request("/headway/cache/clear", {}, key="admin")
+        redis.resume()
+        eventually(lambda: one.metric("headway_redis_up") and other.metric("headway_redis_up"))
+        assert sleep(other, "free").headers["x-headway-cache"] == "miss"
 
 
-def test_settings_are_read_again_and_a_bad_file_changes_nothing(shared, in_front):
+def test_settings_are_read_again_and_a_bad_file_changes_nothing(in_front, replica):
     config = {"tenants": {"old": {"key": "old", "requests_per_minute": 2}}}
-    with in_front([shared.triton], config) as gateway:
-        path = gateway.folder / "gateway.json"
-        assert [sleep(gateway, "old").status for _ in range(3)] == [200, 200, 429]
+    with in_front([replica], config) as gateway:
         for text, words in (
             ("tenants: {old: {kye: x}}", "did you mean 'key'"),
             ("cache: {}", "lost its keys"),
             ("slas: [~nobody-here/gold.yaml]", "gold.yaml: cannot be read"),
             ('slas: ["a\\0.yaml"]', "holds a NUL"),
         ):
-            path.write_text(text)
+            gateway.write_settings(text)
             eventually(lambda words=words: words in gateway.log)
             assert gateway.metric("headway_settings_valid") == 0
             assert sleep(gateway, None).status == 401
+        assert [sleep(gateway, "old").status for _ in range(3)] == [200, 200, 429]
         tenants = {"old": {"key": "turned", "requests_per_minute": 3}, "new": {"key": "new"}}
-        path.write_text(json.dumps({"tenants": tenants, "models": {"sleeper": {"max_in_flight": 3}}}))
+        gateway.write_settings(json.dumps({"tenants": tenants, "models": {"sleeper": {"max_in_flight": 3}}}))
         eventually(lambda: "have been read again" in gateway.log)
         assert [sleep(gateway, key).status for key in ("old", "new", "turned", "turned")] == [
             401,

@@ -3,7 +3,6 @@
 import itertools
 import json
 import random
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -22,26 +21,18 @@ from tests.support.clients import eventually
 from tests.support.monitoring import MONITORING, metrics_named_in
 from tests.support.programs import program
 
+SEEDS = itertools.count()
 HOSTILE = "<img src=x onerror=alert(1)>"
 
 
 @pytest.fixture(scope="module")
-def gateway(in_front, start_replica, root, tmp_path_factory):
-    """Its LLM was tuned for prompts of 4 tokens, and it has a class whose TTFT nothing can meet."""
+def replica(start_replica, root):
+    """Its LLM was tuned for prompts of 4 tokens."""
     cost = StepCost(Curve((0.0, 512.0), (0.03, 0.3)), 0.001, 0.0, 0.0, [1.0])
     twin = LlmPerformance(
         LengthLimits(256, generates=True), StepSettings("headway", 4, 8), 10_000, 3, cost=cost
     )
     Stored(root / "chat" / PROFILE_PATH, Profile, "").write(Profile(twin, "", []))
-    (hasty := tmp_path_factory.mktemp("sla") / "hasty.yaml").write_text("ttft: 0.01ms\ntpot: 10m")
-    settings = {
-        "admin_key": "admin",
-        "tenants": {"acme": {"key": "acme"}},
-        "slas": [str(hasty)],
-        "feedback": {"replan_after": "1s"},
-        "cache": {},
-        "redis": f"unix://{hasty.parent}/no-redis",
-    }
     config = Repository(root).config("chat")
     # This policy fills each step to its budget. Headway's own also limits a step's time, as it learns it.
     set_parameters(config, policy="sarathi")
@@ -50,14 +41,44 @@ def gateway(in_front, start_replica, root, tmp_path_factory):
     )
     with start_replica(["sleeper"]) as triton:
         triton.load("chat", config)
-        with in_front([triton], settings, "--sla=chat") as started:
-            started.triton = triton
-            yield started
+        yield triton
+
+
+@pytest.fixture
+def gateway(in_front, replica, tmp_path):
+    """It has a class whose TTFT nothing can meet."""
+    (hasty := tmp_path / "hasty.yaml").write_text("ttft: 0.01ms\ntpot: 10m")
+    settings = {
+        "admin_key": "admin",
+        "tenants": {"acme": {"key": "acme"}},
+        "slas": [str(hasty)],
+        "cache": {},
+        "redis": f"unix://{tmp_path}/no-redis",
+    }
+    with in_front([replica], settings, "--sla=chat") as started:
+        yield started
 
 
 def complete(gateway, sla, **more):
-    body = {"model": "chat", "prompt": [5] * 100, "max_tokens": 2, "stream": True, "ignore_eos": True} | more
-    return gateway.request("/v1/completions", body, key="acme", sla=sla)
+    # A prompt that came before would be in the prefix cache, and fill no step.
+    prompt = random.Random(next(SEEDS)).choices(range(5, 95), k=100)
+    body = {"model": "chat", "prompt": prompt, "max_tokens": 2, "stream": True, "ignore_eos": True} | more
+    answer = gateway.request("/v1/completions", body, key="acme", sla=sla)
+    assert answer.status == 200 and answer.body.strip().endswith(b"[DONE]"), answer.body
+
+
+def send_until(gateway, sla, condition):
+    def send_and_look():
+        complete(gateway, sla)
+        return condition()
+
+    # The simulator yields to all other work, so a busy machine keeps it waiting.
+    return eventually(send_and_look, timeout_s=600)
+
+
+def changes(gateway, kind):
+    """The latest comes first."""
+    return [change for change in figures(gateway)["changes"] if change["kind"] == kind]
 
 
 def figures(gateway):
@@ -66,32 +87,30 @@ def figures(gateway):
 
 def edit(gateway, **changes):
     path, times = gateway.folder / "gateway.json", gateway.log.count("read again")
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    gateway.write_settings(json.dumps(json.loads(path.read_text()) | changes))
     eventually(lambda: gateway.log.count("read again") > times)
 
 
-def test_lasting_drift_brings_a_recommendation_which_is_applied_only_if_allowed(gateway):
-    # The simulator yields to all other work, so a busy machine keeps it waiting.
-    eventually(lambda: complete(gateway, "chat") and "recommended" in gateway.log, timeout_s=300)
-    (change,) = (each for each in figures(gateway)["changes"] if each["kind"] == "replan")
+def test_lasting_drift_brings_a_recommendation_which_is_applied_only_if_allowed(gateway, replica):
+    edit(gateway, feedback={"replan_after": "1s"})
+    change = send_until(gateway, "chat", lambda: changes(gateway, "replan"))[-1]
+    assert change["outcome"] == "recommended"
     assert "prompts average 100 tokens, not 4" in change["reason"]
     assert "step_token_budget 8," not in change["summary"]
-    assert parameter(gateway.triton.config("chat"), "step_token_budget") == "8"
+    assert parameter(replica.config("chat"), "step_token_budget") == "8"
 
 
 def test_the_loop_turns_the_engines_budget_says_why_and_lets_go_when_switched_off(gateway):
     def budget():
         return gateway.metric("headway_llm_step_token_budget")
 
-    # A prompt that came before is in the prefix cache, and fills no step.
-    prompts = (random.Random(seed).choices(range(5, 95), k=100) for seed in itertools.count())
-    eventually(lambda: complete(gateway, "hasty", prompt=next(prompts)) and budget() > 8)
-    change = [each for each in figures(gateway)["changes"] if each["kind"] == "feedback"][-1]
+    change = send_until(gateway, "hasty", lambda: changes(gateway, "feedback"))[-1]
+    send_until(gateway, "hasty", lambda: budget() > 8)
     assert change["summary"] == "step_token_budget from 8 to 16"
     assert "first tokens were late" in change["reason"]
     edit(gateway, feedback=False)
-    eventually(lambda: complete(gateway, "hasty") and budget() == 8)
-    assert figures(gateway)["changes"][0]["reason"] == "the loop was turned off"
+    send_until(gateway, "hasty", lambda: budget() == 8)
+    eventually(lambda: changes(gateway, "feedback")[0]["reason"] == "the loop was turned off")
 
 
 def test_an_engine_rests_only_while_all_its_work_yields():
@@ -114,10 +133,10 @@ def test_only_the_admin_sees_figures_or_designs(gateway):
         assert answer.status == 400 and words in answer.json()["error"]
 
 
-def test_the_page_shows_live_figures_and_designs_a_config_with_no_other_host(gateway):
-    (gateway.folder / "gateway.json").write_text(json.dumps({HOSTILE: 1}))
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda _: complete(gateway, "documents", temperature=0), range(4)))
+def test_the_page_shows_live_figures_and_designs_a_config_with_no_other_host(gateway, replica):
+    gateway.write_settings(json.dumps({HOSTILE: 1}))
+    for _ in range(4):
+        complete(gateway, "documents", temperature=0)
     with sync_playwright() as playwright:
         page, seen, errors = (
             playwright.chromium.launch(executable_path=program("chromium")).new_page(),
@@ -126,7 +145,8 @@ def test_the_page_shows_live_figures_and_designs_a_config_with_no_other_host(gat
         )
         page.on("request", lambda request: seen.append(request.url))
         page.on("pageerror", errors.append)
-        expect.set_options(timeout=60_000)
+        expect.set_options(timeout=300_000)
+        page.set_default_timeout(300_000)
         page.goto(home := f"http://{gateway.http_address}/")
         for key in ("wrong", "admin"):
             page.fill("#key", key)
@@ -134,7 +154,7 @@ def test_the_page_shows_live_figures_and_designs_a_config_with_no_other_host(gat
         expect(page.locator("#classes")).to_contain_text("documents")
         expect(page.locator("#warnings")).to_contain_text(HOSTILE)
         expect(page.locator("#warnings")).to_contain_text("Redis is not reachable")
-        expect(page.locator("#replicas")).to_contain_text(gateway.triton.grpc_address)
+        expect(page.locator("#replicas")).to_contain_text(replica.grpc_address)
         expect(page.locator("#charts .scatterlayer path").first).to_be_attached()
         expect(tiles := page.locator("#design-tiles")).to_contain_text("Predicted goodput")
         before = tiles.inner_text()
@@ -156,7 +176,7 @@ def test_grafana_and_the_alerts_name_only_metrics_and_labels_that_are_exported(g
     complete(gateway, "chat", temperature=0)
     gateway.request("/v2/models/sleeper/generate", {"seconds": 0.0}, key="acme")
     gateway.request("/v1/completions", {}, key="wrong")
-    eventually(lambda: gateway.metric("headway_changes_total"))
+    send_until(gateway, "hasty", lambda: gateway.metric("headway_changes_total"))
     exported = gateway.labels_by_metric()
     rules = yaml.safe_load((MONITORING / "alerts.yaml").read_text())["groups"][0]["rules"]
     panels = json.loads((MONITORING / "grafana-dashboard.json").read_text())["panels"]

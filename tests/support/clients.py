@@ -99,7 +99,7 @@ def generate_together(address, requests, model="chat", **flags):
     return [stream.finish() for stream in streams]
 
 
-def eventually(condition, timeout_s=60):
+def eventually(condition, timeout_s=180):
     """Waits for a condition. The limit only ends a test that would hang."""
     deadline = time.monotonic() + timeout_s
     while not (value := condition()):

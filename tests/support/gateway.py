@@ -12,6 +12,7 @@ import tritonclient.grpc
 import tritonclient.http
 from prometheus_client.parser import text_string_to_metric_families
 
+from control_plane.files import write_atomically
 from tests.support.commands import descendants, read_until, start, wait_until_gone
 
 
@@ -40,6 +41,9 @@ class Gateway:
     def request(self, path, body=None, **headers):
         return fetch(f"http://{self.http_address}{path}", body, **headers)
 
+    def write_settings(self, text):
+        write_atomically(self.folder / "gateway.json", text)
+
     def samples(self):
         page = self.request("/metrics").body.decode()
         return [sample for family in text_string_to_metric_families(page) for sample in family.samples]
@@ -59,6 +63,9 @@ class Answer:
     def __init__(self, response):
         with response:
             self.status, self.headers, self.body = response.status, response.headers, response.read()
+
+    def __bool__(self):
+        raise TypeError("a refusal is an answer too: test its status")
 
     def json(self):
         return json.loads(self.body)

@@ -73,7 +73,7 @@ class TritonPythonModel:
     def hold(self, request):
         path = pathlib.Path(pb_utils.get_input_tensor_by_name(request, "path").as_numpy()[0].decode())
         path.with_suffix(".began").touch()
-        deadline = time.monotonic() + 100
+        deadline = time.monotonic() + 600
         while not path.exists() and time.monotonic() < deadline:
             if request.is_cancelled():
                 path.with_suffix(".cancelled").touch()

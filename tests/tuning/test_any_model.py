@@ -109,7 +109,7 @@ def test_a_crash_in_a_trial_leaves_the_results_so_far_and_no_config(root):
     # Only a trial's requests come so soon after the profile has been stored.
     crash = f"os.path.exists({str(root / 'frail/profiles')!r}) and self.served > 30 and os.abort()"
     add_fixed_cost(root, "frail", rows=0, check=crash)
-    result = tune(root)
+    result = tune(root, trials=20)
     assert_refused(result, 1, "frail")
     (model,) = json.loads(result.stdout)["models"]
     assert not model["feasible"] and model["simulations"] and Path(model["report"]).exists()

@@ -9,8 +9,9 @@ import pytest
 
 from control_plane.triton.configs import parameter
 from control_plane.triton.server.process import TritonServer
+from tests.support.clients import eventually
 from tests.support.commands import assert_refused, headway, read_until, start
-from tests.support.foreign import TENSORS, add_fixed_cost
+from tests.support.foreign import FIXED_COST, TENSORS, add_fixed_cost
 from tests.support.models import add_python_model
 
 STREAMER = """
@@ -24,6 +25,20 @@ class TritonPythonModel:
                 sender.send(pb_utils.InferenceResponse([pb_utils.Tensor("y", x)]))
             sender.send(flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
 """
+# Under a preferred batch size of 4, it answers nothing while the file `gate` exists beside it.
+GATED = f"""{FIXED_COST.format(check="self.wait_at_gate()")}
+    def initialize(self, arguments):
+        import json, pathlib
+        self.sizes = json.loads(arguments["model_config"])["dynamic_batching"]["preferred_batch_size"]
+        self.gate = pathlib.Path(arguments["model_repository"]).with_name("gate")
+
+    def wait_at_gate(self):
+        while self.sizes == [4] and self.gate.exists():
+            self.gate.with_name("waiting").touch()
+            time.sleep(0.01)
+"""
+# Long enough for any machine to fill a batch.
+WAITS = ("--set", "max_queue_delay_microseconds=500000")
 SWEEP = ("sweep", "--sla", "patient.yaml", "--duration", "0.5s", "--json")
 
 
@@ -31,6 +46,7 @@ SWEEP = ("sweep", "--sla", "patient.yaml", "--duration", "0.5s", "--json")
 def running(tmp_path_factory):
     root = tmp_path_factory.mktemp("theirs")
     add_fixed_cost(root, "theirs", rows=8, more="dynamic_batching {}")
+    (root / "theirs/1/model.py").write_text(GATED)
     add_fixed_cost(root, "stateful", more="sequence_batching {}")
     add_fixed_cost(root, "picky", check="error = 'x must be a bit' if set(x.flat) - {0, 1} else None")
     decoupled = f'backend: "python"\nmodel_transaction_policy {{ decoupled: true }}\n{TENSORS}'
@@ -41,6 +57,7 @@ def running(tmp_path_factory):
         config = server.config("theirs")
         config.dynamic_batching.max_queue_delay_microseconds = 123
         server.load("theirs", config)
+        server.root = root
         yield server
 
 
@@ -53,15 +70,17 @@ def swept(folder, *arguments):
 def test_an_interrupted_sweep_restores_the_server_and_resumes(running, root):
     original = running.config("theirs")
     grid = ["--triton", running.grpc_address, "--model", "theirs", "--rate", 20, "--concurrency", 8]
-    grid += ["--set", "preferred_batch_size=1,4"]
+    grid += ["--set", "preferred_batch_size=1,4", *WAITS]
+    (gate := running.root / "gate").touch()
     process = start(*SWEEP, *grid, cwd=root.parent)
-    read_until(process, "4 of 4")
+    eventually(gate.with_name("waiting").exists)
     assert running.config("theirs").dynamic_batching.preferred_batch_size == [4]
     process.send_signal(signal.SIGINT)
+    gate.unlink()
     assert process.wait() == 1 and running.config("theirs") == original
 
     sweep = swept(root.parent, *grid)
-    assert "3 points were done" in sweep["progress"] and running.config("theirs") == original
+    assert "2 points were done" in sweep["progress"] and running.config("theirs") == original
     points = [
         (p["settings"]["preferred_batch_size"], p["rate_rps"], p["concurrency"]) for p in sweep["points"]
     ]
@@ -120,5 +139,6 @@ def test_a_server_that_cannot_be_given_a_config_is_told_so(root):
 def test_the_other_exported_models_take_generated_load(media_repository, root, model):
     (root.parent / "short.yaml").write_text("prompt_tokens: 12\noutput_tokens: 3\naudio_length: 1s\n")
     options = ["--repository", media_repository.root, "--output", "out", "--workload", "short.yaml", "--bare"]
+    options += WAITS
     (point,) = swept(root.parent, *options, "--model", model, "--concurrency", 6)["points"]
     assert point["attainment"] == 1 and max(map(int, point["batch_sizes"])) > 1

@@ -15,7 +15,6 @@ from control_plane.tuning.search.simulator import Simulator
 from tests.support.worlds import WIDTHS, World
 
 MODELS = 200
-pytestmark = pytest.mark.timeout(1200)
 
 
 @pytest.fixture(scope="module")
