@@ -135,6 +135,8 @@ def test_without_redis_they_go_on_alone_and_say_so_and_a_missed_clear_is_made_la
         one.request("/headway/cache/clear", {}, key="admin")
         redis.resume()
         eventually(lambda: one.metric("headway_redis_up") and other.metric("headway_redis_up"))
+        # Its commands run in order, so this one returns after the clear that it owed.
+        one.request("/headway/cache/clear", {"tenant": "few"}, key="admin")
         assert sleep(other, "free").headers["x-headway-cache"] == "miss"
 
 
