@@ -189,7 +189,7 @@ def replica(
     )
     ports = Ports(host, http_port, grpc_port, metrics_port)
     try:
-        server = supervisor.start(ports, tls, progress)
+        server = supervisor.start(ports=ports, tls=tls, echo=progress)
         loaded = [model for model, is_ready in server.models().items() if is_ready]
         if ready_file:
             ready_file.touch()

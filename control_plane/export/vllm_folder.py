@@ -7,8 +7,8 @@ from pathlib import Path
 from control_plane.errors import BadInput
 from control_plane.export.checkpoint import resolve
 from control_plane.files import write_atomically
-from control_plane.triton.configs import is_vllm
-from control_plane.triton.repository import CONFIG_FILE, Repository
+from control_plane.triton.configs import CONFIG_FILE, is_vllm
+from control_plane.triton.repository import Repository
 
 # With CUDA's own needs on top, this leaves a fifth of each GPU free.
 _GPU_MEMORY_SHARE = 0.78

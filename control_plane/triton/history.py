@@ -1,6 +1,5 @@
 """`history.json`: the configs that were applied to each model, and a record of every change."""
 
-import hashlib
 import logging
 import secrets
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from pydantic import TypeAdapter
 from control_plane.errors import BadInput, HeadwayError
 from control_plane.files import write_atomically
 from control_plane.triton.configs import ModelConfig, parameter, parse_config
-from control_plane.triton.provenance import APPLIED_PARAMETER
+from control_plane.triton.provenance import APPLIED_PARAMETER, fingerprint
 from control_plane.triton.repository import Repository
 
 FORMAT = 1
@@ -173,5 +172,4 @@ class History:
 
 
 def fingerprint_on_disk(repository: Repository, model: str, config_name: str) -> str:
-    config = repository.config(model, config_name).SerializeToString(deterministic=True)
-    return hashlib.sha256(config).hexdigest()[:16]
+    return fingerprint(repository.config(model, config_name))

@@ -6,6 +6,7 @@ import urllib.request
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
@@ -83,13 +84,11 @@ class Activity:
         for version in triton.statistics(model):
             for stats in version.batch_stats:
                 batches[stats.batch_size] += stats.compute_infer.count
-                busy_ns[stats.batch_size] += (
-                    stats.compute_input.ns + stats.compute_infer.ns + stats.compute_output.ns
-                )
+                busy_ns[stats.batch_size] += _compute_ns(stats)
             totals = version.inference_stats
             requests += totals.success.count
             queue_ns += totals.queue.ns
-            compute_ns += totals.compute_input.ns + totals.compute_infer.ns + totals.compute_output.ns
+            compute_ns += _compute_ns(totals)
         return cls(batches, busy_ns, requests, queue_ns, compute_ns)
 
     def __sub__(self, earlier: "Activity") -> "Activity":
@@ -106,17 +105,16 @@ class Activity:
         return self.busy_ns.total() / 1e9
 
 
+def _compute_ns(stats: Any) -> int:
+    return int(stats.compute_input.ns + stats.compute_infer.ns + stats.compute_output.ns)
+
+
 def is_taking_traffic(address: str, watch_s: float = 0.5) -> bool:
-    before = inference_count(address)
-    time.sleep(watch_s)
-    return inference_count(address) != before
+    def answers() -> int:
+        totals = (version.inference_stats for version in triton.statistics())
+        return sum(total.success.count + total.fail.count for total in totals)
 
-
-def inference_count(address: str) -> int:
-    """Of all the server's models."""
-    triton = Triton(address)
-    with triton.connect():
-        return sum(
-            version.inference_stats.success.count + version.inference_stats.fail.count
-            for version in triton.statistics()
-        )
+    with (triton := Triton(address)).connect():
+        before = answers()
+        time.sleep(watch_s)
+        return answers() != before

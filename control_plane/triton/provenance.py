@@ -12,12 +12,18 @@ FORMAT = 1
 # Which `apply` a loaded config came by.
 APPLIED_PARAMETER = "applied_as"
 LENGTH_PARAMETERS = ("tuned_prompt_tokens", "tuned_output_tokens")
+_REQUEST = ("tuned_sla", "tuned_workload", "tuned_together_with", *LENGTH_PARAMETERS)
+_FINDINGS = ("tuned_goodput_rps", "tuned_requests", "tuned_evidence")
 _MEANINGS = {
     "tuned_hardware": "the hardware",
     "tuned_triton_version": "Triton's version",
     "tuned_weights": "the weights' fingerprint",
     "tuned_base_config": "the fingerprint of config.pbtxt",
 }
+
+
+def fingerprint(config: ModelConfig) -> str:
+    return hashlib.sha256(config.SerializeToString(deterministic=True)).hexdigest()[:16]
 
 
 def provenance(repository: Repository | None, model: str, triton_version: str) -> dict[str, str]:
@@ -28,9 +34,7 @@ def provenance(repository: Repository | None, model: str, triton_version: str) -
     }
     if repository and model in repository.models():
         base = repository.config(model)
-        facts["tuned_base_config"] = hashlib.sha256(base.SerializeToString(deterministic=True)).hexdigest()[
-            :16
-        ]
+        facts["tuned_base_config"] = fingerprint(base)
         if engine_of(base) and not repository.needs_export(model):
             facts["tuned_weights"] = repository.manifest(model).fingerprint
     return facts
@@ -38,18 +42,7 @@ def provenance(repository: Repository | None, model: str, triton_version: str) -
 
 def without_provenance(config: ModelConfig) -> ModelConfig:
     plain = copy_of(config)
-    for key in (
-        *_MEANINGS,
-        "tuned_format",
-        "tuned_sla",
-        "tuned_goodput_rps",
-        "tuned_requests",
-        "tuned_evidence",
-        "tuned_workload",
-        "tuned_together_with",
-        *LENGTH_PARAMETERS,
-        APPLIED_PARAMETER,
-    ):
+    for key in (*_MEANINGS, *_REQUEST, *_FINDINGS, "tuned_format", APPLIED_PARAMETER):
         plain.parameters.pop(key, None)
     return plain
 

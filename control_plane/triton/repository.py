@@ -16,8 +16,8 @@ from control_plane.triton.callees import (
     declared_callees,
     in_call_order,
 )
-from control_plane.triton.configs import CONFIG_FILE as CONFIG_FILE
 from control_plane.triton.configs import (
+    CONFIG_FILE,
     ENCODER_CALLERS,
     Engine,
     ModelConfig,

@@ -12,8 +12,8 @@ from control_plane.gateway.upstreams.fleet import Fleet
 from control_plane.processes import Worker, WorkerDied
 from control_plane.spec.mix import SlaMix
 from control_plane.spec.workload import Workload
-from control_plane.triton.configs import config_text
-from control_plane.triton.repository import CONFIG_FILE, PROFILE_PATH, bundled_root
+from control_plane.triton.configs import CONFIG_FILE, config_text
+from control_plane.triton.repository import PROFILE_PATH, bundled_root
 
 if TYPE_CHECKING:
     from control_plane.tuning.commands.what_if import Design

@@ -28,6 +28,12 @@ class Check:
         return f"{self.name} is {self.found}: {self.fix}"
 
 
+class CheckFailed(HeadwayError):
+    def __init__(self, check: Check) -> None:
+        super().__init__(check)
+        self.check = check
+
+
 @dataclass(frozen=True)
 class Host:
     system: str
@@ -102,15 +108,9 @@ def _python_version() -> str:
 def check_port(host: str, port: int, flag: str) -> Check:
     try:
         listen(host, port, flag).close()
-    except CannotListen as error:
+    except CheckFailed as error:
         return error.check
     return Check(f"port {port} on {host}", "free")
-
-
-class CannotListen(HeadwayError):
-    def __init__(self, check: Check) -> None:
-        super().__init__(str(check))
-        self.check = check
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:
@@ -122,7 +122,7 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
     except OSError as error:
         found = "in use" if error.errno == errno.EADDRINUSE else os.strerror(error.errno or 0).lower()
         check = Check(f"port {port} on {host}", found, f"stop what uses it, or choose another with {flag}")
-    raise CannotListen(check)
+    raise CheckFailed(check)
 
 
 def reserve_port(stack: contextlib.ExitStack) -> int:
@@ -146,4 +146,4 @@ def local_address(host: str, port: int) -> str:
 def require(checks: list[Check]) -> None:
     for check in checks:
         if check.fix:
-            raise HeadwayError(str(check))
+            raise CheckFailed(check)

@@ -57,10 +57,6 @@ class TritonTls:
     name: str  # that the certificate is for
 
 
-class _PortTaken(HeadwayError):
-    pass
-
-
 class TritonServer(Triton):
     def __init__(
         self,
@@ -74,9 +70,8 @@ class TritonServer(Triton):
     ) -> None:
         """Without `ports`, its addresses are known once it has started. `echo` is given its log's lines."""
         self._named_ports, self._tls, self._echo = ports, tls, echo
-        self._repository = repository
-        self._binary = binary
-        self._config_name = config_name
+        self._repository = Repository(repository) if repository else None
+        self._binary, self._config_name = binary, config_name
         self._stack = ExitStack()
         self._at_once = True
         # The configs that loaded models were given in place of their files.
@@ -90,17 +85,20 @@ class TritonServer(Triton):
         self.stop()
 
     def start(self) -> None:
-        for _ in range(0 if self._named_ports else _START_ATTEMPTS - 1):
-            with suppress(_PortTaken):
-                return self._start()
-        return self._start()
+        for attempts_left in reversed(range(1 if self._named_ports else _START_ATTEMPTS)):
+            try:
+                self._start()
+                return
+            except HeadwayError as error:
+                # These are the words of Triton's log, for a port that it could not bind.
+                if not attempts_left or "already in use" not in str(error):
+                    raise
 
     def _start(self) -> None:
         with ExitStack() as stack:
             self.ports = ports = self._named_ports or Ports.reserve(stack)
-            self.grpc_address = (f"grpcs://{self._tls.name}@" if self._tls else "") + ports.address(
-                ports.grpc
-            )
+            scheme = f"grpcs://{self._tls.name}@" if self._tls else ""
+            self.grpc_address = scheme + ports.address(ports.grpc)
             self.http_address = ports.address(ports.http)
             self.metrics_url = f"http://{ports.address(ports.metrics)}/metrics"
             scratch = Path(tempfile.mkdtemp(prefix="headway-triton-"))
@@ -127,7 +125,8 @@ class TritonServer(Triton):
         load, as a new `__pycache__` is enough to do. To give the member its config again prevents that.
         """
         given = dict(self._given)
-        for member in self._members(model, config) if given else ():
+        members = self._repository.members(model, self._config_name, config) if self._repository else []
+        for member in members:
             if member in given:
                 self._load(member, given[member], timeout_s)
         self._load(model, config, timeout_s)
@@ -140,22 +139,17 @@ class TritonServer(Triton):
         self._given.pop(model, None)
         super().unload(model)
 
-    def _members(self, model: str, config: ModelConfig | None) -> list[str]:
-        return (
-            Repository(self._repository).members(model, self._config_name, config) if self._repository else []
-        )
-
     def _load(self, model: str, config: ModelConfig | None, timeout_s: float) -> None:
         """With the files and the log at hand, a failure can say more than Triton's answer does."""
-        root, failed = self._repository, f"the model '{model}' failed to load"
-        if root and (fault := Repository(root).load_fault(model, self._config_name, config)):
+        repository, failed = self._repository, f"the model '{model}' failed to load"
+        if repository and (fault := repository.load_fault(model, self._config_name, config)):
             raise LoadFailed(f"{failed}: {fault}")
         logged = len(self.log())
         try:
             super().load(model, config, timeout_s)
         except LoadFailed as error:
             cause = poll_failure_in(self.log()[logged:], model) if "failed to poll" in str(error) else None
-            misplaced = misplaced_config(root / model) if root and config is None else None
+            misplaced = misplaced_config(repository.root / model) if repository and config is None else None
             said = f"{failed}: {cause}" if cause else str(error)
             raise LoadFailed(f"{said}; {misplaced}" if misplaced else said) from None
 
@@ -163,9 +157,8 @@ class TritonServer(Triton):
     def healthy(self) -> bool:
         """Triton does not notice when a Python model's process dies: its calls just hang."""
         try:
-            dead = [
-                stub.pid for stub in self._child.program().children() if stub.status() == psutil.STATUS_ZOMBIE
-            ]
+            stubs = self._child.program().children()
+            dead = [stub.pid for stub in stubs if stub.status() == psutil.STATUS_ZOMBIE]
         except (OSError, psutil.Error):
             return self._child.poll() is None
         # A stub that was unloaded is a zombie too, but only for an instant.
@@ -176,10 +169,7 @@ class TritonServer(Triton):
     def require_running(self, wait_s: float = 0) -> None:
         with suppress(subprocess.TimeoutExpired):
             self._child.wait(wait_s)
-            cause = self.last_words()
-            raise (_PortTaken if "already in use" in cause else HeadwayError)(
-                f"Triton {self._child.ending(cause)}"
-            )
+            raise HeadwayError(f"Triton {self._child.ending(self.last_words())}")
 
     def last_words(self) -> str:
         return cause_in(self.log())
@@ -191,7 +181,7 @@ class TritonServer(Triton):
         ports = self.ports
         (scratch / "no-models").mkdir()
         flags = [
-            f"--model-repository={self._repository or scratch / 'no-models'}",
+            f"--model-repository={self._repository.root if self._repository else scratch / 'no-models'}",
             "--model-control-mode=explicit",
             f"--backend-config=python,shm-region-prefix-name={scratch.name}",
             "--exit-timeout-secs=2",
@@ -222,7 +212,7 @@ class TritonServer(Triton):
                 if self.client.is_server_live(client_timeout=1):
                     read_page(self.metrics_url)
                     return
-        raise HeadwayError(f"Triton did not answer within {START_TIMEOUT_S}s: {cause_in(self.log())}")
+        raise HeadwayError(f"Triton did not answer within {START_TIMEOUT_S}s: {self.last_words()}")
 
 
 def cause_in(log: str) -> str:

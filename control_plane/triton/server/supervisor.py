@@ -1,9 +1,10 @@
 """Starts a Triton that is to serve, and loads each model with the config that it should have."""
 
+import functools
 import logging
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
+from typing import Any
 
 from control_plane.errors import HeadwayError
 from control_plane.gpus import gpus
@@ -14,7 +15,7 @@ from control_plane.triton.history import History
 from control_plane.triton.provenance import changes_since_tuning
 from control_plane.triton.repository import Repository
 from control_plane.triton.server.devices import describe_placement, placed
-from control_plane.triton.server.process import Ports, TritonServer, TritonTls
+from control_plane.triton.server.process import TritonServer
 
 _log = logging.getLogger(__name__)
 
@@ -36,33 +37,22 @@ class Supervisor:
         self._required, self._optional = required, optional
         self.server: TritonServer | None = None
 
-    def start(
-        self,
-        ports: Ports | None = None,
-        tls: TritonTls | None = None,
-        echo: Callable[[str], None] | None = None,
-    ) -> TritonServer:
-        self.server = server = TritonServer(
-            self._repository.root,
-            binary=self._binary,
-            config_name=self._config_name,
-            ports=ports,
-            tls=tls,
-            echo=echo,
-        )
+    def start(self, **options: Any) -> TritonServer:
+        """`options` are for the `TritonServer`."""
+        root, binary = self._repository.root, self._binary
+        self.server = server = TritonServer(root, binary=binary, config_name=self._config_name, **options)
         server.start()
         models = dict.fromkeys([*self._required, *self._optional])
         loads: dict[str, Future[None]] = {}
+
+        @functools.cache
+        def callees(model: str) -> list[str]:
+            return [name for name in self._repository.callees(model, self._config_name) if name in models]
+
         with ThreadPoolExecutor(4) as pool:
             try:
-                callees = {
-                    model: [
-                        name for name in self._repository.callees(model, self._config_name) if name in models
-                    ]
-                    for model in models
-                }
-                for model in in_call_order(models, callees.__getitem__):
-                    earlier = [loads[name] for name in callees[model] if name in loads]
+                for model in in_call_order(models, callees):
+                    earlier = [loads[name] for name in callees(model) if name in loads]
                     loads[model] = pool.submit(self._load, server, model, earlier)
                 for model, load in loads.items():
                     try:
