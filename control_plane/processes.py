@@ -39,7 +39,7 @@ class Child(subprocess.Popen[Any]):
         keepers_end, own_end = os.pipe()
         self._lifeline = os.fdopen(own_end, "wb", buffering=0)
         settings = str(keepers_end), str(grace_s), scratch or ""
-        options = {"stdin": subprocess.DEVNULL, "stdout": self._log, "stderr": self._log} | options
+        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": self._log, "stderr": self._log}
         try:
             # No `preexec_fn`: it needs a full fork, in which gRPC's handlers can abort.
             super().__init__(
@@ -47,7 +47,7 @@ class Child(subprocess.Popen[Any]):
                 pass_fds=[keepers_end],
                 # Ctrl-C then reaches Headway alone, which stops its children in order.
                 start_new_session="process_group" not in options,
-                **options,
+                **streams | options,
             )
         finally:
             os.close(keepers_end)

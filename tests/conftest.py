@@ -13,13 +13,15 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 # A shell's background job ignores SIGINT, and so would the commands that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+SLOWEST = {
+    f"test_{name}.py"
+    for name in ("real_checkpoints", "any_model", "tune_command", "planner", "sweep", "images", "rollouts")
+}
 
 
 def pytest_collection_modifyitems(items):
     """The slowest files go first, so that the test processes end together."""
-    items.sort(
-        key=lambda item: not (item.get_closest_marker("checkpoints") or item.path.parent.name == "tuning")
-    )
+    items.sort(key=lambda item: item.path.name not in SLOWEST)
 
 
 @pytest.fixture(scope="session")

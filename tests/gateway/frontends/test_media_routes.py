@@ -16,7 +16,7 @@ from tests.support.audio import audio_file, noise
 from tests.support.checkpoints import CORPUS, ReferenceWhisper, reference_scores
 from tests.support.gateway import serving
 
-EXAMPLE = Path(__file__).parents[2] / "examples/ask.py"
+EXAMPLE = Path(__file__).parents[3] / "examples/ask.py"
 CLIP = audio_file(noise(9), "mp3", 22_050)
 
 
