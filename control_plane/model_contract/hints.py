@@ -9,12 +9,12 @@ from control_plane.errors import BadInput, brief
 from control_plane.scheduling.steps.step import Request, Urgency
 
 PREFIX = "headway_"
-_TIMES = {
-    "headway_ttft_us": "ttft_s",
-    "headway_tpot_us": "tpot_s",
-    "headway_longest_step_us": "max_step_s",
-}
+_TIMES = {"headway_ttft_us": "ttft_s", "headway_tpot_us": "tpot_s", "headway_longest_step_us": "max_step_s"}
 _NUMBERS = {"headway_priority", "headway_best_effort", "headway_waited_us", *_TIMES}
+# The config is in force again this long after the last word, so a gateway that dies leaves nothing behind.
+LEASE_S = 10.0
+_MARK = f"{PREFIX}adjust"
+_MAX = {"step_token_budget": 16384, "max_running_requests": 2048, "yields_from": 100, "percent_of_time": 100}
 
 
 @dataclass(frozen=True)
@@ -50,17 +50,6 @@ class SchedulingHints:
         )
 
 
-# The config is in force again this long after the last word, so a gateway that dies leaves nothing behind.
-LEASE_S = 10.0
-_MARK = f"{PREFIX}adjust"
-_MAXIMUMS = {
-    "step_token_budget": 16384,
-    "max_running_requests": 2048,
-    "yields_from": 100,
-    "percent_of_time": 100,
-}
-
-
 @dataclass(frozen=True)
 class Adjustment:
     """A change to a running LLM, sent as a request that has only parameters. None is as configured."""
@@ -78,10 +67,10 @@ class Adjustment:
     def read(cls, parameters: dict[str, Any]) -> Self | None:
         if _MARK not in parameters:
             return None
-        values = {name: parameters[PREFIX + name] for name in _MAXIMUMS if PREFIX + name in parameters}
+        values = {name: parameters[PREFIX + name] for name in _MAX if PREFIX + name in parameters}
         for name, value in values.items():
-            if type(value) is not int or not 1 <= value <= _MAXIMUMS[name]:
-                raise BadInput(f"{PREFIX}{name} must be a whole number from 1 to {_MAXIMUMS[name]}")
+            if type(value) is not int or not 1 <= value <= _MAX[name]:
+                raise BadInput(f"{PREFIX}{name} must be a whole number from 1 to {_MAX[name]}")
         return cls(**values)
 
     def rest_s(self, requests: Iterable[Request], step_s: float) -> float:
