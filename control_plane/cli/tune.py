@@ -94,6 +94,8 @@ def verify(
     limit = parse_option("--budget", BudgetLimit.parse, budget)
     if rate is not None:
         check_rate(rate)
+    if rate is not None:
+        check_rate(rate)
     if key_variable and url is None:
         raise BadInput("--key-variable: it names the key of a --url, and there is none")
     if url is None and not (request.repository or request.triton):
