@@ -1,4 +1,4 @@
-"""Tags that tell a program why a request was refused. Of an error, Triton carries only a code and a text."""
+"""Tags that tell a program why a request was refused. On a stream, Triton carries only an error's text."""
 
 import enum
 
@@ -7,6 +7,9 @@ class ErrorTag(enum.StrEnum):
     QUEUE_FULL = "queue_full"
     WOULD_MISS = "would_miss"
     TOO_LONG = "context_length_exceeded"
+    # These say no more than a status code, so they are used only on streams.
+    INVALID = "invalid"
+    UNAVAILABLE = "unavailable"
 
 
 def tagged(message: str, tag: ErrorTag) -> str:

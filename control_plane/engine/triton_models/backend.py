@@ -11,6 +11,7 @@ import triton_python_backend_utils as pb_utils
 from numpy.typing import NDArray
 
 from control_plane.errors import BadInput, HeadwayError
+from control_plane.model_contract.error_tags import ErrorTag, split_tag, tagged
 from control_plane.model_contract.metrics import LLM_METRIC_PREFIX, LLM_METRICS
 from control_plane.model_contract.parameters import whole_number
 
@@ -54,16 +55,18 @@ def utf8_text(raw: bytes, name: str) -> str:
         raise BadInput(f"{name} is not valid UTF-8 at byte {error.start}: encode it as UTF-8") from None
 
 
-def error_response(error: Exception) -> Any:
+def error_response(error: Exception, *, on_stream: bool = False) -> Any:
     codes = pb_utils.TritonError
     if isinstance(error, BadInput):
-        code = codes.INVALID_ARG
+        code, tag = codes.INVALID_ARG, ErrorTag.INVALID
     elif isinstance(error, HeadwayError):
-        code = codes.UNAVAILABLE
+        code, tag = codes.UNAVAILABLE, ErrorTag.UNAVAILABLE
     else:
-        code = codes.INTERNAL
+        code, tag = codes.INTERNAL, None
     # A message may quote a client's text, which need not be valid Unicode.
     message = str(error).encode(errors="backslashreplace").decode()
+    if on_stream and tag and not split_tag(message)[1]:
+        message = tagged(message, tag)
     return pb_utils.InferenceResponse(error=pb_utils.TritonError(message, code))
 
 

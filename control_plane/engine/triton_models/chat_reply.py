@@ -43,7 +43,7 @@ class ChatReply:
         self._sender.send(pb_utils.InferenceResponse(tensors), flags=_FINAL if output.finish_reason else 0)
 
     def fail(self, error: Exception) -> None:
-        self._end_with(error_response(error))
+        self._end_with(error_response(error, on_stream=True))
 
     def cancelled(self) -> None:
         error = pb_utils.TritonError("the request was cancelled", pb_utils.TritonError.CANCELLED)

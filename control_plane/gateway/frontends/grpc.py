@@ -13,7 +13,7 @@ from grpc_reflection.v1alpha import reflection
 from tritonclient.grpc import service_pb2
 
 from control_plane.gateway.auth import Arrival
-from control_plane.gateway.errors import RequestError, as_request_error
+from control_plane.gateway.errors import RequestError, Shed, TooLong, as_request_error
 from control_plane.gateway.frontends.exchange import Routes
 from control_plane.gateway.frontends.kserve import control, inference
 from control_plane.gateway.gateway import Gateway
@@ -227,8 +227,8 @@ def _counting_refusals(gateway: Gateway, arrival: Arrival | None) -> Iterator[No
 
 
 def _with_tag(message: str, error: RequestError) -> str:
-    """A status says less than HTTP's `code` does, and a stream's error has no status of its own."""
-    return tagged(message, ErrorTag(error.reason)) if error.reason in list(ErrorTag) else message
+    """For these refusals, the status alone does not say why."""
+    return tagged(message, ErrorTag(error.reason)) if isinstance(error, Shed | TooLong) else message
 
 
 async def _abort(context: Context, error: RequestError) -> NoReturn:

@@ -22,6 +22,7 @@ from control_plane.gateway.errors import Invalid
 from control_plane.gateway.requests.request import Message
 from control_plane.gateway.upstreams.upstream import ModelInfo, Task
 from control_plane.model_contract.manifest import MANIFEST_FILE, TOKENIZER_FILE, Manifest
+from control_plane.model_contract.metrics import LLM_METRIC_PREFIX
 from control_plane.model_contract.parameters import truncates
 from control_plane.spec.gateway import GatewayConfig
 from control_plane.triton.configs import parameter, parameters
@@ -162,7 +163,9 @@ def read_codec_and_context(
         limits.append(info.max_context_tokens)
         with contextlib.suppress(OSError, KeyError, ValueError):
             # A small KV cache shortens the context, and only the engine knows by how much.
-            limits.append(int(model_metrics(metrics_url or "", info.name)["headway_llm_context_tokens"]))
+            limits.append(
+                int(model_metrics(metrics_url or "", info.name)[f"{LLM_METRIC_PREFIX}context_tokens"])
+            )
     codec = None
     if source := source or (parameter(info.config, "checkpoint") if info.reads_text else ""):
         try:

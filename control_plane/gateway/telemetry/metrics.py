@@ -15,6 +15,7 @@ from control_plane.gateway.errors import RequestError
 from control_plane.gateway.models.catalog import Catalog
 from control_plane.gateway.upstreams.fleet import Fleet
 from control_plane.gateway.upstreams.replica import Replica
+from control_plane.model_contract.metrics import LLM_METRIC_PREFIX
 from control_plane.triton.metrics import merged_pages
 
 _LABELS = ("model", "sla", "tenant")
@@ -91,7 +92,7 @@ class Metrics:
         else:
             tritons = "".join(pages)
         lines = tritons.splitlines(keepends=True)
-        kept = [line for line in lines if with_tritons or "headway_llm_" in line[:20]]
+        kept = [line for line in lines if with_tritons or LLM_METRIC_PREFIX in line[:20]]
         # With many tenants, writing the page takes long enough to delay requests.
         return (
             await asyncio.to_thread(prometheus_client.generate_latest, self._registry)

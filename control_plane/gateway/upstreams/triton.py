@@ -25,12 +25,16 @@ from control_plane.triton.configs import ModelConfig, config_json
 from control_plane.triton.connection import Address, model_error
 
 _CONTROL_TIMEOUT_S, _LOAD_TIMEOUT_S = 10, 600
-# Asks Triton to end a stream with the error's status, in place of a message without a code.
-_STATUS_ON_ERROR: Metadata = (("triton_grpc_error", "true"),)
 # vLLM's backend fails on a null max_tokens, and gives 16 tokens for none.
 _TO_THE_CONTEXTS_END = 2**24
 _OUTPUT_COUNT = "num_output_tokens"
 _REPORTS = ("finish_reason", "num_input_tokens", _OUTPUT_COUNT, "num_cached_tokens")
+_UNAVAILABLE = re.compile(
+    r"(maximum queue size|Request timeout expired)$|^(GRPC server is shutting|Server (is stopping|not ready))"
+)
+_GATEWAYS_ERROR = re.compile(
+    r"(?P<code>[A-Z_]+): (?P<message>.*?)( \(retry after (?P<wait>\d{1,9}) s\))?(?P<tag> \[\w+\])?", re.DOTALL
+)
 _BY_CODE = {
     kind.grpc_code: kind
     for kind in (
@@ -160,12 +164,25 @@ class TritonUpstream(Upstream):
     async def _send_on_stream(
         self, request: bytes, metadata: Metadata, on_response: Callable[[Any], None], tag: str | None
     ) -> None:
-        """A stream to a request, because cancelling a stream cancels everything on it."""
-        with self._open(rpc := self._stream(iter([request]), metadata=metadata + _STATUS_ON_ERROR), tag):
+        """A stream to a request, because cancelling a stream cancels everything on it.
+
+        The metadata `triton_grpc_error` would give errors their codes, but with it a model's quick error
+        crashes Triton 2.51 about once in a thousand times.
+        """
+        error = None
+        with self._open(rpc := self._stream(iter([request]), metadata=metadata), tag):
             async for message in rpc:
-                if message.error_message:
-                    raise Failed(message.error_message)
-                on_response(message.infer_response)
+                if not message.error_message:
+                    on_response(message.infer_response)
+                    continue
+                is_final = protobuf.read_parameters(message.infer_response.parameters).get(FINAL_PARAMETER)
+                # Only a model's responses have that mark, so without it Triton itself refused the request.
+                error = _stream_error(message.error_message, was_run=is_final is not None)
+                # Otherwise the stream is about to end, and needs no cancelling.
+                if is_final is False:
+                    break
+        if error:
+            raise error
 
     @contextmanager
     def _open(self, rpc: Any, tag: str | None) -> Iterator[None]:
@@ -173,7 +190,8 @@ class TritonUpstream(Upstream):
         try:
             yield
         except grpc.aio.AioRpcError as error:
-            raise _request_error(error) from error
+            wait = (error.trailing_metadata() or {}).get("retry-after", "")
+            raise _request_error(error.code(), error.details() or "", wait) from error
         except asyncio.CancelledError:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
@@ -246,11 +264,24 @@ def _generated(chunk: ResponseChunk, call: Call) -> ResponseChunk:
     )
 
 
-def _request_error(error: grpc.aio.AioRpcError) -> RequestError:
+def _stream_error(text: str, *, was_run: bool) -> RequestError:
+    """Works out the status code, which a stream does not carry."""
+    # Another gateway in Triton's place writes it out.
+    if (found := _GATEWAYS_ERROR.fullmatch(text)) and found["code"] in Code.__members__:
+        return _request_error(
+            Code[found["code"]], found["message"] + (found["tag"] or ""), found["wait"] or ""
+        )
+    tag = split_tag(text)[1]
+    if tag in (ErrorTag.QUEUE_FULL, ErrorTag.UNAVAILABLE) or _UNAVAILABLE.search(text):
+        return _request_error(Code.UNAVAILABLE, text)
+    is_invalid = tag or not was_run or errors.TOO_LONG_FOR_VLLM.search(text)
+    return _request_error(Code.INVALID_ARGUMENT if is_invalid else Code.INTERNAL, text)
+
+
+def _request_error(code: Code, text: str, wait: str = "") -> RequestError:
     """Triton says UNAVAILABLE for a full queue, an expired request and an outage alike."""
-    code, (message, tag) = error.code(), split_tag(error.details() or "")
+    message, tag = split_tag(text)
     if code is Code.RESOURCE_EXHAUSTED:
-        wait = (error.trailing_metadata() or {}).get("retry-after", "")
         return errors.Shed(message, retry_after_s=int(wait)) if wait.isdecimal() else errors.TooLarge(message)
     if code is Code.UNAVAILABLE and (tag is ErrorTag.QUEUE_FULL or "Exceeds maximum queue size" in message):
         return errors.QueueFull(message, retry_after_s=1)

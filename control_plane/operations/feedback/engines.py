@@ -11,10 +11,10 @@ from control_plane.gateway.models.model import Model
 from control_plane.gateway.upstreams.fleet import Fleet
 from control_plane.gateway.upstreams.replica import Replica
 from control_plane.model_contract.hints import LEASE_S, Adjustment
+from control_plane.model_contract.metrics import LLM_METRIC_PREFIX
 from control_plane.scheduling.control.feedback import EngineReading
 from control_plane.triton.metrics import samples
 
-_PREFIX = "headway_llm_"
 _READINGS_KEPT = 3
 _TELL_S, _TIMEOUT_S = 0.2, 2.0
 
@@ -35,8 +35,10 @@ class Engines:
             replicas, await asyncio.gather(*map(Replica.metrics_page, replicas)), strict=True
         ):
             found: defaultdict[str, Counter[str]] = defaultdict(Counter)
-            for sample in samples(page, _PREFIX):
-                found[sample.labels["model"]].update({sample.name.removeprefix(_PREFIX): sample.value})
+            for sample in samples(page, LLM_METRIC_PREFIX):
+                found[sample.labels["model"]].update(
+                    {sample.name.removeprefix(LLM_METRIC_PREFIX): sample.value}
+                )
             for model, values in found.items():
                 kept = earlier[model].get(replica.name) or deque(maxlen=_READINGS_KEPT)
                 kept.append(values)

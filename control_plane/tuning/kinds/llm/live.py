@@ -11,6 +11,7 @@ from control_plane.load.driver import Run
 from control_plane.load.makers import GenerationMaker
 from control_plane.load.schedule import LengthLimits
 from control_plane.model_contract.manifest import CHUNK_LANES
+from control_plane.model_contract.metrics import LLM_METRIC_PREFIX
 from control_plane.model_contract.parameters import LlmSettings
 from control_plane.triton.configs import copy_of, parameters, set_instance_count, set_parameters
 from control_plane.triton.metrics import model_metrics
@@ -55,7 +56,7 @@ class LiveLlm(LiveModel[StepSettings]):
         self.activate(StepSettings("sarathi", widest, longest), budget)
         limits = self.maker.limits
         kv_tokens = int(
-            self._engine_facts().get("headway_llm_kv_capacity_tokens", widest * limits.total_tokens)
+            self._engine_facts().get(f"{LLM_METRIC_PREFIX}kv_capacity_tokens", widest * limits.total_tokens)
         )
         performance = LlmPerformance(limits, self.base, kv_tokens, self._chunk_lanes)
         if (repository := self.job.exported) and (shape := repository.manifest(self.job.model).decoder):
@@ -90,7 +91,7 @@ class LiveLlm(LiveModel[StepSettings]):
 
     def _warm_up(self, settings: StepSettings, budget: Budget) -> None:
         # A small KV cache shortens the context, and only the engine knows by how much.
-        if context_tokens := self._engine_facts().get("headway_llm_context_tokens"):
+        if context_tokens := self._engine_facts().get(f"{LLM_METRIC_PREFIX}context_tokens"):
             self.maker.limits = LengthLimits(int(context_tokens), generates=True)
         self.maker.limits.refuse_oversized(self.job.workload, self.job.model)
         short = self.draw(4)
