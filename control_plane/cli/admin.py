@@ -88,7 +88,7 @@ def _read_configs(model: str, name: str, file: Path | None, root: Path | None) -
     from control_plane.triton.repository import Repository
 
     if file:
-        configs = {model: parse_config(decode_text(read_bytes(file, MAX_CONFIG_BYTES), str(file)), file)}
+        configs = {model: parse_config(decode_text(read_bytes(file, MAX_CONFIG_BYTES)), file)}
     else:
         configs = Repository.open(root).tuned_configs(model, name)
     return {member: config_text(config) for member, config in configs.items()}

@@ -49,7 +49,7 @@ def parse_mapping(content: bytes, source: str) -> dict[str, Any]:
     if len(content) > MAX_FILE_BYTES:
         raise BadInput(f"{source}: is larger than the limit of 1 MB for a settings file")
     # Editors leave trailing tabs, and web pages no-break spaces; YAML takes neither as a space.
-    lines = decode_text(content, source).replace("\u00a0", " ").split("\n")
+    lines = decode_text(content).replace("\u00a0", " ").split("\n")
     try:
         written = _parse("\n".join(line.rstrip() for line in lines))
     except yaml.MarkedYAMLError as error:

@@ -57,7 +57,7 @@ def parse_input_data(content: bytes, source: str) -> InputData:
     if len(content) > MAX_INPUT_BYTES:
         raise BadInput(f"{source}: is larger than the limit of 256 MB for input data; keep fewer requests")
     try:
-        document = json.loads(decode_text(content, source), object_pairs_hook=_without_repeats)
+        document = json.loads(decode_text(content), object_pairs_hook=_without_repeats)
         sequences = _sequences(document)
         steps = (step for sequence in sequences for step in sequence)
         return InputData(

@@ -5,7 +5,7 @@ from pathlib import Path
 from control_plane.errors import BadInput
 
 # Among every encoding there is, a short file with one accent could be a dozen things.
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "latin_1"]
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 GZIP, PARQUET = b"\x1f\x8b", b"PAR1"
 # By the bytes that they start with.
 BINARY_FORMATS = {
@@ -32,16 +32,15 @@ def read_bytes(path: Path, limit_bytes: int) -> bytes:
         raise BadInput(f"{str(path)!r} is not a path: it holds a NUL") from None
 
 
-def encoding_of(content: bytes, source: str) -> str:
-    from charset_normalizer import from_bytes
+def encoding_of(content: bytes) -> str:
+    import chardet
 
-    match = from_bytes(content, cp_isolation=_ENCODINGS, preemptive_behaviour=False, threshold=10).best()
-    if match is None:
-        raise BadInput(f"{source}: is not text; save it as UTF-8")
-    return match.encoding
+    detected = chardet.detect(content, include_encodings=_ENCODINGS, max_bytes=len(content) + 1)
+    # It names none for text with control characters, which is for the parser to judge.
+    return detected["encoding"] or "utf-8"
 
 
-def decode_text(content: bytes, source: str) -> str:
+def decode_text(content: bytes) -> str:
     """With line feeds alone, and no byte-order mark: files joined end to end have one at each seam."""
-    text = content.decode(encoding_of(content, source))
+    text = content.decode(encoding_of(content), errors="replace")
     return text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n").lstrip("\ufeff")

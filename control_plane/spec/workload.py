@@ -250,7 +250,7 @@ def _is_trace(content: bytes, name: str) -> bool:
         return True
     if content.startswith(tuple(BINARY_FORMATS)):
         return True
-    lines = [line for line in decode_text(content, name).split("\n") if not re.match(r"\s*(#|```|$)", line)]
+    lines = [line for line in decode_text(content).split("\n") if not re.match(r"\s*(#|```|$)", line)]
     text = "\n".join(lines).strip()
     if text.startswith(("[", "{")):
         return _holds_requests(text)

@@ -40,9 +40,10 @@ _BETWEEN_RECORDS = re.compile(r"(?:[\s,\x1e]+|(?:#|//).*)*+")
 _REQUEST = r'\[(?P<time>\d[^\]]*)\] "(?P<method>[^ "]*) ?(?P<path>[^ "]*)[^"]*" (?P<status>\d+)'
 # The default formats of nginx and of Envoy. Fields that a user or Istio has added are passed over.
 _ACCESS_LOGS = (
-    rf'^(?P<remote_addr>\S+) \S+ (?P<remote_user>.+?) {_REQUEST}(?: \S+ "[^"]*" "(?P<user_agent>[^"]*)")?',
-    rf'^{_REQUEST} (?P<response_flags>\S+)(?:.*? "(?P<forwarded_for>[^"]*)" "(?P<user_agent>[^"]*)" "[^"]*"'
-    r' "(?P<authority>[^"]*)" "(?P<upstream_host>[^"]*)")?',
+    rf"^(?P<remote_addr>\S+) \S+ (?P<remote_user>.+?) {_REQUEST} (?P<bytes_sent>\S+)"
+    r'(?: "[^"]*" "(?P<user_agent>[^"]*)")?',
+    rf"^{_REQUEST} (?P<response_flags>\S+)(?:.*? (?P<bytes_received>\d+) (?P<bytes_sent>\d+) \S+ \S+"
+    r' "[^"]*" "(?P<user_agent>[^"]*)" "[^"]*" "(?P<authority>[^"]*)" "(?P<upstream_host>[^"]*)")?',
 )
 
 
@@ -71,12 +72,9 @@ class TraceFile:
     def blocks(self) -> Iterator[str]:
         """The text, in blocks that end where a line does, unless the line is too long."""
         with self.opened() as file:
-            head = file.read(_BLOCK_BYTES)
-            # Half a character at the end would rule out the right encoding.
-            while file.tell() == _BLOCK_BYTES and len(head) > _BLOCK_BYTES / 2 and not head[-4:].isascii():
-                head = head[:-4]
+            encoding = encoding_of(file.read(_BLOCK_BYTES))
             file.seek(0)
-            text = io.TextIOWrapper(file, encoding_of(head, self.source), errors="replace")
+            text = io.TextIOWrapper(file, encoding, errors="replace")
             while block := text.read(_BLOCK_BYTES) + text.readline(MAX_LINE_BYTES):
                 self.check_size(file.tell())
                 block = block.replace("\ufeff", "")
@@ -111,6 +109,9 @@ def load_rows(file: TraceFile, table: Table) -> None:
     filled = ((number, line) for number, line in enumerate(head.split("\n"), 1) if line.strip())
     if not (first_lines := dict(islice(filled, _HEADER_WITHIN_LINES))):
         raise BadInput(f"{file.source}: is empty; a trace has a header, and then a row for each request")
+    # DuckDB holds 2,048 rows at a time, which is much if they have whole prompts.
+    if len(head) > 1000 * head.count("\n"):
+        table.db.execute("set memory_limit = '4GB'")
     if re.match(_BETWEEN_RECORDS.pattern + r'(\{\s*["}]|\[\s*[{\]])', head):
         return _load_json(file, table, list(first_lines.values()))
     for pattern in map(re.compile, _ACCESS_LOGS):

@@ -67,7 +67,8 @@ class Table:
                 found = roles[name.lower()][:1]
             if len(found) != 1:
                 names = listed([self.names[index] for index in found] or self.names)
-                raise BadInput(f"{self.source}: has no one column {brief(name)}; give --where one of {names}")
+                problem = f"has {'more than one' if found else 'no'} column {brief(name)}"
+                raise BadInput(f"{self.source}: {problem}; give --where one of {names}")
             test = f"lower(tidy({cells[found[0]]})) {'in' if keep else 'not in'}"
             tests.setdefault(test, []).append(f"lower(tidy({self.bind(value)}))")
         return " and ".join(f"{test} ({', '.join(values)})" for test, values in tests.items()) or "true"

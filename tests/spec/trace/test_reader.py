@@ -81,6 +81,7 @@ SAME = {
     "title": 'Usage, "all" of it\nDate,2023-11-17\n# exported\n,,\n' + CLEAN,
     "title with a stray quote": '"Usage\n' + CLEAN,
     "padded quotes": table(prompts=[f'   "{n:,}"' for n in PROMPTS]),
+    "json sequence": json_lines(mooncake).replace("{", "\x1e{"),
     "half an emoji": json_lines(lambda *row: mooncake(*row) | {"prompt": "\ud83d"}),
     "empty rows and columns": "".join(f",,{line.strip()},\n,,,,,\n \n" for line in LINES),
     "comments": "".join(f"{line}# so, far, so good\n" for line in LINES),
