@@ -48,7 +48,7 @@ def pair(start_replica):
 
 
 @pytest.fixture(scope="session")
-def in_front(root, tmp_path_factory):
+def in_front_of(root, tmp_path_factory):
     def start(servers, config=None, *arguments, state=None):
         folder = tmp_path_factory.mktemp("gateway")
         where = [f"--triton={each.grpc_address}" for each in servers]

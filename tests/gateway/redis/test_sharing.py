@@ -36,22 +36,22 @@ def replica(start_replica):
 
 
 @contextmanager
-def two_gateways(in_front, replica, url_options=""):
+def two_gateways(in_front_of, replica, url_options=""):
     config = {"tenants": TENANTS, "admin_key": "admin", "cache": {"max_size": "2kB"}}
     config["models"] = {"holder": {"cache": False}}
     with redis_server() as redis, ExitStack() as stack:
         url = redis.url + url_options
 
         def start():
-            return stack.enter_context(in_front([replica], config | {"redis": url}))
+            return stack.enter_context(in_front_of([replica], config | {"redis": url}))
 
         yield SimpleNamespace(one=start(), other=start(), start=start, redis=redis, url=url)
 
 
 @pytest.fixture(scope="module")
-def shared(in_front, replica):
+def shared(in_front_of, replica):
     """They wait for Redis, so that a slow machine is no outage."""
-    with two_gateways(in_front, replica, "?socket_timeout=600&socket_connect_timeout=600") as started:
+    with two_gateways(in_front_of, replica, "?socket_timeout=600&socket_connect_timeout=600") as started:
         yield started
 
 
@@ -125,8 +125,8 @@ def test_what_one_gateway_applies_another_can_roll_back(shared, root):
     assert json.loads(ask(shared.other, "rollback").stdout)["outcome"] == "restored"
 
 
-def test_without_redis_they_go_on_alone_and_say_so_and_a_missed_clear_is_made_later(in_front, replica):
-    with two_gateways(in_front, replica) as shared:
+def test_without_redis_they_go_on_alone_and_say_so_and_a_missed_clear_is_made_later(in_front_of, replica):
+    with two_gateways(in_front_of, replica) as shared:
         one, other, redis = shared.one, shared.other, shared.redis.program()
         eventually(lambda: sleep(other, "free").headers["x-headway-cache"] == "hit")
         redis.suspend()
@@ -140,9 +140,9 @@ def test_without_redis_they_go_on_alone_and_say_so_and_a_missed_clear_is_made_la
         assert sleep(other, "free").headers["x-headway-cache"] == "miss"
 
 
-def test_settings_are_read_again_and_a_bad_file_changes_nothing(in_front, replica):
+def test_settings_are_read_again_and_a_bad_file_changes_nothing(in_front_of, replica):
     config = {"tenants": {"old": {"key": "old", "requests_per_minute": 2}}}
-    with in_front([replica], config) as gateway:
+    with in_front_of([replica], config) as gateway:
         for text, words in (
             ("tenants: {old: {kye: x}}", "did you mean 'key'"),
             ("cache: {}", "lost its keys"),

@@ -59,8 +59,8 @@ def is_up(gateway, server):
 
 
 @pytest.fixture
-def gateway(in_front, pair, request):
-    with in_front(pair, {"limits": {"hang_timeout": getattr(request, "param", "10m")}}) as started:
+def gateway(in_front_of, pair, request):
+    with in_front_of(pair, {"limits": {"hang_timeout": getattr(request, "param", "10m")}}) as started:
         yield started
 
 
@@ -119,7 +119,7 @@ def test_a_model_that_hangs_behind_healthy_probes_is_left_out_until_it_answers(g
 
 
 def test_a_killed_replica_moves_waiting_requests_and_breaks_begun_streams_with_an_error(
-    in_front, pair, start_replica, tmp_path
+    in_front_of, pair, start_replica, tmp_path
 ):
     def open_stream(gateway, tokens):
         body = {"model": "chat", "prompt": "a", "max_tokens": tokens, "ignore_eos": True, "stream": True}
@@ -131,7 +131,7 @@ def test_a_killed_replica_moves_waiting_requests_and_breaks_begun_streams_with_a
 
     with (
         start_replica() as doomed,
-        in_front([doomed, pair[0]], {"limits": {"hang_timeout": "3s"}}) as gateway,
+        in_front_of([doomed, pair[0]], {"limits": {"hang_timeout": "3s"}}) as gateway,
         ThreadPoolExecutor() as pool,
     ):
         stub_of(doomed, "sleeper").kill()
@@ -151,9 +151,9 @@ def test_a_killed_replica_moves_waiting_requests_and_breaks_begun_streams_with_a
         assert open_stream(gateway, 3).read().strip().endswith(b"[DONE]")
 
 
-def test_a_reserved_replica_serves_only_its_class_which_can_also_use_the_others(in_front, pair):
+def test_a_reserved_replica_serves_only_its_class_which_can_also_use_the_others(in_front_of, pair):
     reserved = {"reserved": [{"replicas": pair[1].grpc_address, "slas": "documents"}]}
-    with in_front(pair, reserved) as gateway:
+    with in_front_of(pair, reserved) as gateway:
         assert gained(gateway, pair, 4) == [4, 0]
         assert gained(gateway, pair, 4, sla="documents") == [0, 4]
         with frozen(process_of(pair[1])):

@@ -45,7 +45,7 @@ def replica(start_replica, root):
 
 
 @pytest.fixture
-def gateway(in_front, replica, tmp_path):
+def gateway(in_front_of, replica, tmp_path):
     """It has a class whose TTFT nothing can meet."""
     (hasty := tmp_path / "hasty.yaml").write_text("ttft: 0.01ms\ntpot: 10m")
     settings = {
@@ -55,7 +55,7 @@ def gateway(in_front, replica, tmp_path):
         "cache": {},
         "redis": f"unix://{tmp_path}/no-redis",
     }
-    with in_front([replica], settings, "--sla=chat") as started:
+    with in_front_of([replica], settings, "--sla=chat") as started:
         yield started
 
 

@@ -34,8 +34,8 @@ def notes(servers, model="sleeper"):
 
 
 @pytest.fixture
-def gateway(in_front, pair):
-    with in_front(pair, {"limits": {"probation": "5s"}}) as started:
+def gateway(in_front_of, pair):
+    with in_front_of(pair, {"limits": {"probation": "5s"}}) as started:
         yield started
 
 
@@ -65,8 +65,10 @@ def test_a_config_that_fails_requests_is_rolled_back_and_never_leaves_the_first_
     assert notes(pair) == ["", ""]
 
 
-def test_a_config_that_kills_the_model_is_not_hidden_by_retries(in_front, pair, start_replica, root, traffic):
-    with start_replica(["sleeper"]) as first, in_front([first, pair[0]]) as gateway:
+def test_a_config_that_kills_the_model_is_not_hidden_by_retries(
+    in_front_of, pair, start_replica, root, traffic
+):
+    with start_replica(["sleeper"]) as first, in_front_of([first, pair[0]]) as gateway:
         deadly = write_config(root, "sleeper", "deadly", note="deadly", dies="at once")
         with traffic(gateway) as statuses:
             assert_refused(ask(gateway, "apply", "--file", deadly, "--probation", "5m"), 3, "died or hung")
@@ -75,10 +77,10 @@ def test_a_config_that_kills_the_model_is_not_hidden_by_retries(in_front, pair, 
 
 
 def test_an_apply_that_is_not_kept_pins_nothing_and_goes_back_to_what_was_running(
-    in_front, pair, root, tmp_path
+    in_front_of, pair, root, tmp_path
 ):
     broken = write_config(root, "sleeper", "broken", delay="soon")
-    with in_front(pair[:1], state=tmp_path) as gateway:
+    with in_front_of(pair[:1], state=tmp_path) as gateway:
         assert ask(gateway, "apply", "--file", broken).returncode == 1
         assert not History(tmp_path).active
         assert ask(gateway, "apply", "--version", 7).returncode == 1
@@ -90,12 +92,12 @@ def test_an_apply_that_is_not_kept_pins_nothing_and_goes_back_to_what_was_runnin
 
 
 def test_a_replica_that_is_lost_in_a_rollback_gets_the_config_when_it_is_back_without_the_model(
-    in_front, start_replica, root
+    in_front_of, start_replica, root
 ):
     with (
         start_replica(["sleeper"]) as first,
         start_replica(["sleeper"]) as second,
-        in_front([first, second]) as gateway,
+        in_front_of([first, second]) as gateway,
         ThreadPoolExecutor() as pool,
     ):
         for name, delay in (("good", "1"), ("bad", "0")):
@@ -169,9 +171,9 @@ def test_rollback_calls_off_a_probation_and_only_one_rollout_runs_at_a_time(gate
     assert notes(pair) == ["", ""]
 
 
-def test_streams_in_flight_finish(in_front, pair, root):
+def test_streams_in_flight_finish(in_front_of, pair, root):
     path = write_config(root, "chat", "wider", note="wider")
-    with in_front(pair[:1]) as gateway, ThreadPoolExecutor() as pool:
+    with in_front_of(pair[:1]) as gateway, ThreadPoolExecutor() as pool:
         applying, answers = (
             pool.submit(ask, gateway, "apply", "--file", path, "--probation", "0.1s", model="chat"),
             [],
@@ -184,12 +186,12 @@ def test_streams_in_flight_finish(in_front, pair, root):
 
 
 def test_a_replica_that_restarts_gets_the_active_config_from_a_gateway_that_also_restarted(
-    in_front, start_replica, root, tmp_path
+    in_front_of, start_replica, root, tmp_path
 ):
-    with start_replica(["sleeper"]) as first, in_front([first], state=tmp_path) as gateway:
+    with start_replica(["sleeper"]) as first, in_front_of([first], state=tmp_path) as gateway:
         path = write_config(root, "sleeper", "lasting", note="lasting")
         assert ask(gateway, "apply", "--file", path, "--probation", "0.1s").returncode == 0
-    with start_replica(["sleeper"]) as second, in_front([second], state=tmp_path) as gateway:
+    with start_replica(["sleeper"]) as second, in_front_of([second], state=tmp_path) as gateway:
         eventually(lambda: "restored" in gateway.log)
         assert notes([second]) == ["lasting"]
         changes = json.loads(ask(gateway, "status", "--json").stdout)["changes"]
