@@ -133,3 +133,14 @@ def test_every_source_path_in_the_guide_to_extending_exists():
     assert [
         path for path in paths if not (ROOT / path).exists() and not (ROOT / "control_plane" / path).exists()
     ] == []
+
+
+def test_every_file_that_the_architecture_names_exists():
+    paths = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text())
+    sources = [
+        str(path)
+        for folder in ("control_plane", "model_repository")
+        for path in (ROOT / folder).rglob("*.py")
+    ]
+    assert len(paths) > 40
+    assert [path for path in paths if not any(source.endswith(f"/{path}") for source in sources)] == []
