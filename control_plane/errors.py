@@ -1,7 +1,10 @@
 """Failures that are shown to the user as a line or two. Each knows its exit status."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+Parsed = TypeVar("Parsed")
 
 
 class HeadwayError(Exception):
@@ -35,3 +38,10 @@ def brief(value: object, limit: int = 60) -> str:
         return "a list" if isinstance(value, list) else "a mapping"
     text = repr(value)
     return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def parse_option(name: str, parse: Callable[[str], Parsed], written: str) -> Parsed:
+    try:
+        return parse(written)
+    except (ValueError, BadInput) as error:
+        raise BadInput(f"{name}: {error}") from None

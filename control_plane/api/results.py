@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from control_plane.report.documents import certainty
 from control_plane.tuning.result import (
     ClassResult,
     Described,
@@ -31,7 +32,7 @@ def tune_fields(result: TuneResult, document: dict[str, Any]) -> Fields:
         "settings": _settings(result.settings),
         "proof": result.proof and _trial(result.proof),
         "nearest_targets_s": result.nearest_targets_s,
-        **_certainty(result),
+        **certainty(result),
         "previous_rps": document["previous_rps"],
         "previous_is_live": bool(result.previous_is_live),
         "last_tuned_rps": result.last_tuned_rps,
@@ -43,7 +44,7 @@ def verify_fields(result: VerifyResult, document: dict[str, Any]) -> Fields:
     return _shared(result, document) | {
         "holds": bool(result.holds),
         "rate_rps": result.rate_rps,
-        **_certainty(result),
+        **certainty(result),
         "settings": _settings(result.settings),
         "sample": result.sample and _trial(result.sample),
     }
@@ -68,15 +69,6 @@ def simulation_fields(simulation: Simulation) -> Fields:
         "passed": bool(point.passed),
         "latencies_ms": point.latencies_ms,
         "classes": _classes(point.classes),
-    }
-
-
-def _certainty(result: TuneResult | VerifyResult) -> Fields:
-    return {
-        "evidence": result.evidence,
-        "goodput_interval_rps": result.goodput_interval_rps,
-        "proof_budget_s": result.proof_budget_s,
-        "limited_by": result.limited_by,
     }
 
 

@@ -1,14 +1,14 @@
 """The options that price a result, and the command that prices a stored one again."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from rich.console import Console
 
-from control_plane.cli.common import JsonOption, parse_option, print_json, with_groups
-from control_plane.errors import BadInput, Infeasible
+from control_plane.cli.common import JsonOption, print_json, with_groups
+from control_plane.errors import BadInput, Infeasible, parse_option
 from control_plane.spec.prices import BUNDLED_PRICES, Pricing, load_price_list, parse_daily_requests
 
 
@@ -71,7 +71,7 @@ def cost(
     documents = []
     for stored in results:
         estimate = estimate_cost(stored.cost.basis, stored.cost.completing(given)) if stored.cost else None
-        documents.append({"model": stored.model, "cost": estimate and estimate.as_json()})
+        documents.append({"model": stored.model, "cost": estimate and asdict(estimate)})
         Console(stderr=as_json).print(cost_summary(stored.model, estimate))
     if as_json:
         print_json(models=documents)

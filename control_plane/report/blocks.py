@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from control_plane.tuning.result import SweepResult, TuneResult
+
 Source = Literal["measured", "simulated", "estimated", "proven"]
 Tone = Literal["", "good", "bad"]
 
@@ -77,16 +79,12 @@ class Section:
 @dataclass(frozen=True)
 class Page:
     kind: str
-    model: str
-    sla: str
+    result: TuneResult | SweepResult
     answer: str
-    targets: str
     tone: Tone
     figures: Sequence[Figure]
     settings: Sequence[tuple[str, str]]
-    error: str | None
     warnings: Sequence[str]
-    notes: Sequence[str]
     sections: Sequence[Section]
     # What qualifies the answer, and the commands that act on it. Each has a label.
     facts: Sequence[tuple[str, str]] = ()

@@ -1,7 +1,7 @@
 """Replicas and dollars for a volume of traffic. docs/reports.md gives the formulas."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Literal
 
 from control_plane.spec.prices import Pricing, TokenPrices
@@ -78,9 +78,6 @@ class Estimate:
     unbatched: Fleet | None
     hosted_dated: str
     hosted: list[HostedApi]
-
-    def as_json(self) -> dict[str, object]:
-        return asdict(self)
 
 
 def estimate_cost(basis: Basis, pricing: Pricing) -> Estimate:

@@ -41,72 +41,60 @@ def result_path(setup: Setup, suffix: str) -> Path:
 def tune_document(result: TuneResult, pricing: Pricing) -> dict[str, object]:
     proof, goodputs = result.proof, findings.goodputs_rps(result)
     cost = findings.tune_cost(result, pricing)
-    return _plain_mapping(
-        {
-            "model": result.setup.model,
-            "sla": result.setup.sla,
-            "feasible": result.feasible,
-            "config": result.config,
-            "report": result_path(result.setup, ".html"),
-            "json": result_path(result.setup, ".json"),
-            "settings": result.settings,
-            "goodput_rps": proof.rate_rps if proof else 0.0,
-            **_certainty(result),
-            "previous_rps": goodputs.get(findings.PREVIOUS, result.previous_rps),
-            "previous_is_live": result.previous_is_live,
-            "last_tuned_rps": result.last_tuned_rps,
-            "together_with": result.together_with,
-            "predicted_rps": result.predicted_rps,
-            **_sample_json(proof),
-            "small_sample": result.small_sample,
-            "unbatched": {"goodput_rps": goodputs.get(findings.NO_BATCHING, 0.0), "simulated": True},
-            "comparisons": {
-                name: {"settings": comparison.settings, "goodput_rps": goodputs[name], "simulated": True}
-                for name, comparison in result.comparisons.items()
-            },
-            "nearest_targets_ms": {name: round(s * 1e3, 6) for name, s in result.nearest_targets_s.items()},
-            "simulations": result.simulations,
-            "trials": list(map(_live_trial_json, result.trials)),
-            "warnings": findings.tune_warnings(result),
-            "cost": cost and cost.as_json(),
-            **_circumstances(result),
-        }
+    return _document(
+        result,
+        feasible=result.feasible,
+        config=result.config,
+        report=result_path(result.setup, ".html"),
+        json=result_path(result.setup, ".json"),
+        settings=result.settings,
+        goodput_rps=proof.rate_rps if proof else 0.0,
+        **certainty(result),
+        previous_rps=goodputs.get(findings.PREVIOUS, result.previous_rps),
+        previous_is_live=result.previous_is_live,
+        last_tuned_rps=result.last_tuned_rps,
+        together_with=result.together_with,
+        predicted_rps=result.predicted_rps,
+        **_sample_json(proof),
+        small_sample=result.small_sample,
+        unbatched={"goodput_rps": goodputs.get(findings.NO_BATCHING, 0.0), "simulated": True},
+        comparisons={
+            name: {"settings": comparison.settings, "goodput_rps": goodputs[name], "simulated": True}
+            for name, comparison in result.comparisons.items()
+        },
+        nearest_targets_ms={name: round(s * 1e3, 6) for name, s in result.nearest_targets_s.items()},
+        simulations=result.simulations,
+        trials=list(map(_live_trial_json, result.trials)),
+        warnings=findings.tune_warnings(result),
+        cost=cost and asdict(cost),
     )
 
 
 def verify_document(result: VerifyResult) -> dict[str, object]:
-    return _plain_mapping(
-        {
-            "model": result.setup.model,
-            "sla": result.setup.sla,
-            "holds": result.holds,
-            "rate_rps": result.rate_rps,
-            **_certainty(result),
-            **_sample_json(result.sample),
-            "config": result.config,
-            "settings": result.settings,
-            "trials": list(map(_live_trial_json, result.trials)),
-            **_circumstances(result),
-        }
+    return _document(
+        result,
+        holds=result.holds,
+        rate_rps=result.rate_rps,
+        **certainty(result),
+        **_sample_json(result.sample),
+        config=result.config,
+        settings=result.settings,
+        trials=list(map(_live_trial_json, result.trials)),
     )
 
 
 def sweep_document(result: SweepResult, pricing: Pricing, csv_path: Path) -> dict[str, object]:
     cost = findings.sweep_cost(result, pricing)
-    return _plain_mapping(
-        {
-            "model": result.setup.model,
-            "sla": result.setup.sla,
-            "report": result_path(result.setup, ".html"),
-            "csv": csv_path,
-            "json": result_path(result.setup, ".json"),
-            "points": [_point_json(point) for point in result.points],
-            "best": result.best and _point_json(result.best),
-            "existing": result.existing,
-            "warnings": findings.sweep_warnings(result),
-            "cost": cost and cost.as_json(),
-            **_circumstances(result),
-        }
+    return _document(
+        result,
+        report=result_path(result.setup, ".html"),
+        csv=csv_path,
+        json=result_path(result.setup, ".json"),
+        points=[_point_json(point) for point in result.points],
+        best=result.best and _point_json(result.best),
+        existing=result.existing,
+        warnings=findings.sweep_warnings(result),
+        cost=cost and asdict(cost),
     )
 
 
@@ -173,7 +161,7 @@ def _cell(value: object) -> str:
     return _FORMULA_START.sub(r"\1'", printable(text))
 
 
-def _certainty(result: TuneResult | VerifyResult) -> dict[str, object]:
+def certainty(result: TuneResult | VerifyResult) -> dict[str, object]:
     return {
         "evidence": result.evidence,
         "goodput_interval_rps": result.goodput_interval_rps,
@@ -197,8 +185,11 @@ def _live_trial_json(live: LiveTrial) -> dict[str, object]:
     return {"settings": live.settings, **_trial_json(live.trial), "predicted_ms": live.predicted_ms}
 
 
-def _circumstances(result: TuneResult | VerifyResult | SweepResult) -> dict[str, object]:
-    return {
+def _document(result: TuneResult | VerifyResult | SweepResult, **own: object) -> dict[str, object]:
+    fields = {
+        "model": result.setup.model,
+        "sla": result.setup.sla,
+        **own,
         "notes": result.notes,
         "error": str(result.error) if result.error else None,
         "targets": str(result.setup.mix),
@@ -207,6 +198,7 @@ def _circumstances(result: TuneResult | VerifyResult | SweepResult) -> dict[str,
         "triton_version": result.setup.triton_version,
         "seconds": round(result.seconds, 1),
     }
+    return _plain_mapping(fields)
 
 
 def _class_json(result: ClassResult) -> dict[str, object]:

@@ -36,7 +36,8 @@ from control_plane.tuning.result import (
 
 _PERCENTILES = (50, 95, 99)
 CHOSEN, PREVIOUS, NO_BATCHING = "chosen", "previous", "no batching"
-_LIMITS = {
+LIMITS: dict[Bottleneck, str] = {
+    "model": "",  # as it should be, so nothing is said
     "gateway": "the gateway, not the model, which may carry more behind several gateways",
     "driver": "the load driver, not the model, which may carry more",
 }
@@ -169,11 +170,6 @@ def budget_option(seconds: float) -> str:
     return f"--budget {minutes}m" if minutes <= 180 else f"--budget {math.ceil(minutes / 60)}h"
 
 
-def limit(limited_by: Bottleneck) -> str:
-    """Empty when it is the model, as it should be."""
-    return _LIMITS.get(limited_by, "")
-
-
 def kept_previous(result: TuneResult) -> bool:
     previous = result.comparisons.get(PREVIOUS)
     return previous is not None and previous.settings == result.settings
@@ -206,22 +202,20 @@ def facts(result: TuneResult) -> list[tuple[str, str]]:
         is_lost = result.last_tuned_rps and not result.error
         return [("Last tune", f"{rate(result.last_tuned_rps)}, which no longer holds")] if is_lost else []
     every = [
-        ("Evidence", _evidence(result, proof.requests, proof.passed)),
+        ("Evidence", _evidence(result, proof.requests)),
         ("Changed", _changes(result)),
         ("Previous config", _previous(result)),
         ("Last tune", _last_tune(result, proof.rate_rps)),
-        ("Limited by", limit(result.limited_by)),
+        ("Limited by", LIMITS[result.limited_by]),
         ("Machine", _company(result)),
     ]
     return [(label, text) for label, text in every if text]
 
 
-def _evidence(result: TuneResult, requests: int, passed: bool) -> str:
+def _evidence(result: TuneResult, requests: int) -> str:
     if result.evidence == "proven":
         return "proven: fresh arrivals at this rate showed the SLA's attainment at 95% confidence"
     live = f"was run live on {counted(requests, 'request')}"
-    if not passed:
-        live += ", which fell short of the SLA but are too few to refute it"
     proof = (
         f"a proof would take about {budget_option(result.proof_budget_s)}"
         if known(result.proof_budget_s)

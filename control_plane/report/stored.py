@@ -10,6 +10,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError, field_validator, m
 from control_plane.errors import BadInput
 from control_plane.report.cost import Basis, Term
 from control_plane.spec.prices import Pricing
+from control_plane.spec.text import read_bytes
 
 SCHEMA = 1
 MAX_RESULT_BYTES = 50_000_000
@@ -73,14 +74,10 @@ class StoredResult(BaseModel):
 
 def read_results(path: Path) -> list[StoredResult]:
     """From one model's file, or from what `tune --json` printed."""
+    if len(raw := read_bytes(path, MAX_RESULT_BYTES)) > MAX_RESULT_BYTES:
+        raise BadInput(f"{path}: is larger than the limit of 50 MB for a result; {_FIX}")
     try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_RESULT_BYTES + 1)
-        if len(raw) > MAX_RESULT_BYTES:
-            raise BadInput(f"{path}: is larger than the limit of 50 MB for a result; {_FIX}")
         document = json.loads(raw)
-    except OSError as error:
-        raise BadInput(f"{path}: cannot be read ({error.strerror}); check the path") from None
     except (ValueError, RecursionError):
         raise BadInput(f"{path}: is not JSON; {_FIX}") from None
     schema = document.get("schema") if isinstance(document, dict) else None

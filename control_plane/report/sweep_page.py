@@ -36,16 +36,12 @@ def sweep_page(result: SweepResult, pricing: Pricing) -> Page:
     only_closed = bool(result.points) and not any(point.rate_rps for point in result.points)
     return Page(
         kind="Sweep",
-        model=setup.model,
-        sla=setup.sla,
+        result=result,
         answer=_answer(result),
-        targets=str(setup.mix),
         tone="good" if best else "" if only_closed else "bad",
         figures=_figures(result, configs, cost),
         settings=[(key, str(value)) for key, value in best.settings.items()] if best else [],
-        error=str(result.error) if result.error else None,
         warnings=findings.sweep_warnings(result),
-        notes=result.notes,
         sections=[
             *_latency(result, configs),
             *(sections.classes_section(setup, shown.trial) if shown else []),

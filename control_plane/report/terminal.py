@@ -66,7 +66,7 @@ def verify_summary(result: VerifyResult) -> Group:
         rows = [
             ("evidence", findings.verify_evidence(result)),
             ("goodput", findings.verify_goodput(result)),
-            ("limited by", findings.limit(result.limited_by)),
+            ("limited by", findings.LIMITS[result.limited_by]),
         ]
     rows += [("targets", str(result.setup.mix)), ("settings", settings(result.settings))]
     rows += _trial_rows(result.setup, result.sample) if result.sample else []

@@ -42,18 +42,14 @@ def tune_page(result: TuneResult, pricing: Pricing, sla_options: Sequence[str]) 
     )
     return Page(
         kind="Tune",
-        model=setup.model,
-        sla=setup.sla,
+        result=result,
         answer=_headline(result),
-        targets=str(setup.mix),
         tone="good" if proof else "bad",
         figures=_figures(result, cost),
         facts=findings.facts(result),
         commands=deploy_commands(result, sla_options),
         settings=[(key, str(value)) for key, value in result.settings.items()],
-        error=str(result.error) if result.error else None,
         warnings=findings.tune_warnings(result),
-        notes=result.notes,
         sections=[
             *_latency_section(result),
             *(sections.classes_section(setup, shown) if shown else []),
