@@ -8,7 +8,7 @@ import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from control_plane.api.task import INTERRUPTED, Failure, Progress, Result, Task
+from control_plane.api.task import INTERRUPTED, Event, Failure, Task
 from control_plane.errors import BadInput, HeadwayError
 from control_plane.machine import interrupt_on_sigterm
 from control_plane.processes import KILLED, TERMINATED, Worker, WorkerDied
@@ -29,7 +29,7 @@ class Job:
         self.stopped: Failure | None = None
         self.failure: Failure | None = None
         # None comes last, when the worker has gone and `afterwards` is done.
-        self.events: asyncio.Queue[Progress | Result | None] = asyncio.Queue()
+        self.events: asyncio.Queue[Event | None] = asyncio.Queue()
         self._worker: Worker | None = None
         self._stopped_at = math.inf
         self.running = asyncio.create_task(self._run(afterwards))
@@ -84,13 +84,13 @@ class Job:
         await worker.finish()
         return failure
 
-    def _take_event(self, event: Progress | Result) -> None:
-        if isinstance(event, Progress):
-            self.progress = event.line
+    def _take_event(self, event: Event) -> None:
+        if isinstance(event, str):
+            self.progress = event
         self.events.put_nowait(event)
 
 
-def _perform(task: Task, send: Callable[[Progress | Result], None]) -> Failure | None:
+def _perform(task: Task, send: Callable[[Event], None]) -> Failure | None:
     """In the worker, which gets SIGTERM if the task is cancelled or the gateway dies."""
     # A gateway that was started in the background passes on an ignored SIGINT.
     signal.signal(signal.SIGINT, signal.default_int_handler)

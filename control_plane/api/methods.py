@@ -1,74 +1,64 @@
 """Tune, Verify, Sweep and Simulate as a worker does them: by the same functions as the commands."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from control_plane.api import results
 from control_plane.api.schema import Message, read_request, write_response
-from control_plane.api.task import Failure, Progress, Result, Task
-from control_plane.errors import BadInput, HeadwayError
+from control_plane.api.task import Event, Failure, Task
+from control_plane.errors import BadInput, HeadwayError, parse_option
 from control_plane.report.documents import verify_document
 from control_plane.report.publish import publish_sweep, publish_tune
 from control_plane.spec.input_data import parse_input_data
 from control_plane.spec.prices import Pricing
+from control_plane.spec.trace import TraceOptions
 from control_plane.spec.units import parse_duration_s
-from control_plane.spec.workload import TraceOptions, Workload, parse_workload
+from control_plane.spec.workload import Workload, parse_workload
 from control_plane.triton.repository import Repository
 from control_plane.tuning.budget import DEFAULT_BUDGET_S, BudgetLimit
 from control_plane.tuning.commands.sweep import sweep
+from control_plane.tuning.commands.trials import Progress
 from control_plane.tuning.commands.tune import tune_models
+from control_plane.tuning.commands.verify import verify_models
 from control_plane.tuning.commands.what_if import NoProfile, simulate
-from control_plane.tuning.request import (
-    DEFAULT_DURATION_S,
-    Grid,
-    TuneRequest,
-    check_rate,
-)
+from control_plane.tuning.request import DEFAULT_DURATION_S, Grid, TuneRequest
 
-Send = Callable[[Progress | Result], None]
+# The fields of each response, and the error that its model ended with.
+Responses = Iterator[tuple[results.Fields, HeadwayError | None]]
 _VERIFY_BUDGET_S = 300.0
 
 
-def perform(task: Task, send: Send) -> Failure | None:
+def perform(task: Task, send: Callable[[Event], None]) -> Failure | None:
     request = read_request(task.method, task.request)
+    method = {"Tune": _tune, "Verify": _verify, "Sweep": _sweep, "Simulate": _simulate}[task.method]
+    first_error: HeadwayError | None = None
     try:
-        {"Tune": _tune, "Verify": _verify, "Sweep": _sweep, "Simulate": _simulate}[task.method](
-            _order(task, request), request, send
-        )
+        for fields, trouble in method(_order(task, request), request, send):
+            send(write_response(task.method, fields))
+            first_error = first_error or trouble
     except NoProfile as error:
         return Failure("FAILED_PRECONDITION", str(error))
+    if first_error:
+        raise first_error
     return None
 
 
-def _tune(order: TuneRequest, request: Message, send: Send) -> None:
+def _tune(order: TuneRequest, request: Message, progress: Progress) -> Responses:
     limit = _budget(request.budget, DEFAULT_BUDGET_S)
-    pricing = _pricing(request.pricing)
-    first_error: HeadwayError | None = None
-    for result in tune_models(order, limit, lambda line: send(Progress(line))):
-        fields = results.tune_fields(result, publish_tune(result, pricing))
-        send(Result(write_response("Tune", {"result": fields})))
-        first_error = first_error or result.error
-    if first_error:
-        raise first_error
+    pricing = Pricing(**_given(request.pricing))
+    for result in tune_models(order, limit, progress):
+        yield {"result": results.tune_fields(result, publish_tune(result, pricing))}, result.error
 
 
-def _verify(order: TuneRequest, request: Message, send: Send) -> None:
+def _verify(order: TuneRequest, request: Message, progress: Progress) -> Responses:
     limit = _budget(request.budget, _VERIFY_BUDGET_S)
     rate_rps = request.rate_rps if request.HasField("rate_rps") else None
-    if rate_rps is not None:
-        check_rate(rate_rps)
-    from control_plane.tuning.commands.verify import verify_models
-
-    first_error: HeadwayError | None = None
-    for result in verify_models(order, limit, rate_rps, lambda line: send(Progress(line))):
-        fields = results.verify_fields(result, verify_document(result))
-        send(Result(write_response("Verify", {"result": fields})))
-        first_error = first_error or result.error
-    if first_error:
-        raise first_error
+    for result in verify_models(order, limit, rate_rps, progress):
+        yield {"result": results.verify_fields(result, verify_document(result))}, result.error
 
 
-def _sweep(order: TuneRequest, request: Message, send: Send) -> None:
+def _sweep(order: TuneRequest, request: Message, progress: Progress) -> Responses:
+    written = request.duration
     grid = Grid(
         tuple(request.rates_rps),
         tuple(request.concurrencies),
@@ -76,21 +66,18 @@ def _sweep(order: TuneRequest, request: Message, send: Send) -> None:
             key: tuple(each.strip() for each in values.split(","))
             for key, values in sorted(request.settings.items())
         },
-        _duration_s("duration", request.duration, DEFAULT_DURATION_S),
+        parse_option("duration", parse_duration_s, written) if written else DEFAULT_DURATION_S,
         request.bare,
     )
-    pricing = _pricing(request.pricing)
-    result = sweep(order, grid, lambda line: send(Progress(line)))
-    fields = results.sweep_fields(result, publish_sweep(result, pricing))
-    send(Result(write_response("Sweep", {"result": fields})))
-    if result.error:
-        raise result.error
+    pricing = Pricing(**_given(request.pricing))
+    result = sweep(order, grid, progress)
+    yield {"result": results.sweep_fields(result, publish_sweep(result, pricing))}, result.error
 
 
-def _simulate(order: TuneRequest, request: Message, send: Send) -> None:
+def _simulate(order: TuneRequest, request: Message, progress: Progress) -> Responses:
     rate_rps = request.rate_rps if request.HasField("rate_rps") else None
     simulation = simulate(order, dict(request.settings), rate_rps)
-    send(Result(write_response("Simulate", results.simulation_fields(simulation))))
+    yield results.simulation_fields(simulation), None
 
 
 def _order(task: Task, request: Message) -> TuneRequest:
@@ -121,23 +108,9 @@ def _workload(written: Message) -> Workload:
     return parse_workload(written.data or written.text.encode(), "workload", options)
 
 
-def _pricing(written: Message) -> Pricing:
-    return Pricing(**_given(written))
-
-
 def _given(message: Message) -> dict[str, Any]:
     return {field.name: list(value) if field.is_repeated else value for field, value in message.ListFields()}
 
 
 def _budget(written: str, default_s: float) -> BudgetLimit:
-    try:
-        return BudgetLimit.parse(written) if written else BudgetLimit(default_s)
-    except ValueError as error:
-        raise BadInput(f"budget: {error}") from None
-
-
-def _duration_s(field: str, written: str, default_s: float) -> float:
-    try:
-        return parse_duration_s(written) if written else default_s
-    except ValueError as error:
-        raise BadInput(f"{field}: {error}") from None
+    return parse_option("budget", BudgetLimit.parse, written) if written else BudgetLimit(default_s)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from control_plane.api.schema import Message
-from control_plane.errors import BadInput, brief, suggest
+from control_plane.errors import BadInput, brief, parse_option, suggest
 from control_plane.gateway.models.catalog import Catalog
 from control_plane.spec.documents import parse_mapping
 from control_plane.spec.mix import MAX_CLASSES, SlaMix
@@ -12,13 +12,6 @@ from control_plane.spec.sla import Sla
 from control_plane.triton.repository import DEFAULT_MODELS
 
 _INLINE_NAME = "custom"
-
-
-def safe_name(field: str, written: str) -> str:
-    try:
-        return checked_name(written)
-    except ValueError as error:
-        raise BadInput(f"{field}: {error}") from None
 
 
 def named_sla_mix(slas: Sequence[Message], classes: dict[str, Sla]) -> SlaMix:
@@ -56,7 +49,7 @@ async def served_models(asked: Iterable[str], sla_mix: SlaMix, catalog: Catalog)
     )
     if not names:
         raise BadInput(f"name a model; the gateway serves {', '.join(served) or 'none'}")
-    models = tuple(dict.fromkeys(safe_name("model", name) for name in names))
+    models = tuple(dict.fromkeys(parse_option("model", checked_name, name) for name in names))
     for model in models:
         await catalog.get(model)
     return models

@@ -5,13 +5,13 @@ from collections.abc import Callable, Coroutine
 from dataclasses import asdict
 from typing import Any
 
-from control_plane.api.naming import safe_name
 from control_plane.api.schema import Message, write_response
-from control_plane.errors import BadInput
+from control_plane.errors import BadInput, parse_option
 from control_plane.gateway.frontends.grpc import Context
 from control_plane.gateway.upstreams.upstream import ModelInfo
 from control_plane.operations.operations import Operations
 from control_plane.operations.rollout.releases import new_release
+from control_plane.spec.names import checked_name
 from control_plane.spec.units import parse_duration_s
 from control_plane.triton.configs import MAX_CONFIG_BYTES, parse_config
 from control_plane.triton.history import Entry, Release
@@ -24,10 +24,8 @@ _running: set[asyncio.Task[Entry]] = set()
 
 async def apply(operations: Operations, info: ModelInfo, request: Message, context: Context) -> None:
     release = await _release(operations, info, request)
-    try:
-        probation_s = parse_duration_s(request.probation) if request.probation else None
-    except ValueError as error:
-        raise BadInput(f"probation: {error}") from None
+    written = request.probation
+    probation_s = parse_option("probation", parse_duration_s, written) if written else None
     if probation_s is not None and not 0 < probation_s <= MAX_PROBATION_S:
         raise BadInput("probation: must be more than zero, and at most 1h")
     await _relay(
@@ -47,7 +45,7 @@ async def _release(operations: Operations, info: ModelInfo, request: Message) ->
         if model not in operations.history.recommended:
             raise BadInput(f"nothing is recommended for '{model}'")
         return operations.history.recommended[model]
-    name = safe_name("config_name", request.config_name) if request.config_name else ""
+    name = parse_option("config_name", checked_name, request.config_name) if request.config_name else ""
     if request.configs:
         if model not in request.configs:
             raise BadInput(f"configs: has none for '{model}'")

@@ -13,8 +13,8 @@ from google.protobuf.message import DecodeError
 from control_plane.api import naming, rollout_calls
 from control_plane.api.job import Job
 from control_plane.api.schema import SERVICE, read_request, write_response
-from control_plane.api.task import Failure, Progress, Task
-from control_plane.errors import BadInput, HeadwayError
+from control_plane.api.task import Failure, Task
+from control_plane.errors import BadInput, HeadwayError, parse_option
 from control_plane.gateway.errors import Invalid, RequestError, Shed, Unavailable, as_request_error
 from control_plane.gateway.frontends.exchange import Routes
 from control_plane.gateway.frontends.grpc import Context
@@ -24,6 +24,7 @@ from control_plane.operations.dashboard.routes import Dashboard
 from control_plane.operations.operations import Operations, Started
 from control_plane.operations.rollout.rollouts import Busy
 from control_plane.operations.status import status_of
+from control_plane.spec.names import checked_name
 from control_plane.triton.metrics import is_taking_traffic
 
 QUIET_S = 30
@@ -111,7 +112,7 @@ class ControlPlane:
         self._refuse_if_busy(rollouts_too=False)
         call = rollout_calls.apply if method == "Apply" else rollout_calls.rollback
         request = read_request(method, raw)
-        model = await self._gateway.catalog.get(naming.safe_name("model", request.model))
+        model = await self._gateway.catalog.get(parse_option("model", checked_name, request.model))
         try:
             await call(self._operations, model.info, request, context)
         except BadInput:
@@ -127,9 +128,9 @@ class ControlPlane:
         self._simulations.add(job := Job(task, self._after_simulation))
         response = b""
         try:
-            while event := await job.events.get():
-                if not isinstance(event, Progress):
-                    response = event.response
+            while (event := await job.events.get()) is not None:
+                if isinstance(event, bytes):
+                    response = event
         except asyncio.CancelledError:
             job.stop(_CALLER_LEFT)
             raise
@@ -152,11 +153,9 @@ class ControlPlane:
         # A task of its own, because a caller who does not read holds this one up.
         guard = asyncio.create_task(self._stop_on_traffic(job)) if spares_traffic else None
         try:
-            while event := await job.events.get():
+            while (event := await job.events.get()) is not None:
                 await context.write(
-                    write_response(method, {"progress": event.line})
-                    if isinstance(event, Progress)
-                    else event.response
+                    write_response(method, {"progress": event}) if isinstance(event, str) else event
                 )
         except BaseException:
             job.stop(_CALLER_LEFT)
@@ -184,7 +183,7 @@ class ControlPlane:
             )
             config_name = sla_mix.name
         if written := getattr(request, "config_name", ""):
-            config_name = naming.safe_name("config_name", written)
+            config_name = parse_option("config_name", checked_name, written)
         takes_several = hasattr(request, "models")
         asked = request.models if takes_several else filter(None, [request.model])
         models = await naming.served_models(asked, sla_mix, gateway.catalog)

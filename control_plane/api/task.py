@@ -8,6 +8,9 @@ from pathlib import Path
 
 from control_plane.spec.mix import SlaMix
 
+# A line of progress, or an encoded response.
+Event = str | bytes
+
 
 @dataclass(frozen=True)
 class Task:
@@ -21,16 +24,6 @@ class Task:
     repository: Path | None
     triton: str
     triton_metrics: str | None
-
-
-@dataclass(frozen=True)
-class Progress:
-    line: str
-
-
-@dataclass(frozen=True)
-class Result:
-    response: bytes
 
 
 @dataclass(frozen=True)

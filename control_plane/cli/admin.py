@@ -12,12 +12,11 @@ from control_plane.cli.common import (
     JsonOption,
     ModelsOption,
     ServerOption,
-    parse_option,
     print_json,
     progress,
     triton_address,
 )
-from control_plane.errors import BadInput, HeadwayError, Infeasible, brief, suggest
+from control_plane.errors import BadInput, HeadwayError, Infeasible, brief, parse_option, suggest
 from control_plane.spec.names import checked_name
 
 ModelOption = Annotated[str, typer.Option(metavar="M", help="A model that the gateway serves.")]

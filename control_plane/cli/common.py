@@ -12,6 +12,7 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from control_plane.errors import BadInput
+from control_plane.errors import parse_option as parse_option
 
 JSON_SCHEMA = 1
 _STARTED_AT = time.monotonic()
@@ -54,24 +55,13 @@ ServerOption = Annotated[
 LoadTimeoutOption = Annotated[str, typer.Option(metavar="TIME", help="How long a model may take to load.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document on standard output.")]
 
-Parsed = TypeVar("Parsed")
 Result = TypeVar("Result")
-
-
-def parse_option(flag: str, parse: Callable[[str], Parsed], written: str) -> Parsed:
-    try:
-        return parse(written)
-    except ValueError as error:
-        raise BadInput(f"{flag}: {error}") from None
 
 
 def triton_address(written: str, flag: str = "--triton") -> str:
     from control_plane.triton.connection import Address
 
-    try:
-        return str(Address.parse(written))
-    except BadInput as error:
-        raise BadInput(f"{flag}: {error}") from None
+    return str(parse_option(flag, Address.parse, written))
 
 
 def metrics_url(written: str | None) -> str | None:

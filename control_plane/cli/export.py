@@ -7,11 +7,10 @@ from control_plane.cli.common import (
     JsonOption,
     ModelsOption,
     RepositoryOption,
-    parse_option,
     print_json,
     progress,
 )
-from control_plane.errors import BadInput
+from control_plane.errors import BadInput, parse_option
 from control_plane.spec.names import checked_name
 
 if TYPE_CHECKING:

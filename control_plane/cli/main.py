@@ -8,8 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from control_plane.cli.admin import apply, rollback
-from control_plane.cli.admin import status as show_status
+from control_plane.cli.admin import apply, rollback, status
 from control_plane.cli.cost import cost
 from control_plane.cli.doctor import doctor
 from control_plane.cli.export import export
@@ -30,7 +29,7 @@ for command in (
     replica,
     apply,
     rollback,
-    show_status,
+    status,
     sweep,
     simulate,
     workload,
@@ -56,9 +55,9 @@ def _options(
     """Find, prove and keep the Triton batching configuration that carries the most traffic within an SLA."""
 
 
-def _fail(message: str, status: int) -> NoReturn:
+def _fail(message: str, exit_status: int) -> NoReturn:
     print(f"headway: {message}", file=sys.stderr)
-    sys.exit(status)
+    sys.exit(exit_status)
 
 
 def main() -> None:
@@ -70,7 +69,7 @@ def main() -> None:
         # A name that the terminal cannot show must not cost a result.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        status = app(prog_name="headway", standalone_mode=False)
+        exit_status = app(prog_name="headway", standalone_mode=False)
     except HeadwayError as error:
         _fail(str(error), error.exit_status)
     except Exception as error:
@@ -82,6 +81,6 @@ def main() -> None:
             _fail(f"{error.strerror}: {error.filename}" if error.filename else error.strerror, 1)
         _fail(f"{type(error).__name__}: {error}\nSet HEADWAY_DEBUG=1 to see the traceback.", 1)
     # Typer turns Ctrl-C into this status.
-    if status == 130:
+    if exit_status == 130:
         _fail("interrupted", 1)
-    sys.exit(status)
+    sys.exit(exit_status)

@@ -67,8 +67,7 @@ def simulate(
     fixed = {key.strip(): value for key, _, value in (option.partition("=") for option in settings or [])}
     if "policy" in fixed:
         raise BadInput("--set: choose policies with --policy")
-    if rate is not None:
-        check_rate(rate)
+    check_rate(rate)
     found = find_profile(profile, repository)
     mix = load_sla_mix(sla).checked_mix(found.model, streaming=True)
     traffic = chosen_workload(workload, trace).for_model(found.model)

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 import typer
 from rich.console import Console
 
-from control_plane.cli.common import JsonOption, parse_option, print_json, progress, with_groups
+from control_plane.cli.common import JsonOption, print_json, progress, with_groups
 from control_plane.cli.cost import pricing
 from control_plane.cli.tune_request import measuring_options, tuning_options
-from control_plane.errors import BadInput, HeadwayError, brief
+from control_plane.errors import BadInput, HeadwayError, brief, parse_option
 from control_plane.spec.prices import Pricing
 from control_plane.spec.units import parse_duration_s
 from control_plane.tuning.budget import BudgetLimit
@@ -92,10 +92,7 @@ def verify(
     from control_plane.tuning.request import check_rate
 
     limit = parse_option("--budget", BudgetLimit.parse, budget)
-    if rate is not None:
-        check_rate(rate)
-    if rate is not None:
-        check_rate(rate)
+    check_rate(rate)
     if key_variable and url is None:
         raise BadInput("--key-variable: it names the key of a --url, and there is none")
     if url is None and not (request.repository or request.triton):

@@ -16,13 +16,12 @@ from control_plane.cli.common import (
     TritonMetricsOption,
     WorkloadOption,
     metrics_url,
-    parse_option,
     progress,
     triton_address,
     with_groups,
 )
 from control_plane.cli.workload import chosen_workload, trace_options
-from control_plane.errors import BadInput
+from control_plane.errors import BadInput, parse_option
 from control_plane.spec.input_data import load_input_data
 from control_plane.spec.mix import load_sla_mix
 from control_plane.spec.names import checked_name

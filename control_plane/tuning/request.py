@@ -50,8 +50,8 @@ class TuneRequest:
         return secrets.randbits(32) if self.seed is None else self.seed
 
 
-def check_rate(rate_rps: float) -> None:
-    if not 0 < rate_rps <= MAX_RATE_RPS:
+def check_rate(rate_rps: float | None) -> None:
+    if rate_rps is not None and not 0 < rate_rps <= MAX_RATE_RPS:
         raise BadInput(f"a rate must be above 0 and at most {MAX_RATE_RPS:,} requests a second")
 
 

@@ -36,8 +36,7 @@ def verify_models(
     key: str | None = None,
 ) -> Iterator[VerifyResult]:
     """One model's trouble is in its result, and does not cost the others theirs."""
-    if rate_rps is not None:
-        check_rate(rate_rps)
+    check_rate(rate_rps)
     if url:
         yield _verify_url(UrlModel(request, url, key), limit, rate_rps, progress)
         return

@@ -100,8 +100,7 @@ def simulate(request: TuneRequest, settings: dict[str, str], rate_rps: float | N
     """`settings` change those of the model's own config. With none, the best are searched for."""
     if len(request.models) != 1:
         raise BadInput("a simulation takes one model")
-    if rate_rps is not None:
-        check_rate(rate_rps)
+    check_rate(rate_rps)
     job = Job(request, request.models[0])
     if not (profile := stored_profile(job).read()):
         raise NoProfile(f"'{job.model}' has no profile of its present files on this machine: tune it first")
