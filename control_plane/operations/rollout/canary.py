@@ -61,9 +61,8 @@ class Canary:
                 others = MissCount.of(
                     [record for record in served if record.replica not in ("", replica.name)]
                 )
-                reference, against = (
-                    (others, "on the other replicas") if others.requests else (before, against)
-                )
+                if others.requests:
+                    reference, against = others, "on the other replicas"
                 served = [record for record in served if record.replica == replica.name]
             overdue = replica.overdue(model, now)
             # Another replica's answer would otherwise hide this one's failure.

@@ -30,10 +30,6 @@ class Busy(HeadwayError):
     pass
 
 
-class NothingEarlier(HeadwayError):
-    pass
-
-
 @dataclass
 class Rollout:
     model: str
@@ -42,6 +38,7 @@ class Rollout:
     progress: str = ""
     # Set, with the reason, to have it rolled back.
     called_off: str = ""
+    touched: list[Replica] = field(default_factory=list)
     result: Entry | None = None
     ended: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -86,14 +83,11 @@ class Rollouts:
             earlier = [*earlier, before]
             # First, so that a gateway that dies from here on puts this back when it starts.
             await self._set_releases(model, earlier)
-            touched: list[Replica] = []
             try:
-                release, has_held, verdict = await self._try(
-                    rollout, release, replicas[0], probation_s, touched
-                )
+                release, has_held, verdict = await self._try(rollout, release, replicas[0], probation_s)
                 for replica in replicas[1:] if has_held else ():
                     if replica.is_up:
-                        await self._load(rollout, replica, release, touched)
+                        await self._load(rollout, replica, release)
                 outcome = "kept" if has_held else "rolled back"
             except _FAILURES as error:
                 outcome, verdict = _OUTCOMES.get(type(error), "failed"), str(error)
@@ -101,8 +95,8 @@ class Rollouts:
                 await self._set_releases(model, [*earlier, release])
                 self.history.recommended.pop(model, None)
             else:
-                verdict += (troubles := await self._put_back(rollout, before, touched))
-                is_undone = not troubles and set(touched) <= set(self._fleet.up)
+                verdict += (troubles := await self._put_back(rollout, before))
+                is_undone = not troubles and set(rollout.touched) <= set(self._fleet.up)
                 # A restart would pick up a version that was turned down, were the earlier one not pinned.
                 if is_undone and not releases.has_other_versions(release, before):
                     await self._set_releases(model, known)
@@ -118,13 +112,13 @@ class Rollouts:
                 return current.result
         async with self._alone(rollout := Rollout(model, "", say)):
             if len(known := self.history.releases(model)) < 2:
-                raise NothingEarlier(f"'{model}' has no earlier config to go back to")
-            rollout.name, touched = known[-2].name, list[Replica]()
+                raise HeadwayError(f"'{model}' has no earlier config to go back to")
+            rollout.name = known[-2].name
             try:
                 for replica in self._serving(model):
-                    await self._load_unless_lost(rollout, replica, known[-2], touched)
+                    await self._load_unless_lost(rollout, replica, known[-2])
             except _FAILURES as error:
-                reason = str(error) + await self._put_back(rollout, known[-1], touched)
+                reason = str(error) + await self._put_back(rollout, known[-1])
                 return await self._finish(rollout, "rollback", "failed", reason)
             await self._set_releases(model, known[:-1])
             return await self._finish(
@@ -147,16 +141,11 @@ class Rollouts:
             await asyncio.sleep(_WATCH_S)
 
     async def _try(
-        self,
-        rollout: Rollout,
-        release: Release,
-        first: Replica,
-        probation_s: float | None,
-        touched: list[Replica],
+        self, rollout: Rollout, release: Release, first: Replica, probation_s: float | None
     ) -> tuple[Release, bool, str]:
         began_at = time.monotonic()
         first.on_probation.add(rollout.model)
-        await self._load(rollout, first, release, touched)
+        await self._load(rollout, first, release)
         release = await releases.with_versions_of(first, release)
         await self._reloaded(rollout.model)
         probation_s = probation_s or self._canary.default_s
@@ -166,29 +155,25 @@ class Rollouts:
         )
         return release, *verdict
 
-    async def _load(
-        self, rollout: Rollout, replica: Replica, release: Release, touched: list[Replica]
-    ) -> None:
+    async def _load(self, rollout: Rollout, replica: Replica, release: Release) -> None:
         rollout.report(await require_memory(replica, release.parsed(), self._catalog.repository))
         rollout.report(f"loading {release.name} on {replica.name}")
-        touched.append(replica)
+        rollout.touched.append(replica)
         await releases.load(replica, release, LOAD_TIMEOUT_S)
 
-    async def _load_unless_lost(
-        self, rollout: Rollout, replica: Replica, release: Release, touched: list[Replica]
-    ) -> None:
+    async def _load_unless_lost(self, rollout: Rollout, replica: Replica, release: Release) -> None:
         """A replica that is lost gets it when it is back."""
         try:
             if replica.is_up:
-                await self._load(rollout, replica, release, touched)
+                await self._load(rollout, replica, release)
         except _FAILURES:
             if await _answers(replica):
                 raise
 
-    async def _put_back(self, rollout: Rollout, release: Release, touched: list[Replica]) -> str:
+    async def _put_back(self, rollout: Rollout, release: Release) -> str:
         """Says what went wrong, if anything did. A replica that is away gets it when it is back."""
         troubles = ""
-        for replica in touched:
+        for replica in rollout.touched:
             if replica.is_up and replica in self._fleet.replicas:
                 rollout.report(f"going back to {release.name} on {replica.name}")
                 try:
