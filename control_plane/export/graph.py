@@ -54,6 +54,10 @@ class GraphWriter:
             tensor.external_data.add(key=key, value=str(value))
         return str(tensor.name)
 
+    def parameter(self, tensor: Any) -> str:
+        """One of torch's, as a weight in fp32."""
+        return self.weight(tensor.detach().float().contiguous().numpy())
+
     def fresh_name(self, role: str) -> str:
         return f"{role}.{len(self.proto.node)}"
 

@@ -119,7 +119,7 @@ class LlamaGraph:
         return graph.node("Concat", parts, axis=1)
 
     def _norm(self, source: str, norm: Any) -> str:
-        weight = self._weight(norm.weight)
+        weight = self._graph.parameter(norm.weight)
         return self._graph.node(
             "SimplifiedLayerNormalization", [source, weight], epsilon=norm.variance_epsilon
         )
@@ -138,7 +138,7 @@ class LlamaGraph:
         total = graph.fresh_name("residual")
         normed = graph.node(
             "SkipSimplifiedLayerNormalization",
-            [self._widened(update), residual, self._weight(norm.weight)],
+            [self._widened(update), residual, self._graph.parameter(norm.weight)],
             [graph.fresh_name("normed"), "", "", total],
             domain=MICROSOFT,
             epsilon=norm.variance_epsilon,
@@ -168,11 +168,8 @@ class LlamaGraph:
 
     def _narrow_weight(self, tensor: Any) -> str:
         if not self._is_half:
-            return self._weight(tensor)
+            return self._graph.parameter(tensor)
         return self._graph.weight(tensor.detach().half().contiguous().numpy())
-
-    def _weight(self, tensor: Any) -> str:
-        return self._graph.weight(tensor.detach().float().contiguous().numpy())
 
 
 def rotate(model: Any) -> None:

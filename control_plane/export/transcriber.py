@@ -144,9 +144,6 @@ def _check(model: Any, extractor: Any, shape: WhisperShape, folder: Path) -> flo
 class _Layers(GraphWriter):
     """Adds torch's modules to a graph."""
 
-    def parameter(self, tensor: Any) -> str:
-        return self.weight(tensor.detach().float().contiguous().numpy())
-
     def linear(self, source: str, layer: Any, *output: str) -> str:
         inputs = [source, self.parameter(layer.weight.T)]
         if layer.bias is None:

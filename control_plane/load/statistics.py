@@ -59,7 +59,9 @@ class Timings:
         return all(own.passes(sla_class.targets) for sla_class, own in self.by_class(mix))
 
     def worst_slo_ratio(self, mix: Mix) -> float:
-        return max(own.slo_ratio_at_share(sla_class.targets) for sla_class, own in self.by_class(mix))
+        """The slo_ratio that the SLA's share of requests stays within, in the class that fares worst."""
+        parts = ((sla_class.targets, own) for sla_class, own in self.by_class(mix))
+        return max(quantile(own.slo_ratio(targets), targets.attainment or 0.5) for targets, own in parts)
 
     def percentiles_ms(self, *, streaming: bool) -> dict[str, float]:
         """Of the requests that finished."""
@@ -80,10 +82,6 @@ class Timings:
         """Each request's worst time as a share of its target: above 1 is a miss."""
         targets_s = (targets.first_output_s, targets.tpot_s or math.inf)
         return sla.slo_ratio(self.first_output_s, self.tpot_s, *targets_s, np.maximum)
-
-    def slo_ratio_at_share(self, targets: Targets) -> float:
-        """The slo_ratio that the SLA's share of requests stays within."""
-        return quantile(self.slo_ratio(targets), targets.attainment or 0.5)
 
     def whole_s(self, output_tokens: NDArray[np.int64]) -> NDArray[np.float64]:
         gaps = output_tokens - 1

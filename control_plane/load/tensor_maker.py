@@ -17,7 +17,8 @@ from control_plane.load.schedule import LengthLimits, Schedule
 from control_plane.load.sequences import SequenceCall, SequenceRules
 from control_plane.load.tensor_values import Fill
 from control_plane.spec.input_data import GivenTensor, InputData, is_shape_key, shape_advice
-from control_plane.spec.workload import MAX_TOKENS, Workload
+from control_plane.spec.trace import MAX_TOKENS
+from control_plane.spec.workload import Workload
 from control_plane.triton import ragged
 from control_plane.triton.configs import ModelConfig
 
@@ -76,15 +77,15 @@ class TensorMaker(RequestMaker):
                 self._given.setdefault(_size(row), []).append(row)
             sizes = tuple(map(_size, rows if len(self._given) > 1 else rows[:1]))
             shapes = {name: {row[name][0] if name in row else None for row in rows} for name in self._inputs}
-            self._varying = {name for name in shapes if len(shapes[name]) > 1}
+            varying = {name for name in shapes if len(shapes[name]) > 1}
             self._keep_sequences(rows, data.sequence_lengths)
         else:
             self._choose_shapes(stated, workload.states_lengths)
-            self._varying = {name for name, shape in self._shapes.items() if _LENGTH in shape}
-            sizes = () if self._varying else (1,)
+            varying = {name for name, shape in self._shapes.items() if _LENGTH in shape}
+            sizes = () if varying else (1,)
         self.limits = LengthLimits(MAX_TOKENS, generates=False, sizes=sizes)
         self.has_tokens = not sizes
-        blocking = ragged.blocking_inputs(self._configs, model, self._varying)
+        self._blocking = blocking = ragged.blocking_inputs(self._configs, model, varying)
         batchers = [member for member in blocking if self._configs[member].max_batch_size]
         self.sizes_mix = not batchers
         for member in batchers:
@@ -95,7 +96,7 @@ class TensorMaker(RequestMaker):
         self.notes += ragged.misplaced_flag_notes(self._configs)
 
     def sizes_mix_in(self, member: str) -> bool:
-        return ragged.sizes_mix(self._configs, self._model, member, self._varying)
+        return member not in self._blocking
 
     def try_other_values(self) -> bool:
         later = list(Fill)[list(Fill).index(self.fill) + 1 :]
@@ -234,19 +235,15 @@ class TensorMaker(RequestMaker):
             where = f"{data.source}: request {number}"
             unknown = [name for name in tensors if name not in self._inputs]
             if stray := next(filter(is_shape_key, unknown), None):
-                inputs = (
-                    [name for name in tensors if name in self._inputs] or list(self._inputs) or ["INPUT0"]
-                )
-                meant = max(inputs, key=lambda name: (name in stray, self._variable_dimensions(name)))
+                inputs = [name for name in tensors if name in self._inputs] or list(self._inputs)
+                variable = {name: self._inputs[name].dims.count(-1) for name in inputs}
+                meant = max(inputs, key=lambda name: (name in stray, variable[name]), default="INPUT0")
                 raise BadInput(
                     f"{where}: the key {brief(stray)} stands among the inputs, and '{self._model}' has "
                     f"none of that name; {shape_advice(meant)}"
                 )
             for name in unknown:
                 self._input(name, where)
-
-    def _variable_dimensions(self, name: str) -> int:
-        return self._inputs[name].dims.count(-1) if name in self._inputs else 0
 
 
 class _WrongShape(ValueError):

@@ -27,17 +27,6 @@ from control_plane.spec.units import format_duration, parse_duration_s
 if TYPE_CHECKING:
     from control_plane.spec.trace.replay import Trace
 
-__all__ = [
-    "MAX_TOKENS",
-    "Arrivals",
-    "Lengths",
-    "Sampling",
-    "SharedPrefix",
-    "TraceOptions",
-    "Workload",
-    "load_workload",
-    "parse_workload",
-]
 
 MAX_AUDIO_S = 3600
 # What a description writes takes the place of the trace's column.

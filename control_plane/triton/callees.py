@@ -138,12 +138,10 @@ def _call_targets(tree: ast.AST) -> Iterator[ast.expr | None]:
         return getattr(node, "attr", getattr(node, "id", None)) in callers
 
     for node in ast.walk(tree):
-        if isinstance(node, ast.Call) and is_caller(node.func):
+        if isinstance(node, ast.Call) and any(map(is_caller, (node.func, *node.args))):
             yield next((keyword.value for keyword in node.keywords if keyword.arg == "model_name"), None)
         elif isinstance(node, ast.Assign) and is_caller(node.value):
             yield None
-        elif isinstance(node, ast.Call) and any(map(is_caller, node.args)):
-            yield next((keyword.value for keyword in node.keywords if keyword.arg == "model_name"), None)
 
 
 def _literal(node: ast.AST | None) -> str:

@@ -92,13 +92,7 @@ class Activity:
         return cls(batches, busy_ns, requests, queue_ns, compute_ns)
 
     def __sub__(self, earlier: "Activity") -> "Activity":
-        return Activity(
-            self.batches - earlier.batches,
-            self.busy_ns - earlier.busy_ns,
-            self.requests - earlier.requests,
-            self.queue_ns - earlier.queue_ns,
-            self.compute_ns - earlier.compute_ns,
-        )
+        return Activity(**{name: now - getattr(earlier, name) for name, now in vars(self).items()})
 
     @property
     def busy_s(self) -> float:

@@ -11,16 +11,11 @@ from control_plane.triton.configs import ModelConfig
 Configs = Mapping[str, ModelConfig]
 
 
-def sizes_mix(configs: Configs, model: str, member: str, varying: Collection[str]) -> bool:
-    """Whether `member` batches the requests to `model`, whose inputs named in `varying` differ in shape.
+def blocking_inputs(configs: Configs, model: str, varying: Collection[str]) -> dict[str, list[str]]:
+    """By member, the inputs that differ in shape and are not ragged. Members without any are left out.
 
     `configs` has the model and its members at any depth. The model may be its own member.
     """
-    return not blocking_inputs(configs, model, varying).get(member)
-
-
-def blocking_inputs(configs: Configs, model: str, varying: Collection[str]) -> dict[str, list[str]]:
-    """By member, the inputs that differ in shape and are not ragged. Members without any are left out."""
     blocking: dict[str, set[str]] = {}
     for member, inputs in _varying_inputs(configs, model, set(varying)):
         rigid = {t.name for t in configs[member].input if t.is_shape_tensor or not t.allow_ragged_batch}

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from control_plane.load.schedule import LengthLimits, sample_schedule
-from control_plane.spec.workload import TraceOptions, Workload, parse_workload
+from control_plane.spec.trace import TraceOptions
+from control_plane.spec.workload import Workload, parse_workload
 
 LIMITS = LengthLimits(4096, generates=True)
 

@@ -8,7 +8,8 @@ import typer
 from control_plane.cli.workload import trace_options
 from control_plane.cli.workload import workload as workload_command
 from control_plane.errors import BadInput
-from control_plane.spec.workload import Lengths, TraceOptions, Workload, load_workload, parse_workload
+from control_plane.spec.trace import TraceOptions
+from control_plane.spec.workload import Lengths, Workload, load_workload, parse_workload
 
 RECORDED = """timestamp,model,sla,prompt_tokens,output_tokens,outcome,headway_trace
 2025-01-14T09:30:00.000000Z,chat,chat,10,4,ok,1

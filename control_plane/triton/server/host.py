@@ -46,7 +46,8 @@ class Host:
 
     @classmethod
     def inspect(cls) -> "Host":
-        library = Path(sysconfig.get_config_var("LIBDIR") or "") / f"libpython{_python_version()}.so.1.0"
+        python = sysconfig.get_python_version()
+        library = Path(sysconfig.get_config_var("LIBDIR") or "") / f"libpython{python}.so.1.0"
         # A relocated interpreter remembers the folder that it was built in.
         places = (library, Path(sys.base_prefix) / "lib" / library.name)
         wheel = importlib.util.find_spec("pytriton")
@@ -54,7 +55,7 @@ class Host:
             platform.system(),
             platform.machine(),
             platform.libc_ver(),
-            _python_version(),
+            python,
             next((place for place in places if place.exists()), None),
             importlib.metadata.version("numpy"),
             Path(wheel.origin).parent / "tritonserver" if wheel and wheel.origin else None,
@@ -99,10 +100,6 @@ class Host:
             ),
         ]
         return [Check(name, found, None if passed else fix) for name, found, passed, fix in rules]
-
-
-def _python_version() -> str:
-    return f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
 def check_port(host: str, port: int, flag: str) -> Check:

@@ -116,7 +116,7 @@ class _Sweep(Generic[Settings]):
                 self._progress(str(error))
                 left_out.append(f"with {in_words(settings)}, {error}")
         if self._journal:
-            self._journal.remove()
+            self._journal.path.unlink(missing_ok=True)
         if left_out:
             more = f" (and {len(left_out) - 1} more settings failed)" if len(left_out) > 1 else ""
             raise HeadwayError(left_out[0] + more)

@@ -84,7 +84,7 @@ def _measure(
         while plan := planner.next_trial(lambda: budget.left_s - 1, lambda _: 0.0):
             runner.announce(plan)
             seen, run = runner.run(plan, load.schedule(plan))
-            load.require_sound(run)
+            live.require_sound(run, load.mix)
             planner.observe(seen)
             by_model.append(load.split(seen, run))
     if not (promise := planner.promise()):
@@ -172,9 +172,6 @@ class _JointLoad:
         return run_trial(
             server, schedule, self._calls, self.mix, limit_s(), streaming=False, max_misses=max_misses
         )
-
-    def require_sound(self, run: Run) -> None:
-        self._live.require_sound(run, self.mix)
 
     def split(self, seen: Observation[AsItIs], run: Run) -> list[Observation[AsItIs]]:
         """By model."""

@@ -33,8 +33,6 @@ class Target(Protocol):
         self, schedule: Schedule, limit_s: Callable[[], float], max_misses: Sequence[float] = ()
     ) -> tuple[Trial, Run]: ...
 
-    def require_sound(self, run: Run) -> None: ...
-
 
 class TrialRunner(Generic[Settings]):
     def __init__(self, target: Target, budget: Budget, progress: Progress) -> None:
@@ -48,7 +46,7 @@ class TrialRunner(Generic[Settings]):
         )
 
     def run(self, plan: Plan[Settings], schedule: Schedule) -> tuple[Observation[Settings], Run]:
-        """Call the target's `require_sound` next."""
+        """Call `require_sound` on the run next."""
         trial, run = self._target.try_rate(schedule, lambda: self._budget.left_s, plan.max_misses)
         if trial.verdict == BACKLOG_GREW and not growing_classes(Timings.of(run), self._target.mix):
             trial = replace(trial, passed=True, verdict="passed")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
-from typing import Any, TypeGuard
+from typing import Any
 
 from control_plane.errors import BadInput, brief, suggest
 from control_plane.export.install import export_missing
@@ -26,10 +26,6 @@ from control_plane.tuning.request import TuneRequest
 
 AnyPerformance = BatcherPerformance | LlmPerformance | ExternalLlmPerformance
 _TEXT_ENGINES = (Engine.DECODER, Engine.EMBEDDER, Engine.RERANKER)
-
-
-def has_step_policies(performance: AnyPerformance) -> TypeGuard[LlmPerformance]:
-    return isinstance(performance, LlmPerformance)
 
 
 def choose_jobs(request: TuneRequest) -> list[Job]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache, partial
 from typing import Generic
 
 import numpy as np
@@ -9,7 +10,6 @@ import numpy as np
 from control_plane.load.statistics import Timings, quantile
 from control_plane.spec.mix import Mix
 from control_plane.tuning.result import Bottleneck, Candidate, Comparison
-from control_plane.tuning.search.estimate import Forecast
 from control_plane.tuning.search.planner import LIGHT_LOAD_SHARE
 from control_plane.tuning.search.simulator import Simulator
 from control_plane.tuning.settings import Settings
@@ -38,7 +38,7 @@ class Alternatives(Generic[Settings]):
         self._simulator, self._chosen, self._rate_rps = simulator, chosen, rate_rps
         self._shares = dict(shares)
         self._count = math.ceil(simulator.long_run_requests / 8)
-        self._forecasts: dict[Settings, Forecast] = {}
+        self._forecast = cache(partial(simulator.forecast, count=self._count))
 
     def goodput_rps(self, settings: Settings) -> float:
         if settings == self._chosen:
@@ -101,11 +101,6 @@ class Alternatives(Generic[Settings]):
                 name = target if len(mix.classes) == 1 else f"{own.name} {target}"
                 nearest[name] = max(limit_s, _round_up(longest_s * NEAREST_TARGET_MARGIN))
         return nearest
-
-    def _forecast(self, settings: Settings) -> Forecast:
-        if settings not in self._forecasts:
-            self._forecasts[settings] = self._simulator.forecast(settings, self._count)
-        return self._forecasts[settings]
 
     def _comparison(self, settings: Settings) -> Comparison:
         goodput_rps, top_rps = self.goodput_rps(settings), self._simulator.capacity_rps(settings)

@@ -1,6 +1,5 @@
 """The search for a goodput: stride away from a guess until one rate passes and one fails, then close in."""
 
-import itertools
 import math
 from collections.abc import Callable
 from typing import TypeVar
@@ -22,12 +21,12 @@ def bracket(
     """
     passing = failing = None
     rate: Rate | None = guess
-    for runs in itertools.count():
-        if rate is None or runs >= max_runs:
-            break
+    runs = 0
+    while rate is not None and runs < max_runs:
         passing, failing = (rate, failing) if passes(rate) else (passing, rate)
         if passing is None or failing is None:
             rate = beyond(rate, 2**runs if failing is None else -(2**runs))
         else:
             rate = between(passing, failing)
+        runs += 1
     return passing, failing

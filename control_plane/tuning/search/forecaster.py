@@ -1,7 +1,7 @@
 """Forecasts goodputs by the simulator, calibrated on every live trial so far."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import Generic, Protocol
@@ -74,7 +74,7 @@ class CalibratedForecaster(Generic[Settings]):
 
     def speed_of(self, settings: Settings) -> Speed:
         if settings not in self._speeds_by_settings:
-            replays = self._own_replays(settings) or self._family_replays(settings)
+            replays = self._replayed(settings) or self._replayed(settings, self._performance.family)
             speed = joined(replays) if replays else self._simulator.stored_speed(settings)
             self._speeds_by_settings[settings] = speed
         return self._speeds_by_settings[settings]
@@ -97,7 +97,7 @@ class CalibratedForecaster(Generic[Settings]):
         if not forecast.goodput_rps:
             return forecast
         speed = self.speed_of(settings)
-        if not (replays := self._own_replays(settings)):
+        if not (replays := self._replayed(settings)):
             calibration = 2 * _PROFILE_ERROR
         else:
             calibration = self._elasticity(settings, forecast, speed) * speed_error(replays, _PROFILE_ERROR)
@@ -128,22 +128,14 @@ class CalibratedForecaster(Generic[Settings]):
             self._elasticities[settings] = min(1 + beyond, _MAX_ELASTICITY)
         return self._elasticities[settings]
 
-    def _own_replays(self, settings: Settings) -> list[Replay]:
-        return self._replayed(
-            [i for i, seen in enumerate(self._observations) if seen.plan.settings == settings]
-        )
-
-    def _family_replays(self, settings: Settings) -> list[Replay]:
-        family = self._performance.family
-        return self._replayed(
-            [i for i, seen in enumerate(self._observations) if family(seen.plan.settings) == family(settings)]
-        )
-
-    def _replayed(self, indices: list[int]) -> list[Replay]:
+    def _replayed(
+        self, settings: Settings, group_of: Callable[[Settings], Hashable] = lambda own: own
+    ) -> list[Replay]:
         """A trial is replayed once. Where the costs have moved since, its speed moves the other way."""
         found = []
-        for index in indices:
-            seen = self._observations[index]
+        for index, seen in enumerate(self._observations):
+            if group_of(seen.plan.settings) != group_of(settings):
+                continue
             capacity_rps = self._simulator.capacity_rps(seen.plan.settings, Speed(), model_only=True)
             if index not in self._replays:
                 self._replays[index] = self._replay(seen), capacity_rps

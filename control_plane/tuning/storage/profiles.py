@@ -13,7 +13,7 @@ from control_plane.load.schedule import LengthLimits
 from control_plane.scheduling.steps.policies import DEFAULT_POLICY
 from control_plane.triton.repository import DEFAULT_ROOT, PROFILE_PATH
 from control_plane.tuning.kinds.llm.performance import LlmPerformance, StepSettings
-from control_plane.tuning.kinds.opening import AnyPerformance, has_step_policies
+from control_plane.tuning.kinds.opening import AnyPerformance
 from control_plane.tuning.simulation.costs import Curve, StepCost
 from control_plane.tuning.storage.stored import FORMAT, Profile
 
@@ -65,7 +65,7 @@ def find_profile(name: str, root: Path | None) -> NamedProfile:
             f"{suggest(name, [*BUNDLED_PROFILES, *tuned])}\n'headway tune' leaves a model's profile."
         )
     model = (path.match(PROFILE_PATH) and path.resolve().parent.parent.name) or "chat"
-    if not has_step_policies(performance := read_performance(path)):
+    if not isinstance(performance := read_performance(path), LlmPerformance):
         raise BadInput(f"{path} is not an LLM's profile of steps, which policies need: give that of 'chat'")
     return NamedProfile(name, model, performance, is_estimate=False)
 

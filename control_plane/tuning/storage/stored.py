@@ -9,7 +9,7 @@ import importlib.metadata
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Generic, TypeVar
@@ -66,9 +66,6 @@ class Stored(Generic[Content]):
         fields = self._adapter.dump_python(content, by_alias=True)
         document = {"format": self._version, "key": self._key, "content": fields}
         write_atomically(self.path, json.dumps(document))
-
-    def remove(self) -> None:
-        self.path.unlink(missing_ok=True)
 
 
 def stored_profile(job: Job) -> Stored[Profile]:
@@ -157,8 +154,8 @@ def stored_journal(live_model: LiveModel[Settings]) -> Stored[Journal[Settings]]
 def tuning_lock(job: Job) -> Iterator[None]:
     """On the model's folder, so that it leaves no file, and ends with the process."""
     (folder := job.folder(job.model)).mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
+    with ExitStack() as stack:
+        stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -166,5 +163,3 @@ def tuning_lock(job: Job) -> Iterator[None]:
                 f"another tune of '{job.model}' is running, and each would slow the other: wait for it to end"
             ) from None
         yield
-    finally:
-        os.close(descriptor)

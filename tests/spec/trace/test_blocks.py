@@ -3,7 +3,8 @@ import json
 import pytest
 
 from control_plane.errors import BadInput
-from control_plane.spec.workload import TraceOptions, load_workload, parse_workload
+from control_plane.spec.trace import TraceOptions
+from control_plane.spec.workload import load_workload, parse_workload
 
 IDS = [[0, 1, 2], [0, 3], [4]]
 

@@ -12,8 +12,8 @@ import typer
 
 from control_plane.cli.workload import workload as workload_command
 from control_plane.errors import BadInput
-from control_plane.spec.trace import formats, reader
-from control_plane.spec.workload import TraceOptions, load_workload, parse_workload
+from control_plane.spec.trace import TraceOptions, formats, reader
+from control_plane.spec.workload import load_workload, parse_workload
 
 REQUESTS = [
     (0, "/ready", 200),

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from control_plane.errors import BadInput
-from control_plane.spec.trace import reader
-from control_plane.spec.workload import TraceOptions, parse_workload
+from control_plane.spec.trace import TraceOptions, reader
+from control_plane.spec.workload import parse_workload
 
 AT_S = [0, 1.5, 2.25, 62]
 PROMPTS = [374, 1396, 12, 2000]

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from statistics import fmean
 
 from control_plane.load.driver import Ramp, Run
@@ -36,10 +37,7 @@ def measure_costs(
     measured = Measured(settings.layouts, [], 0.0, samples=[[] for _ in settings.stages])
     mean_size = float(schedule.prompt_tokens.mean())
     instances = max(layout.instances for layout in settings.layouts)
-
-    def add(samples: list[list[Sample]]) -> None:
-        _refit(measured, samples, settings, mean_size)
-
+    add = partial(_refit, measured, settings=settings, mean_size=mean_size)
     read = watch_activity(live_model, settings)
     alone = live_model.probe(calls, 1, budget, send_s=seconds / 10)
     done = read()

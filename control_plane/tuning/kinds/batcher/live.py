@@ -16,7 +16,7 @@ from control_plane.load.makers import (
 )
 from control_plane.load.tensor_maker import TensorMaker
 from control_plane.load.tensor_values import Fill
-from control_plane.spec.workload import MAX_TOKENS
+from control_plane.spec.trace import MAX_TOKENS
 from control_plane.triton.configs import Engine, engine_of
 from control_plane.triton.metrics import Activity
 from control_plane.tuning.budget import Budget
