@@ -8,7 +8,7 @@ import transformers
 
 from control_plane.errors import BadInput, HeadwayError
 from control_plane.export import worker
-from control_plane.export.llama_graph import LlamaGraph
+from control_plane.export.graph import GraphWriter
 from control_plane.triton.server.process import TritonServer
 from tests.support.checkpoints import ReferenceLlm, save_llama
 from tests.support.clients import eventually, generate, greedy
@@ -66,7 +66,7 @@ def test_variants_of_the_architecture_pass_the_check(tmp_path, variant):
 
 def test_a_graph_that_differs_from_transformers_is_refused(tiny_llama, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        LlamaGraph, "_weight", lambda self, t: self._graph.weight(np.float32(1.01) * t.detach().numpy())
+        GraphWriter, "parameter", lambda self, t: self.weight(np.float32(1.01) * t.detach().numpy())
     )
     with pytest.raises(HeadwayError, match="differs from transformers"):
         worker.export(str(tiny_llama), tmp_path, None)

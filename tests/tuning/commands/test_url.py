@@ -8,6 +8,7 @@ import pytest
 
 from control_plane.errors import HeadwayError
 from control_plane.spec.mix import load_sla_mix
+from control_plane.tuning.budget import BudgetLimit
 from control_plane.tuning.commands.sweep import sweep_url
 from control_plane.tuning.commands.verify import verify_models
 from control_plane.tuning.request import Grid, TuneRequest
@@ -65,5 +66,5 @@ def test_a_sweep_keeps_only_the_points_that_were_answered(server, asked):
 
 
 def test_a_url_is_verified_at_a_given_rate(server, asked):
-    (result,) = verify_models(asked, 30, 20, print, url=server.url)
+    (result,) = verify_models(asked, BudgetLimit(30), 20, print, url=server.url)
     assert result.holds and result.sample.met == len(server.prompts)
