@@ -11,8 +11,7 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from control_plane.errors import BadInput
-from control_plane.errors import parse_option as parse_option
+from control_plane.errors import BadInput, parse_option
 
 JSON_SCHEMA = 1
 _STARTED_AT = time.monotonic()

@@ -21,11 +21,10 @@ from control_plane.cli.common import (
     SlasOption,
     TritonBinaryOption,
     metrics_url,
-    parse_option,
     progress,
     triton_address,
 )
-from control_plane.errors import BadInput, HeadwayError
+from control_plane.errors import BadInput, HeadwayError, parse_option
 from control_plane.spec.gateway import load_gateway
 from control_plane.spec.mix import SlaMix, load_sla_mix
 from control_plane.spec.names import checked_name
