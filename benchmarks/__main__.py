@@ -1,4 +1,4 @@
-"""Runs every benchmark, or those named: `make bench ARGS="throughput overhead"`. Options are for `tuner`."""
+"""Runs every benchmark, or those named: `make bench ARGS="throughput ceiling"`. Options are for `tuner`."""
 
 import itertools
 import json
@@ -12,6 +12,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 from benchmarks import (
     any_model,
+    ceiling,
     feedback,
     fleet,
     goodput,
@@ -53,7 +54,7 @@ BENCHMARKS = {
     "shared-quota": fleet.shared_quota,
     "routing": routing.routing,
     "fleet-soak": soak.fleet_soak,
-    "overhead": overhead.overhead,
+    "ceiling": ceiling.ceiling,
     "scaling": overhead.scaling,
     "stall": overhead.stall,
     **{name: partial(any_model.compare, name) for name in any_model.CASES},

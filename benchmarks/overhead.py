@@ -1,8 +1,7 @@
-"""What the gateway costs, on a model that does nothing."""
+"""What the gateway costs with a long backlog or many tenants, and how it drains a burst."""
 
 import asyncio
 import itertools
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,34 +9,8 @@ from statistics import median
 
 import uvloop
 
-from benchmarks.rig import ANALYTICS, SLEEP_S, SLEEPER_ROWS, Row, Started, Traffic, gateway, started, triton
+from benchmarks.rig import ANALYTICS, SLEEP_S, SLEEPER_ROWS, Row, Started, Traffic, gateway, triton
 from control_plane.load.driver import Server, closed_loop
-
-ROUNDS = 5
-
-
-def overhead() -> Iterator[Row]:
-    _, calls = Traffic("noop").endless()
-    latencies_ms, rates = defaultdict(list), defaultdict(list)
-    with (
-        triton("noop") as server,
-        gateway(behind=server) as front,
-        started([sys.executable, "-m", "benchmarks.proxy", server.grpc_address], process_group=0) as proxy,
-    ):
-        addresses = {"bare": server.grpc_address, "proxy": proxy.address, "gateway": front.address}
-        for _, (through, address) in itertools.product(range(ROUNDS), addresses.items()):
-            serial = uvloop.run(closed_loop(Server(address), calls, 1, send_s=1.5, limit_s=30))
-            latencies_ms[through].append(median(outcome.first_output_s for outcome in serial.outcomes) * 1e3)
-            busy = uvloop.run(closed_loop(Server(address), calls, 32, send_s=2.5, limit_s=30))
-            rates[through].append(sum(outcome.finished for outcome in busy.outcomes) / busy.seconds)
-    for through in addresses:
-        yield {
-            "through": through,
-            "median_ms": median(latencies_ms[through]),
-            "added_ms": median(latencies_ms[through]) - median(latencies_ms["bare"]),
-            "calls_a_second": median(rates[through]),
-            "share_of_proxy": median(rates[through]) / median(rates["proxy"]),
-        }
 
 
 async def _cpu_us_per_request(front: Started, tenants: int, queued: int) -> float:

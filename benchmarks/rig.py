@@ -52,9 +52,11 @@ def burn(seconds):
 
 class TritonPythonModel:
     def execute(self, requests):
-        {work}
+        began_at = time.monotonic()
         outputs = (pb_utils.Tensor("y", request.inputs()[0].as_numpy()) for request in requests)
-        return [pb_utils.InferenceResponse([output]) for output in outputs]
+        responses = [pb_utils.InferenceResponse([output]) for output in outputs]
+        {work}
+        return responses
 """
 _SLEEPER_CONFIG = """
 backend: "python"
@@ -74,6 +76,7 @@ def repository() -> Repository:
     for name, work, rows, batching in (
         ("sleeper", f"time.sleep({SLEEP_S})", SLEEPER_ROWS, ""),
         ("slow", "time.sleep(0.1)", 4, ""),
+        ("quick", "time.sleep(max(0, began_at + 0.002 - time.monotonic()))", 128, ""),
         ("noop", "pass", 32, ""),
         ("costly", "burn(0.03 + 0.002 * len(requests))", 8, ""),
         ("plain", "time.sleep(0.02)", 4, ""),
@@ -153,15 +156,20 @@ def started(command: list[str], **options: Any) -> Iterator[Started]:
         yield Started(addresses["grpc"], child.program(), addresses.get("http", ""))
 
 
-def gateway(*arguments: str, behind: TritonServer | Sequence[TritonServer] = (), config: Row | None = None):
-    command = [HEADWAY, "serve", "--sla=chat", f"--repository={REPOSITORY}", *arguments]
+def gateway(
+    *arguments: str,
+    behind: TritonServer | Sequence[TritonServer] = (),
+    config: Row | None = None,
+    command: str = HEADWAY,
+):
+    (folder := RESULTS / "state" / secrets.token_hex(4)).mkdir(parents=True)
+    words = [command, "serve", "--sla=chat", f"--repository={REPOSITORY}", f"--state={folder}", *arguments]
     for server in [behind] if isinstance(behind, TritonServer) else behind:
-        command += [f"--triton={server.grpc_address}", f"--triton-metrics={server.metrics_url}"]
-    command.append(f"--state={RESULTS / 'state' / secrets.token_hex(4)}")
+        words += [f"--triton={server.grpc_address}", f"--triton-metrics={server.metrics_url}"]
     if config:
-        (RESULTS / "gateway.json").write_text(json.dumps(config))
-        command.append(f"--config={RESULTS / 'gateway.json'}")
-    return started([*command, *ANY_PORTS], process_group=0)
+        (folder / "gateway.json").write_text(json.dumps(config))
+        words.append(f"--config={folder / 'gateway.json'}")
+    return started([*words, *ANY_PORTS], process_group=0)
 
 
 class Traffic:

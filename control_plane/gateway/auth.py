@@ -5,7 +5,7 @@ import hmac
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
 
 from control_plane.errors import brief, suggest
 from control_plane.gateway.errors import Forbidden, Invalid, Unauthenticated
@@ -28,8 +28,13 @@ class Tenant:
     quota: Quota
     is_admin: bool = False
 
+    @cached_property
+    def class_names(self) -> frozenset[str]:
+        return frozenset(sla.name for sla in self.classes)
 
-class Arrival(NamedTuple):
+
+@dataclass(slots=True)
+class Arrival:
     """What a front end knows of a request, beside its content."""
 
     tenant: Tenant
@@ -38,7 +43,7 @@ class Arrival(NamedTuple):
     timeout_s: float | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Caller:
     tenant: Tenant
     sla: Sla
@@ -93,7 +98,7 @@ class Authenticator:
         """`priority` is what the protocol's own field asked for, or 0."""
         if type(priority) is not int or priority < 0:
             raise Invalid(f"the priority parameter must be a whole number, not {brief(priority)}")
-        tenant, headers, now, timeout_s = arrival
+        tenant, headers, now, timeout_s = arrival.tenant, arrival.headers, arrival.at, arrival.timeout_s
         deadline_at = math.inf if timeout_s is None else now + timeout_s
         if (written := headers.get("x-headway-timeout-ms")) is not None:
             deadline_at = min(deadline_at, now + _timeout_ms(written) / 1e3)
@@ -126,7 +131,7 @@ class Authenticator:
 
 
 def _allows(tenant: Tenant, sla: Sla) -> bool:
-    return any(allowed.name == sla.name for allowed in tenant.classes)
+    return sla.name in tenant.class_names
 
 
 def _timeout_ms(written: str) -> float:

@@ -10,6 +10,7 @@ from typing import Any
 from control_plane.gateway.errors import RequestError
 from control_plane.gateway.models.catalog import Catalog
 from control_plane.gateway.models.own_triton import keep_alive
+from control_plane.gateway.offload import Offload
 from control_plane.gateway.pipeline.accounting import Telemetry
 from control_plane.gateway.pipeline.pipeline import Pipeline
 from control_plane.gateway.redis.sharing import Sharing
@@ -17,6 +18,7 @@ from control_plane.gateway.settings import LiveSettings
 from control_plane.gateway.telemetry.metrics import Metrics
 from control_plane.gateway.telemetry.recent import RecentRequests
 from control_plane.gateway.telemetry.recorder import Recorder
+from control_plane.gateway.telemetry.stalls import Stalls
 from control_plane.gateway.telemetry.tracing import Tracer
 from control_plane.gateway.upstreams.fleet import Fleet
 from control_plane.gateway.upstreams.replica import ReplicaAddress
@@ -39,8 +41,9 @@ class Gateway:
         self.sharing = Sharing(settings.file.redis.get_secret_value()) if settings.file.redis else None
         self.metrics = Metrics(self.fleet, self.catalog)
         self.recent = RecentRequests()
-        self._tracer = Tracer(settings.file.tracing)
-        telemetry = Telemetry(self.metrics, self.recent, self._tracer, recorder)
+        self.offload = Offload()
+        self._tracer, self._stalls = Tracer(settings.file.tracing), Stalls()
+        telemetry = Telemetry(self.metrics, self.recent, self._tracer, recorder, self._stalls)
         self.pipeline = Pipeline(settings, self.fleet, self.catalog, telemetry, self.sharing)
         gauge = self.metrics.gauge
         gauge("settings_valid", "Whether the settings file was last read well", lambda: not settings.error)
@@ -55,6 +58,7 @@ class Gateway:
 
     def background_tasks(self) -> list[Coroutine[Any, Any, None]]:
         return [
+            self._stalls.keep_watching(),
             self.fleet.keep_current(),
             self.catalog.keep_current(),
             self.settings.keep_reloading(self._reconfigure),
@@ -64,6 +68,7 @@ class Gateway:
 
     async def close(self) -> None:
         await self.pipeline.close()
+        await self.offload.close()
         await self.fleet.close()
         if self.sharing:
             await self.sharing.close()

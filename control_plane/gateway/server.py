@@ -9,18 +9,17 @@ import resource
 import signal
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import grpc
-import uvicorn
-from starlette.types import ASGIApp
 
 from control_plane.errors import HeadwayError
 from control_plane.files import write_atomically
 from control_plane.gateway.frontends.grpc import Service, grpc_server
-from control_plane.gateway.frontends.http import http_app, metrics_app
+from control_plane.gateway.frontends.http import Router, http_routes, metrics_routes
+from control_plane.gateway.frontends.http_server import HttpServer
 from control_plane.gateway.gateway import Backend, Gateway
 from control_plane.gateway.settings import LiveSettings
 from control_plane.gateway.telemetry.recorder import Recorder
@@ -48,33 +47,6 @@ class Listeners:
     ready_file: Path | None
 
 
-class _HttpServer(uvicorn.Server):
-    def __init__(self, app: ASGIApp, tls: ServerTls | None) -> None:
-        # No access log: a path can hold a user's text.
-        super().__init__(
-            uvicorn.Config(
-                app,
-                lifespan="off",
-                ws="none",
-                log_config=None,
-                log_level="error",
-                access_log=False,
-                proxy_headers=False,
-                server_header=False,
-                # Longer than clients keep an idle connection, or they would reuse one as it closes.
-                timeout_keep_alive=120,
-                timeout_graceful_shutdown=_FLUSH_S,
-                ssl_certfile=tls.certificate if tls else None,
-                ssl_keyfile=tls.key if tls else None,
-            )
-        )
-
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """The gateway drains before its servers stop."""
-        yield
-
-
 async def serve(
     settings: LiveSettings,
     backend: Backend,
@@ -96,9 +68,9 @@ async def serve(
             if not any(replica.named == named for replica in gateway.fleet.up):
                 _log.warning("no Triton answers at %s; serving without it until one does", named.address)
         grpc_port = await _open_grpc(grpc_server(gateway, service), listeners, stack)
-        await _open_http(http_app(gateway, service.routes()), listeners.http, listeners.tls, stack)
+        await _open_http(Router(gateway, http_routes(service.routes())), listeners.http, listeners.tls, stack)
         if listeners.metrics:
-            await _open_http(metrics_app(gateway), listeners.metrics, None, stack)
+            await _open_http(Router(gateway, metrics_routes()), listeners.metrics, None, stack)
         garbage = _pace_garbage_collection(lambda: gateway.pipeline.open_requests)
         tasks = list(
             map(asyncio.create_task, [*gateway.background_tasks(), *service.background_tasks(), garbage])
@@ -160,16 +132,11 @@ async def _open_grpc(server: grpc.aio.Server, listeners: Listeners, stack: conte
 
 
 async def _open_http(
-    app: ASGIApp, listener: socket.socket, tls: ServerTls | None, stack: contextlib.AsyncExitStack
+    router: Router, listener: socket.socket, tls: ServerTls | None, stack: contextlib.AsyncExitStack
 ) -> None:
-    server = _HttpServer(app, tls)
-    task = asyncio.create_task(server.serve([listener]))
-
-    async def stop() -> None:
-        server.should_exit = True
-        await task
-
-    stack.push_async_callback(stop)
+    await stack.enter_async_context(
+        HttpServer(router.answer).serving(listener, tls.context() if tls else None, _FLUSH_S)
+    )
 
 
 async def _pace_garbage_collection(open_requests: Callable[[], int]) -> None:

@@ -19,14 +19,10 @@ _log = logging.getLogger(__name__)
 
 class LiveSettings:
     def __init__(self, config: GatewayConfig, path: Path | None, read: Callable[[], GatewayConfig]) -> None:
-        self.config, self.auth = config, Authenticator(config)
+        self.config, self.file, self.auth = config, config.file, Authenticator(config)
         # Why the file was last refused, if it was.
         self.error = ""
         self._path, self._read = path, read
-
-    @property
-    def file(self) -> GatewayFile:
-        return self.config.file
 
     async def keep_reloading(self, on_change: Callable[[], Awaitable[None]]) -> None:
         asked, had_terminal = asyncio.Event(), os.isatty(2)
@@ -65,7 +61,7 @@ class LiveSettings:
         if config == earlier:
             return
         # What tenants have spent stays spent.
-        self.config, self.auth = config, Authenticator(config, self.auth)
+        self.config, self.file, self.auth = config, config.file, Authenticator(config, self.auth)
         await on_change()
         _log.info("the settings have been read again")
         for key in _NEED_A_RESTART:

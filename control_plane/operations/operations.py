@@ -55,8 +55,8 @@ class Operations:
         self.sampler = Sampler(
             settings, fleet, catalog, recent, gateway.metrics, gateway.sharing, self._engines
         )
-        series = gateway.metrics.series
-        self.history.on_entry = lambda entry: series("changes", entry.model, entry.kind, entry.outcome).inc()
+        changes = gateway.metrics.changes
+        self.history.on_entry = lambda entry: changes.labels(entry.model, entry.kind, entry.outcome).inc()
 
     def background_tasks(self) -> list[Coroutine[Any, Any, None]]:
         tasks = (

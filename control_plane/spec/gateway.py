@@ -132,6 +132,7 @@ class ModelSettings(Settings):
     cache: bool = True
     max_in_flight: Positive | None = None
     shares_device: bool = True
+    merge_requests: bool | None = None  # by default, where it is known to be safe
 
 
 class Limits(Settings):

@@ -6,11 +6,10 @@ After adding a name, write it again: `python -m tests.contract.test_interface`.
 import ast
 import json
 from pathlib import Path
-from types import SimpleNamespace
 
 from control_plane import engine
 from control_plane.api.schema import SERVICE
-from control_plane.gateway.frontends.http import http_app
+from control_plane.gateway.frontends.http import http_routes
 from control_plane.operations.dashboard.routes import Dashboard
 from control_plane.report.documents import sweep_document, tune_document, verify_document
 from control_plane.spec.prices import Pricing
@@ -30,9 +29,9 @@ def flags():
 
 
 def routes():
-    for route in http_app(SimpleNamespace(), Dashboard(None).routes()).routes:
-        if "{rest:path}" not in route.path and not route.path.endswith((".js", ".css")):
-            yield from (f"route {method} {route.path}" for method in route.methods - {"HEAD"})
+    for methods, path, _ in http_routes(Dashboard(None).routes()):
+        if not path.endswith((".js", ".css")):
+            yield from (f"route {method} {path}" for method in methods.split())
 
 
 def protos():

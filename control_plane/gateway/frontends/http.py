@@ -1,38 +1,36 @@
 """The HTTP ports: which handler answers which route."""
 
+import functools
+import re
 import time
+from collections.abc import Mapping
 from functools import partial
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qsl, unquote
 
 import prometheus_client
-from starlette.routing import Route, Router
-from starlette.types import ASGIApp
 
 from control_plane.errors import brief
 from control_plane.gateway.errors import Invalid, NotFound
-from control_plane.gateway.frontends.exchange import (
-    Endpoint,
-    Exchange,
-    Routes,
-    Uploads,
-    parse_json_object,
-    to_json,
-)
+from control_plane.gateway.frontends.exchange import ErrorBody, Exchange, Handler, Routes, Uploads
+from control_plane.gateway.frontends.http_server import Connection, HttpRequest
+from control_plane.gateway.frontends.json_text import parse_json_object, to_json
 from control_plane.gateway.frontends.kserve import control_http
 from control_plane.gateway.frontends.kserve import http as kserve_http
 from control_plane.gateway.frontends.openai import bodies, encoders, generation
 from control_plane.gateway.gateway import Gateway
 
+_REMEMBERED_URL_BYTES = 256
 _STARTED_AT = int(time.time())
 
 
-def http_app(gateway: Gateway, more: Routes) -> ASGIApp:
+def http_routes(more: Routes) -> Routes:
     table: Routes = [
         ("POST", f"{model}/{handler.__name__}", handler)
         for model in ("/v2/models/{model}", "/v2/models/{model}/versions/{version}")
         for handler in (kserve_http.infer, kserve_http.generate, kserve_http.generate_stream)
     ]
-    table += [
+    return [
+        *table,
         ("POST", "/v1/chat/completions", generation.chat),
         ("POST", "/v1/completions", generation.completions),
         ("POST", "/v1/embeddings", encoders.embeddings),
@@ -45,25 +43,46 @@ def http_app(gateway: Gateway, more: Routes) -> ASGIApp:
         *control_http.routes(),
         *more,
     ]
-    return _router(gateway, table)
 
 
-def metrics_app(gateway: Gateway) -> ASGIApp:
-    return _router(gateway, [("GET", "/metrics", partial(_metrics, with_tritons=True))])
+def metrics_routes() -> Routes:
+    return [("GET", "/metrics", partial(_metrics, with_tritons=True))]
 
 
-def _router(gateway: Gateway, table: Routes) -> Router:
-    uploads = Uploads()
-    # The catch-alls come last, and give each protocol its own shape of error.
-    table = [
-        *table,
-        *(("GET POST PUT PATCH DELETE", f"{root}/{{rest:path}}", _no_route) for root in ("/v1", "")),
-    ]
-    routes = []
-    for methods, path, handler in table:
-        error_body = bodies.error_body if path.startswith("/v1") else kserve_http.error_body
-        routes.append(Route(path, Endpoint(gateway, uploads, handler, error_body), methods=methods.split()))
-    return Router(routes, redirect_slashes=False)
+class Router:
+    def __init__(self, gateway: Gateway, routes: Routes) -> None:
+        self._gateway, self._uploads = gateway, Uploads()
+        self._routes = [
+            (methods.replace("GET", "GET HEAD").split(), re.compile(_pattern(path)), handler)
+            for methods, path, handler in routes
+        ]
+        self._remembered = functools.lru_cache(maxsize=1024)(self._find)
+
+    async def answer(self, connection: Connection, request: HttpRequest) -> None:
+        find = self._remembered if len(request.url) <= _REMEMBERED_URL_BYTES else self._find
+        handler, path, error_body = find(request.method, request.url)
+        exchange = Exchange(self._gateway, self._uploads, connection, request, path)
+        try:
+            await handler(exchange)
+        except Exception as failure:
+            if exchange.responding:
+                connection.transport.close()
+            else:
+                exchange.refuse(failure, error_body)
+
+    def _find(self, method: bytes, url: bytes) -> tuple[Handler, Mapping[str, str], ErrorBody]:
+        written = url.decode("latin-1").partition("?")[0]
+        # A client that takes the gateway for a proxy writes the host too.
+        path = unquote(re.sub(r"^https?://[^/]*", "", written))
+        error_body = bodies.error_body if path.startswith("/v1/") else kserve_http.error_body
+        for methods, pattern, handler in self._routes:
+            if method.decode() in methods and (found := pattern.fullmatch(path)):
+                return handler, found.groupdict(), error_body
+        return partial(_no_route, path), {}, error_body
+
+
+def _pattern(path: str) -> str:
+    return re.sub(r"\\{(\w+)\\}", r"(?P<\1>[^/]+)", re.escape(path))
 
 
 async def _models(exchange: Exchange) -> None:
@@ -74,7 +93,7 @@ async def _models(exchange: Exchange) -> None:
     listed = [
         {"id": model, "object": "model", "created": _STARTED_AT, "owned_by": "headway"} for model in names
     ]
-    await exchange.respond(to_json({"object": "list", "data": listed} if name is None else listed[0]))
+    exchange.respond(to_json({"object": "list", "data": listed} if name is None else listed[0]))
 
 
 async def _clear_cache(exchange: Exchange) -> None:
@@ -86,13 +105,13 @@ async def _clear_cache(exchange: Exchange) -> None:
         if key not in ("model", "tenant") or not isinstance(value, str):
             raise Invalid(f"cannot clear by {brief(key)}: give a name as model or tenant")
     cleared = await exchange.gateway.pipeline.clear_cache(scope.get("model"), scope.get("tenant"))
-    await exchange.respond(to_json({"cleared": cleared}))
+    exchange.respond(to_json({"cleared": cleared}))
 
 
 async def _metrics(exchange: Exchange, *, with_tritons: bool) -> None:
     page = await exchange.gateway.metrics.page(with_tritons=with_tritons)
-    await exchange.respond(page, media_type=prometheus_client.CONTENT_TYPE_PLAIN_0_0_4)
+    exchange.respond(page, media_type=prometheus_client.CONTENT_TYPE_PLAIN_0_0_4)
 
 
-async def _no_route(exchange: Exchange) -> None:
-    raise NotFound(f"there is no {exchange.method} route for {brief(exchange.target, 200)}")
+async def _no_route(path: str, exchange: Exchange) -> None:
+    raise NotFound(f"there is no {exchange.method} route for {brief(path, 200)}")

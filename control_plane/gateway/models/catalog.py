@@ -11,7 +11,8 @@ from pathlib import Path
 from control_plane.errors import HeadwayError, brief, suggest
 from control_plane.gateway.errors import DeadlinePassed, NotFound, RequestError, Unavailable
 from control_plane.gateway.models.model import Model, next_load
-from control_plane.gateway.models.queue import ModelQueue, Placement
+from control_plane.gateway.models.placement import Placement
+from control_plane.gateway.models.queue import ModelQueue
 from control_plane.gateway.models.sequences import Sequences
 from control_plane.gateway.models.tokenizer import read_codec_and_context
 from control_plane.gateway.upstreams.fleet import Fleet
@@ -96,6 +97,7 @@ class Catalog:
         """Lets as much through each pool's queue as its replicas take between them."""
         file, name = self._config.file, model.info.name
         settings = file.model(name)
+        model.configure(self._config)
         limits = QueueLimits(file.limits.queue_requests, file.limits.queue_size, len(file.tenants) > 1)
         one = model.capacity_of(model.info, settings.max_in_flight)
         for pool in {*range(len(file.reserved) + 1), *model.queues}:
@@ -114,6 +116,8 @@ class Catalog:
                 queue = model.queues[pool] = ModelQueue(model.info, AdmissionQueue(whole, limits), placement)
             queue.replicas, queue.admission.limits = len(capacities), limits
             queue.placement.shares_device = settings.shares_device
+            is_only_batcher = model.merges and not model.info.batches
+            queue.placement.max_calls = model.info.limit_rows if is_only_batcher else 0
             queue.admission.resize(whole)
             queue.dispatch()
 
@@ -175,7 +179,7 @@ class Catalog:
         facts = await asyncio.to_thread(
             read_codec_and_context, info, self._config, self.repository, replica.metrics_url
         )
-        model = Model(info, *facts, self._sequences[info.state_holder or name])
+        model = Model(info, *facts, self._sequences[info.state_holder or name], self._config)
         for pool, queue in earlier.queues.items() if earlier else ():
             # A queue's forecasts were learnt under its config. A busy one stays, for its count of rows.
             is_busy = queue.admission.queued or queue.admission.rows_in_flight

@@ -1,26 +1,50 @@
 """A model as the gateway serves it: what a request to it costs, and a queue for each pool of replicas."""
 
 import itertools
+import math
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from control_plane.gateway.errors import Invalid, TooLong
 from control_plane.gateway.models.queue import ModelQueue
 from control_plane.gateway.models.sequences import Sequences
 from control_plane.gateway.models.tokenizer import BYTES_PER_TOKEN, TextCodec
+from control_plane.gateway.requests.merging import merge_key
 from control_plane.gateway.requests.request import Generation, SequenceStep, SubRequest
 from control_plane.gateway.requests.tensors import TensorRequest
-from control_plane.gateway.upstreams.upstream import ModelInfo
+from control_plane.gateway.upstreams.upstream import Metadata, ModelInfo
 from control_plane.model_contract.sampling import DEFAULT_MAX_TOKENS, parse_sampling
 from control_plane.scheduling.admission.queue import Capacity, llm_in_flight
 from control_plane.scheduling.admission.request import QueuedRequest
 from control_plane.scheduling.control.feedback import Setting
+from control_plane.spec.gateway import GatewayConfig
+from control_plane.spec.sla import PRESETS, Sla, Targets
 
 # What is charged in advance for an answer that may run to the end of the context.
 _OPEN_ENDED_TOKENS = 256
 # A longer prompt is not tokenized by the gateway, only estimated.
 _MAX_COUNTED_BYTES = 1_000_000
 next_load = itertools.count().__next__
+# Bulk work leaves room for a more urgent class that was seen this recently.
+_CLASS_MEMORY_S = 300.0
+
+
+class ClassTerms:
+    """What a class asks of one model, worked out once."""
+
+    def __init__(self, sla: Sla, info: ModelInfo, config: GatewayConfig) -> None:
+        self.sla = sla
+        self.targets: Targets = sla.targets(info.name, streaming=info.streams)
+        self.first_output_s, self.tpot_s = self.targets.first_output_s, self.targets.tpot_s or math.inf
+        self.allowed_misses = None if self.targets.attainment is None else 1 - self.targets.attainment
+        # Triton ignores it, but another gateway in its place must know the class.
+        self.metadata: Metadata = (("x-headway-sla", sla.name),) if sla.name in PRESETS else ()
+        # Each with its target, and whether it is the default class.
+        self.more_urgent = [
+            (other.name, other.targets(info.name, streaming=info.streams), other is config.default_class)
+            for other in config.classes.values()
+            if other.priority < sla.priority
+        ]
 
 
 @dataclass(eq=False)
@@ -29,6 +53,7 @@ class Model:
     codec: TextCodec | None
     context_tokens: int | None
     sequences: Sequences
+    config: GatewayConfig
     queues: dict[int, ModelQueue] = field(default_factory=dict)
     # Changes whenever the model's answers might, and so is part of every cache key.
     load: int = field(default_factory=next_load)
@@ -37,6 +62,41 @@ class Model:
     class_seen_at: dict[str, float] = field(default_factory=dict)
     # What the feedback loop has put in place of the config's values.
     adjusted: dict[Setting, int] = field(default_factory=dict)
+    merges: bool = False
+    _has_failed_to_merge: bool = False
+    _terms: dict[str, ClassTerms] = field(default_factory=dict)
+
+    def configure(self, config: GatewayConfig) -> None:
+        self.config, self._terms = config, {}
+        self.merges = self.merge_rows(self.info) > 1
+
+    def merge_rows(self, info: ModelInfo) -> int:
+        """The most in a merged call to a replica that has loaded it as `info` says."""
+        asked = self.config.file.model(info.name).merge_requests
+        if not info.can_merge or asked is False or self._has_failed_to_merge:
+            return 0
+        return info.max_rows if asked else info.safe_merge_rows
+
+    def stop_merging(self) -> None:
+        """Until it is loaded again."""
+        self.merges, self._has_failed_to_merge = False, True
+
+    def terms(self, sla: Sla) -> ClassTerms:
+        terms = self._terms.get(sla.name)
+        if terms is None or terms.sla is not sla:
+            terms = self._terms[sla.name] = ClassTerms(sla, self.info, self.config)
+        return terms
+
+    def urgent_target_s(self, terms: ClassTerms, now: float) -> float:
+        """The tightest target of the more urgent classes that may arrive."""
+        return min(
+            (
+                targets.first_output_s
+                for name, targets, is_default in terms.more_urgent
+                if is_default or now - self.class_seen_at.get(name, -math.inf) < _CLASS_MEMORY_S
+            ),
+            default=math.inf,
+        )
 
     @property
     def required_codec(self) -> TextCodec:
@@ -79,11 +139,14 @@ class Model:
         return SubRequest(
             tensors,
             None,
-            rows if info.merges_rows else 1,
+            rows if info.batches or self.merges else 1,
             prompt_tokens or rows,
-            streams=info.streams,
-            deterministic=not (info.streams or info.state_holder or tensors.uses_shared_memory),
-            sequence=self._sequence_step(tensors),
+            0,
+            info.streams,
+            not (info.streams or info.state_holder or tensors.uses_shared_memory),
+            self._sequence_step(tensors) if info.state_holder else None,
+            None,
+            merge_key(tensors, rows) if self.merges else None,
         )
 
     def generation_request(
@@ -107,7 +170,7 @@ class Model:
         return SubRequest(
             tensors,
             generation,
-            rows if self.info.merges_rows else 1,
+            rows if self.info.batches else 1,
             prompt_tokens,
             max_tokens or _OPEN_ENDED_TOKENS,
             generation.streams,
@@ -128,12 +191,16 @@ class Model:
     def capacity_of(self, info: ModelInfo, max_in_flight: int | None) -> Capacity:
         """Of a replica that has loaded it as `info` says."""
         capacity = info.capacity(max_in_flight)
-        if info != self.info or not self.adjusted:
-            return capacity
-        limit = self.adjusted.get("max_in_flight", capacity.limit_rows)
-        if (cap := self.adjusted.get("max_running_requests")) and not max_in_flight:
-            limit = llm_in_flight(cap)
-        return Capacity(limit, min(cap or capacity.parallel_rows, limit), capacity.streams, capacity.preempts)
+        limit, parallel = capacity.limit_rows, capacity.parallel_rows
+        if self.adjusted and info == self.info:
+            limit = self.adjusted.get("max_in_flight", limit)
+            if (cap := self.adjusted.get("max_running_requests")) and not max_in_flight:
+                limit = llm_in_flight(cap)
+            parallel = cap or parallel
+        # Without a batcher, its config counts calls, and each may now be a batch.
+        if self.merges and not info.batches:
+            limit, parallel = max_in_flight or limit * info.batch_rows, parallel * info.batch_rows
+        return replace(capacity, limit_rows=limit, parallel_rows=min(parallel, limit))
 
     def queue_for(self, pools: list[int], request: QueuedRequest) -> ModelQueue:
         """Its own pool while that has no queue, and then whichever it would wait least in."""

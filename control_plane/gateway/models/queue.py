@@ -1,18 +1,21 @@
-"""A model's queue on the event loop: a request waits here for its turn, and is then placed on a replica."""
+"""A model's queue on the event loop: a request waits here for its turn, and is then placed on a replica.
+
+Requests leave once the loop has read all that has arrived, so that they can be merged. Nothing waits for
+more: on an idle gateway that is microseconds later, and the busier the gateway is, the more go together.
+"""
 
 import asyncio
 import math
 import time
 from collections import deque
-from collections.abc import Collection
+from typing import cast
 
 from control_plane.gateway.errors import DeadlinePassed, QueueFull, RequestError, Shed
-from control_plane.gateway.upstreams.fleet import Fleet
-from control_plane.gateway.upstreams.replica import SHARED, Replica
+from control_plane.gateway.models.placement import PendingRequest, Placement
+from control_plane.gateway.upstreams.replica import Replica
 from control_plane.gateway.upstreams.upstream import ModelInfo
 from control_plane.scheduling.admission.queue import AdmissionQueue
 from control_plane.scheduling.admission.request import QueuedRequest, Refusal, Stage
-from control_plane.scheduling.admission.routing import choose_replica
 
 _MAX_RETRY_AFTER_S = 60
 _STALL_S = 0.5
@@ -20,170 +23,115 @@ _STALL_S = 0.5
 _YIELD_S = 0.01
 
 
-class Placement:
-    """Chooses the replica of replica request that leaves the queue, and keeps count of its load."""
-
-    def __init__(self, fleet: Fleet, info: ModelInfo, pool: int) -> None:
-        self.shares_device = True
-        self._fleet, self._info, self._pool = fleet, info, pool
-        self._model = info.name
-        self._placed: dict[QueuedRequest, Replica] = {}
-        self._on_device: set[QueuedRequest] = set()
-
-    def replica_of(self, request: QueuedRequest) -> Replica | None:
-        return self._placed.get(request)
-
-    def admits(self, request: QueuedRequest) -> bool:
-        now = time.monotonic()
-        replicas = self._candidates(now)
-        # With no replica at all it must go on, to be told so.
-        return not replicas or any(self._device_admits(replica, request, now) for replica in replicas)
-
-    def has_other(self, tried: Collection[Replica]) -> bool:
-        return bool(self._candidates(time.monotonic(), tried))
-
-    def place(
-        self, request: QueuedRequest, tried: Collection[Replica] = (), pinned: Replica | None = None
-    ) -> None:
-        now, model = time.monotonic(), self._model
-        self.release(request, succeeded=False)
-        if pinned and pinned in self._fleet.replicas:
-            replicas = [] if pinned.is_frozen else [pinned]
-        else:
-            replicas = self._candidates(now, tried) or self._last_resorts()
-        if len(replicas) > 1:
-            replicas = [
-                replica for replica in replicas if self._device_admits(replica, request, now)
-            ] or replicas
-        if not replicas:
-            return
-        index = choose_replica(
-            [replica.loads[model] for replica in replicas], request, now, generates=self._info.generates
-        )
-        self._placed[request] = replica = replicas[index]
-        request.sent_at = now
-        replica.loads[model].add(request, now)
-        if self.shares_device:
-            self._on_device.add(request)
-            replica.device.sent(model, request, now)
-
-    def heard(self, request: QueuedRequest, now: float, *, is_first_token: bool = False) -> None:
-        replica = self._placed[request]
-        replica.loads[self._model].answered(request, now)
-        if is_first_token and request in self._on_device:
-            replica.device.first_output(self._model, request)
-        if replica.hung.pop(self._model, None):
-            self._fleet.changed()
-
-    def release(self, request: QueuedRequest, *, succeeded: bool) -> None:
-        if replica := self._placed.pop(request, None):
-            replica.loads[self._model].remove(request)
-            if request in self._on_device:
-                self._on_device.remove(request)
-                replica.device.ended(self._model, request, time.monotonic(), succeeded=succeeded)
-
-    def _candidates(self, now: float, tried: Collection[Replica] = ()) -> list[Replica]:
-        able = [
-            replica
-            for replica in self._fleet.replicas
-            if replica.takes(self._model, now) and replica not in tried
-        ]
-        own = [replica for replica in able if replica.pool == self._pool]
-        return own or [replica for replica in able if replica.pool == SHARED]
-
-    def _last_resorts(self) -> list[Replica]:
-        """One that was ejected may be back before its next probe."""
-        return [
-            replica
-            for replica in self._fleet.replicas
-            if replica.pool in (self._pool, SHARED) and self._model in replica.loads and not replica.is_frozen
-        ]
-
-    def _device_admits(self, replica: Replica, request: QueuedRequest, now: float) -> bool:
-        # An adjustable model is told to rest instead, which frees the device at once.
-        if not self.shares_device or self._info.adjustable:
-            return True
-        stream_rows = replica.loads[self._model].limit_rows if self._info.streams else 0
-        return replica.device.admits(self._model, request, now, stream_rows)
-
-
 class ModelQueue:
     def __init__(self, info: ModelInfo, admission: AdmissionQueue, placement: Placement) -> None:
         self.admission, self.placement = admission, placement
         self.replicas = 0  # that serve its pool
         self._model, self._traits = info.name, _traits_of(info)
+        self._loop = asyncio.get_running_loop()
+        self._is_due = False
         self._yielding: asyncio.TimerHandle | None = None
-        self._turns: dict[QueuedRequest, asyncio.Future[None]] = {}
+        # Since the last dispatch, each with how long it may wait.
+        self._newcomers: list[tuple[PendingRequest, float | None]] = []
         self._waker = _Waker(self) if info.may_stall else None
 
     def suits(self, info: ModelInfo) -> bool:
         return _traits_of(info) == self._traits
 
-    def offer(self, request: QueuedRequest) -> None:
-        """Queues the request or refuses it. Whatever happens next, call `leave`."""
-        if refusal := self.admission.offer(request):
+    def offer(self, request: PendingRequest, timeout_s: float | None = None) -> None:
+        """Queues the request, or raises. Once it is queued, `leave` must follow."""
+        refusal = self.admission.offer(request)
+        if refusal and self._newcomers:
+            # Those that came with it may not have to wait at all.
+            self.dispatch()
+            refusal = self.admission.offer(request)
+        if refusal:
             raise self._refusal(request, refusal)
+        self._newcomers.append((request, timeout_s))
+        if not self._is_due:
+            self.dispatch_soon()
 
-    async def wait(self, request: QueuedRequest, timeout_s: float | None) -> None:
-        self.dispatch()
-        if request.stage is Stage.IN_FLIGHT:
-            return
-        loop = asyncio.get_running_loop()
-        turn = self._turns[request] = loop.create_future()
-        lost_in_s = self.admission.send_by(request) - time.monotonic()
-        timer = loop.call_later(lost_in_s, self._give_up, request) if lost_in_s < math.inf else None
-        try:
-            async with asyncio.timeout(timeout_s):
-                await turn
-        except TimeoutError:
-            raise DeadlinePassed(f"Request timeout expired in the queue of '{self._model}'") from None
-        finally:
-            del self._turns[request]
-            if timer:
-                timer.cancel()
-
-    def send_now(self, request: QueuedRequest, pinned: Replica | None) -> None:
+    def send_now(self, request: PendingRequest, pinned: str) -> None:
         self.admission.send(request, time.monotonic())
         self.placement.place(request, pinned=pinned)
+        request.send([request])
 
-    def answered(self, request: QueuedRequest, *, is_first_token: bool) -> None:
+    def answered(self, request: PendingRequest, *, is_first_token: bool) -> None:
         now = time.monotonic()
         if is_first_token:
             self.admission.first_output(request, now)
         self.placement.heard(request, now, is_first_token=is_first_token)
 
-    def leave(self, request: QueuedRequest, succeeded: bool) -> None:
+    def leave(self, request: PendingRequest, *, succeeded: bool) -> None:
         now = time.monotonic()
+        if request.timer:
+            request.timer.cancel()
         if self._waker and request.stage is Stage.IN_FLIGHT:
             self._waker.answered(request, now)
-        self.placement.release(request, succeeded=succeeded)
+        self.placement.release(request, now, succeeded=succeeded)
         self.admission.end(request, now, succeeded)
-        self.dispatch()
+        if not self._is_due and self.admission.queued:
+            self.dispatch_soon()
+
+    def dispatch_soon(self) -> None:
+        self._is_due = True
+        self._loop.call_soon(self.dispatch)
 
     def dispatch(self, *, all_of_them: bool = False) -> None:
+        self._is_due, now = False, time.monotonic()
         keep = int(bool(self._waker and self.admission.rows_in_flight) and not all_of_them)
-        for request in self.admission.release(time.monotonic(), keep, self._admits):
-            self.placement.place(request)
-            if (turn := self._turns.get(request)) and not turn.done():
-                turn.set_result(None)
+        if leaving := self._release(now, keep):
+            leaving[0].send(leaving)
+        newcomers, self._newcomers = self._newcomers, []
+        for request, timeout_s in newcomers:
+            if request.stage is Stage.QUEUED:
+                self._limit_wait(request, timeout_s or math.inf, now)
         if self._waker:
             self._waker.watch()
 
-    def _admits(self, request: QueuedRequest) -> bool:
-        if self.placement.admits(request):
-            return True
-        self._yielding = self._yielding or asyncio.get_running_loop().call_later(_YIELD_S, self._look_again)
-        return False
+    def _release(self, now: float, keep: int) -> list[PendingRequest]:
+        placement, leaving = self.placement, []
+        candidates = placement.candidates(now)
+        willing: list[Replica] = []
+
+        def admits(request: QueuedRequest) -> bool:
+            nonlocal willing
+            willing = [replica for replica in candidates if placement.admits(replica, request, now)]
+            # With no replica at all it must go on, to be told so.
+            if willing or not candidates:
+                return True
+            self._yielding = self._yielding or self._loop.call_later(_YIELD_S, self._look_again)
+            return False
+
+        for released in self.admission.release(now, keep, admits):
+            leaving.append(request := cast("PendingRequest", released))
+            if request.timer:
+                request.timer.cancel()
+            if not willing:
+                placement.place(request)
+                continue
+            placement.place_on(willing, request, now)
+            # One where the model has hung is tried with one request only.
+            if request.replica and request.replica.hung:
+                candidates = placement.candidates(now)
+        return leaving
 
     def _look_again(self) -> None:
         self._yielding = None
         self.dispatch()
 
-    def _give_up(self, request: QueuedRequest) -> None:
-        turn = self._turns[request]
-        if request.stage is Stage.QUEUED and not turn.done():
-            self.admission.end(request, time.monotonic())
-            turn.set_exception(self._refusal(request, Refusal.WOULD_MISS))
+    def _limit_wait(self, request: PendingRequest, timeout_s: float, now: float) -> None:
+        lost_in_s = self.admission.send_by(request) - now
+        if (wait_s := min(lost_in_s, timeout_s)) < math.inf:
+            request.timer = self._loop.call_later(wait_s, self._give_up, request, timeout_s < lost_in_s)
+
+    def _give_up(self, request: PendingRequest, has_timed_out: bool) -> None:
+        self.admission.end(request, time.monotonic())
+        request.end(
+            DeadlinePassed(f"Request timeout expired in the queue of '{self._model}'")
+            if has_timed_out
+            else self._refusal(request, Refusal.WOULD_MISS)
+        )
 
     def _refusal(self, request: QueuedRequest, refusal: Refusal) -> RequestError:
         wait_s = min(self.admission.wait_s(request), _MAX_RETRY_AFTER_S)

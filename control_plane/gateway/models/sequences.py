@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 
 from control_plane.gateway.errors import Forbidden, QueueFull
 from control_plane.gateway.requests.request import SequenceStep
-from control_plane.gateway.upstreams.replica import Replica
 
 MAX_SEQUENCES = 100_000
 MAX_PENDING_BYTES = 128_000_000
@@ -21,7 +20,7 @@ class SequenceState:
     order: asyncio.Lock = field(default_factory=asyncio.Lock)
     pending: int = 0
     expires_at: float = 0.0
-    replica: Replica | None = None  # which holds its state
+    replica: str = ""  # which holds its state
 
 
 class Sequences:

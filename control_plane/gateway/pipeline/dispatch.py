@@ -1,169 +1,112 @@
-"""Carries a request through one model's queue to a replica, or to another if that one is lost."""
+"""Puts a request's sub-requests in a model's queue, and says when all are answered.
 
+From here to the upstream it runs on callbacks, since a task for each request would add half to its cost.
+"""
+
+import asyncio
 import contextlib
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
 
 from control_plane.gateway.auth import Caller
-from control_plane.gateway.errors import ModelDied, NotFound, QueueFull, RequestError, Unavailable
+from control_plane.gateway.errors import RequestError
 from control_plane.gateway.models.model import Model
-from control_plane.gateway.models.queue import ModelQueue
-from control_plane.gateway.requests.execution import Execution, run_together
-from control_plane.gateway.requests.request import InferenceRequest, ResponseChunk, SubRequest
-from control_plane.gateway.settings import LiveSettings
+from control_plane.gateway.models.sequences import SequenceState
+from control_plane.gateway.pipeline.calls import Outgoing
+from control_plane.gateway.requests.execution import Execution
+from control_plane.gateway.requests.request import InferenceRequest
 from control_plane.gateway.upstreams.fleet import Fleet
-from control_plane.gateway.upstreams.replica import Replica
-from control_plane.gateway.upstreams.upstream import Call, Metadata
-from control_plane.model_contract.hints import SchedulingHints
-from control_plane.scheduling.admission.request import QueuedRequest
-from control_plane.scheduling.steps.timer import urgency_of
-from control_plane.spec.sla import PRESETS
+from control_plane.gateway.upstreams.upstream import Metadata
 
-MAX_RETRIES = 2
-# Bulk work leaves room for a more urgent class that was seen this recently.
-_CLASS_MEMORY_S = 300.0
 # Every queued request costs this much beyond its own bytes.
 _QUEUED_OVERHEAD_BYTES = 1000
 
 
-@dataclass(slots=True)
-class _Progress:
-    """Passes a sub-request's chunks on, and tells its queue of them."""
+class Dispatch:
+    """The first sub-request to fail ends the others, and its error is the whole's."""
 
-    execution: Execution
-    index: int
-    queue: ModelQueue
-    queued: QueuedRequest
-    has_answered: bool = False
+    __slots__ = ("_caller", "_execution", "_fleet", "_model", "_on_end", "_outgoing", "_trace", "_unanswered")
 
-    def on_chunk(self, chunk: ResponseChunk) -> None:
-        self.queue.answered(self.queued, is_first_token=self.queued.streams and not self.has_answered)
-        self.has_answered = True
-        self.queued.produced_tokens += chunk.tokens
-        self.execution.publish(self.index, chunk)
+    def __init__(
+        self, fleet: Fleet, execution: Execution, caller: Caller, model: Model, trace: Metadata
+    ) -> None:
+        self._fleet, self._execution, self._caller, self._model = fleet, execution, caller, model
+        self._trace = trace
+        self._outgoing: list[Outgoing] = []
 
-
-class Dispatcher:
-    def __init__(self, settings: LiveSettings, fleet: Fleet) -> None:
-        self._settings, self._fleet = settings, fleet
-
-    async def run(
+    def start(
         self,
-        execution: Execution,
-        caller: Caller,
-        model: Model,
         request: InferenceRequest,
-        metadata: Metadata,
+        on_end: Callable[[RequestError | None], None],
+        sequence: SequenceState | None = None,
     ) -> None:
-        if request.too_long:
-            raise request.too_long
-        model.class_seen_at[caller.sla.name] = caller.arrived_at
-        if caller.sla.name in PRESETS:
-            # Triton ignores it, but another gateway in its place must know the class.
-            metadata += (("x-headway-sla", caller.sla.name),)
-        await run_together(
-            [
-                self._run_one(execution, caller, model, *numbered, metadata)
-                for numbered in enumerate(request.sub_requests)
-            ]
-        )
-
-    async def _run_one(
-        self,
-        execution: Execution,
-        caller: Caller,
-        model: Model,
-        index: int,
-        sub: SubRequest,
-        metadata: Metadata,
-    ) -> None:
-        info = model.info
-        targets = caller.sla.targets(info.name, streaming=info.streams)
-        queued = self._queued_request(caller, model, sub)
-        # A sequence under way holds a place in Triton, and must not be cut off or kept behind new ones.
-        continues = sub.sequence is not None and not sub.sequence.starts
-        if targets.attainment is not None and not continues:
-            queued.tpot_target_s = targets.tpot_s or math.inf
-            # The first speaks for all: the others must not be refused for waiting behind it.
-            if index == 0:
-                queued.first_output_target_s = targets.first_output_s
-        urgency = urgency_of(
-            queued.priority,
-            targets.first_output_s,
-            targets.tpot_s,
-            targets.attainment,
-            queued.urgent_target_s,
-        )
-        queue = model.queue_for(self._fleet.pools_for(queued.tenant, caller.sla.name), queued)
-        in_order = sub.sequence and model.sequences.turn(
-            sub.sequence, queued.tenant, queued.size_bytes, info.sequence_idle_s
-        )
-        succeeded = False
-        async with in_order or contextlib.nullcontext() as sequence:
-            try:
-                queue.offer(queued)
+        """Unless it is cancelled first, `on_end` is called once, perhaps before this returns."""
+        caller, model, fleet = self._caller, self._model, self._fleet
+        tenant, sla, arrived_at = caller.tenant, caller.sla, caller.arrived_at
+        self._on_end, self._unanswered = on_end, len(request.sub_requests)
+        terms, pools = model.terms(sla), fleet.pools_for(tenant.name, sla.name)
+        model.class_seen_at[sla.name] = arrived_at
+        urgent_target_s = model.urgent_target_s(terms, arrived_at) if terms.more_urgent else math.inf
+        try:
+            for index, sub in enumerate(request.sub_requests):
+                if sub.too_long:
+                    raise sub.too_long
+                size_bytes = sub.size_bytes + _QUEUED_OVERHEAD_BYTES
+                out = Outgoing(
+                    tenant.name,
+                    tenant.weight,
+                    sla.priority,
+                    arrived_at,
+                    sub.prompt_tokens,
+                    sub.output_tokens,
+                    sub.rows,
+                    size_bytes,
+                    sub.streams,
+                    urgent_target_s,
+                )
+                out.sub, out.index, out.execution, out.model = sub, index, self._execution, model
+                out.terms, out.trace, out.sequence, out.on_end = terms, self._trace, sequence, self._ended
+                if sub.generation and len(fleet.replicas) > 1:
+                    out.prefix_keys = sub.generation.prefix_keys(tenant.name)
+                # A sequence under way holds a place in Triton, so it is not refused or kept behind new ones.
+                continues = sub.sequence is not None and not sub.sequence.starts
+                if terms.allowed_misses is not None and not continues:
+                    out.tpot_target_s = terms.tpot_s
+                    # The first speaks for all: the others must not be refused for waiting behind it.
+                    if index == 0:
+                        out.first_output_target_s = terms.first_output_s
+                out.queue = model.queue_for(pools, out)
+                out.queue.offer(out, model.info.timeout_s(sub.tensors))
+                self._outgoing.append(out)
                 if continues:
-                    queue.send_now(queued, sequence.replica if sequence else None)
-                await queue.wait(queued, info.timeout_s(sub.tensors))
-                execution.sent_at = execution.sent_at or queued.sent_at
-                if sequence:
-                    sequence.replica = queue.placement.replica_of(queued)
-                hints = SchedulingHints(urgency, queued.tenant, queued.sent_at - queued.arrived_at)
-                progress = _Progress(execution, index, queue, queued)
-                await self._call_with_failover(Call(info, sub, hints, metadata, progress.on_chunk), progress)
-                succeeded = True
-            finally:
-                queue.leave(queued, succeeded)
+                    out.queue.send_now(out, sequence.replica if sequence else "")
+        except RequestError as error:
+            self._ended(error.with_traceback(None))
 
-    async def _call_with_failover(self, call: Call, progress: _Progress) -> None:
-        fleet, name, placement = self._fleet, call.model.name, progress.queue.placement
-        tried: list[Replica] = []
-        fleet.retries.earn()
-        while replica := placement.replica_of(progress.queued):
-            progress.execution.replica = replica.name
+    async def run(self, request: InferenceRequest) -> None:
+        """As `start`, for what needs a task anyway: a chain of fallbacks, or a sequence's step."""
+        sub, model = request.sub_requests[0], self._model
+        size_bytes = sub.size_bytes + _QUEUED_OVERHEAD_BYTES
+        in_order = sub.sequence and model.sequences.turn(
+            sub.sequence, self._caller.tenant.name, size_bytes, model.info.sequence_idle_s
+        )
+        async with in_order or contextlib.nullcontext() as sequence:
+            ended: asyncio.Future[RequestError | None] = asyncio.get_running_loop().create_future()
             try:
-                await replica.upstream.infer(call)
-                return
-            except RequestError as error:
-                if isinstance(error, ModelDied):
-                    # It fails at once, so it would seem the least loaded, and draw every request.
-                    fleet.leave_out(replica, name, "has died")
-                elif isinstance(error, Unavailable):
-                    replica.suspected.set()
-                tried.append(replica)
-                may_move = not (progress.has_answered or call.request.sequence or fleet.retries.is_spent)
-                if not (may_move and isinstance(error, Unavailable | NotFound | QueueFull)):
-                    raise
-                if len(tried) > MAX_RETRIES or not placement.has_other(tried):
-                    raise
-            fleet.retries.spend()
-            replica.moved_off[name] += 1
-            placement.place(progress.queued, tried)
-            call.is_retry = True
-        raise Unavailable(f"no replica that this request may use serves '{name}'", retry_after_s=1)
+                self.start(request, lambda error: None if ended.done() else ended.set_result(error), sequence)
+                if error := await ended:
+                    raise error
+            finally:
+                self.cancel()
 
-    def _queued_request(self, caller: Caller, model: Model, sub: SubRequest) -> QueuedRequest:
-        config, tenant = self._settings.config, caller.tenant
-        more_urgent_s = (
-            sla.targets(model.info.name, streaming=model.info.streams).first_output_s
-            for sla in config.classes.values()
-            if sla.priority < caller.sla.priority
-            and (
-                sla is config.default_class
-                or caller.arrived_at - model.class_seen_at.get(sla.name, -math.inf) < _CLASS_MEMORY_S
-            )
-        )
-        has_choice = len(self._fleet.replicas) > 1
-        return QueuedRequest(
-            tenant.name,
-            tenant.weight,
-            caller.sla.priority,
-            caller.arrived_at,
-            sub.prompt_tokens,
-            sub.output_tokens,
-            sub.rows,
-            sub.size_bytes + _QUEUED_OVERHEAD_BYTES,
-            streams=sub.streams,
-            urgent_target_s=min(more_urgent_s, default=math.inf),
-            prefix_keys=sub.generation.prefix_keys(tenant.name) if sub.generation and has_choice else (),
-        )
+    def cancel(self) -> None:
+        outgoing, self._outgoing = self._outgoing, []
+        for out in outgoing:
+            out.cancel()
+
+    def _ended(self, error: RequestError | None) -> None:
+        self._unanswered -= 1
+        if error:
+            self.cancel()
+        if error or not self._unanswered:
+            self._on_end(error)

@@ -1,18 +1,16 @@
 """The one path of every inference request, whichever protocol it came by."""
 
 import asyncio
-import contextlib
 import math
 import time
-from collections.abc import Coroutine
-from typing import Any
+from functools import partial
 
 from control_plane.gateway.auth import Arrival, Caller, Tenant
 from control_plane.gateway.errors import RequestError, Unavailable, as_request_error
 from control_plane.gateway.models.catalog import Catalog
 from control_plane.gateway.models.model import Model
-from control_plane.gateway.pipeline.accounting import Account, Telemetry, refuse_if_short, too_late
-from control_plane.gateway.pipeline.dispatch import Dispatcher
+from control_plane.gateway.pipeline.accounting import Account, Telemetry, over_quota, too_late
+from control_plane.gateway.pipeline.dispatch import Dispatch
 from control_plane.gateway.pipeline.fallback import Builder, FallbackChain
 from control_plane.gateway.redis.sharing import Sharing
 from control_plane.gateway.requests.cache import Cache, CacheKey
@@ -21,6 +19,9 @@ from control_plane.gateway.requests.request import InferenceRequest
 from control_plane.gateway.settings import LiveSettings
 from control_plane.gateway.upstreams.fleet import Fleet
 from control_plane.scheduling.control.observations import RequestRecord
+
+# Hashing more than this goes to a thread, where it does not hold the GIL.
+_INLINE_HASH_BYTES = 1_000_000
 
 
 class Pipeline:
@@ -35,7 +36,7 @@ class Pipeline:
         self.draining = False
         self._settings, self._fleet, self._catalog = settings, fleet, catalog
         self._telemetry, self._sharing = telemetry, sharing
-        self._fallbacks = FallbackChain(settings, catalog, Dispatcher(settings, fleet))
+        self._fallbacks = FallbackChain(settings, catalog, fleet)
         self._cache: Cache | None = None
         self._last_request_at = -math.inf
         self._open_replies: set[Reply] = set()
@@ -86,8 +87,9 @@ class Pipeline:
         error = as_request_error(failure)
         known_model = model if model in self._catalog.models else ""
         labels = (known_model, sla, tenant.name if tenant else "")
-        self._telemetry.metrics.refused(labels, error.reason)
-        self._telemetry.metrics.series("requests", *labels, "refused").inc()
+        counters = self._telemetry.metrics.series[labels].counters
+        counters["refusals"][error.reason] += 1
+        counters["requests"]["refused"] += 1
         if known_model and error.http_status == 400:
             now = time.monotonic()
             self._telemetry.recent.note(model, RequestRecord(now, now, sla, error.reason, None))
@@ -112,78 +114,89 @@ class Pipeline:
     async def _submit(self, caller: Caller, name: str, build: Builder) -> Reply:
         if self.draining:
             raise Unavailable("the gateway is shutting down", retry_after_s=1)
-        if name in self._catalog.models:
-            self._last_request_at = time.monotonic()
+        now, model = time.monotonic(), self._catalog.models.get(name)
+        if model:
+            self._last_request_at = now
         # Before any tokenizing, so that a tenant over its quota costs the others nothing.
-        refuse_if_short(caller.tenant, caller.tenant.quota.shortfall(1, time.monotonic()), 1)
-        left_s = caller.deadline_at - time.monotonic()
-        try:
-            async with asyncio.timeout(left_s) if left_s < math.inf else contextlib.nullcontext():
-                model = await self.model(name)
-                request = await build(model, model)
-        except TimeoutError:
-            raise too_late(caller) from None
-        if request.too_long and not self._fallbacks.has_fallback(name):
+        if exceeded := caller.tenant.quota.shortfall(1, now):
+            raise over_quota(caller.tenant, exceeded, 1)
+        if model and model.loaded and caller.deadline_at == math.inf:
+            request = await build(model, model)
+        else:
+            model, request = await self._build_in_time(caller, name, build)
+        has_fallback = self._fallbacks.has_fallback(name)
+        if request.too_long and not has_fallback:
             raise request.too_long
-        key = self._cache_key(caller, model, request)
+        key = await self._cache_key(caller, model, request) if self._cache else None
         epoch = found = lease = None
         if self._sharing:
             epoch, found = await self._sharing.cache.find(key) if key else (None, None)
             # Nothing may be awaited after this, or a cancelled request would keep its lease.
             lease = await self._sharing.quotas.take(caller.tenant, request.expected_tokens)
-        account = Account(caller, model.info, request, self._telemetry, lease, cacheable=key is not None)
-
-        def close(reply: Reply, error: RequestError | None) -> None:
-            self._open_replies.discard(reply)
-            self._last_request_at = time.monotonic()
-            account.close(reply, error)
-
+        account = Account(caller, model, request, self._telemetry, lease, key is not None)
+        close = partial(self._close, account)
         if self._cache and key and not found:
             if epoch is not None:
                 # What it kept while Redis was away would not hear of another gateway's clear.
                 self._cache.forget_answers()
-            found = self._cache.find(key, time.monotonic()) or self._cache.find_in_flight(
-                key, caller.sla.name
-            )
+            found = self._cache.find(key, now) or self._cache.find_in_flight(key, caller.sla.name)
         if found:
-            reply = Reply(found, "hit" if found.ended else "shared", account.saw, close)
+            self._open_replies.add(
+                reply := Reply(found, "hit" if found.ended else "shared", account.saw, close)
+            )
+            if found.ended:
+                reply.end(None)
         else:
             history_bytes = self._cache.max_bytes if self._cache and key else 0
             execution = Execution(request.source(name), caller.sla.name, history_bytes)
-            run = self._fallbacks.run(execution, caller, model, request, build, account.trace_metadata)
-            self._start(execution, run, key, epoch)
-            reply = Reply(execution, "miss", account.saw, close)
-        if reply.execution.ended:
-            reply.end(None)
-        if not reply.ended:
-            self._open_replies.add(reply)
-        account.watch_deadline(reply)
+            self._open_replies.add(reply := Reply(execution, "miss", account.saw, close))
+            if self._cache and key:
+                self._cache.begin(key, execution)
+                execution.on_end = partial(self._keep, self._cache, key, execution, epoch)
+            if has_fallback or model.info.state_holder:
+                execution.run(self._fallbacks.run(execution, caller, model, request, build, account.trace))
+            else:
+                dispatch = Dispatch(self._fleet, execution, caller, model, account.trace)
+                execution.cancel = dispatch.cancel
+                dispatch.start(request, execution.finish)
+        if caller.deadline_at < math.inf and not reply.ended:
+            account.watch_deadline(reply)
         return reply
 
-    def _cache_key(self, caller: Caller, model: Model, request: InferenceRequest) -> CacheKey | None:
-        name = model.info.name
-        if not self._cache or caller.skips_cache or not self._settings.file.model(name).cache:
+    async def _build_in_time(
+        self, caller: Caller, name: str, build: Builder
+    ) -> tuple[Model, InferenceRequest]:
+        left_s = caller.deadline_at - time.monotonic()
+        try:
+            async with asyncio.timeout(left_s if left_s < math.inf else None):
+                model = await self.model(name)
+                return model, await build(model, model)
+        except TimeoutError:
+            raise too_late(caller) from None
+
+    def _close(self, account: Account, reply: Reply, error: RequestError | None) -> None:
+        self._open_replies.discard(reply)
+        self._last_request_at = now = time.monotonic()
+        account.close(reply, error, now)
+
+    async def _cache_key(self, caller: Caller, model: Model, request: InferenceRequest) -> CacheKey | None:
+        name, load, subs = model.info.name, model.load, request.sub_requests
+        if caller.skips_cache or not self._settings.file.model(name).cache:
             return None
-        if not all(sub.deterministic for sub in request.sub_requests):
+        if not all(sub.deterministic for sub in subs):
             return None
         # A config on probation must be judged by its own answers, and they must not outlast it.
         if any(name in replica.on_probation for replica in self._fleet.replicas):
             return None
-        return CacheKey(caller.tenant.name, name, model.load, model.info.fingerprint, request.digest())
+        is_large = sum(sub.size_bytes for sub in subs) > _INLINE_HASH_BYTES
+        digest = await asyncio.to_thread(request.digest) if is_large else request.digest()
+        return CacheKey(caller.tenant.name, name, load, model.info.fingerprint, digest)
 
-    def _start(
-        self, execution: Execution, run: Coroutine[Any, Any, None], key: CacheKey | None, epoch: bytes | None
+    def _keep(
+        self, cache: Cache, key: CacheKey, execution: Execution, epoch: bytes | None, succeeded: bool
     ) -> None:
-        if not (key and (cache := self._cache)):
-            execution.start(run)
-            return
-        cache.begin(key, execution)
-
-        def keep(succeeded: bool) -> None:
-            # A fallback's answer is not kept: the next caller should get the model that they ask for.
-            is_wanted = succeeded and execution.source.model == key.model
-            cache.end(key, execution, is_wanted and epoch is None, time.monotonic())
-            if is_wanted and self._sharing and epoch is not None:
-                self._sharing.cache.store(key, execution, epoch, cache.settings)
-
-        execution.start(run, keep)
+        # A fallback's answer is not kept: the next caller should get the model that they ask for.
+        is_wanted = succeeded and execution.source.model == key.model
+        cache.end(key, execution, is_wanted and epoch is None, time.monotonic())
+        if is_wanted and self._sharing and epoch is not None:
+            self._sharing.cache.store(key, execution, epoch, cache.settings)

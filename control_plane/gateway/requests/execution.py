@@ -7,6 +7,7 @@ as any reply wants it.
 import asyncio
 from collections import deque
 from collections.abc import Callable, Coroutine
+from operator import itemgetter
 from typing import Any, Literal, Self
 
 from control_plane.gateway.errors import Cancelled, RequestError, SlowReader, as_request_error
@@ -30,25 +31,40 @@ async def run_together(calls: list[Coroutine[Any, Any, None]]) -> None:
 
 
 class Execution:
+    answering = ended = False
+    size_bytes = 0
+    sent_at: float | None = None
+    replica = ""
+    merged_requests = 1  # in the call that carried it
+    # Told whether it succeeded.
+    on_end: Callable[[bool], None] | None = None
+    # Stops its work, once no reply wants it.
+    cancel: Callable[[], object] | None = None
+    _prompt_claimed, _unclaimed_tokens = False, 0
+
     def __init__(self, source: Source, sla: str, history_bytes: int = 0) -> None:
         """Up to `history_bytes` of chunks are kept, for callers who join late and for the cache."""
         self.source = source
         self.sla = sla
         self.history: list[IndexedChunk] | None = [] if history_bytes else None
-        self.size_bytes = 0
-        self.answering = False
-        self.sent_at: float | None = None
-        self.replica = ""
-        self.ended = False
         self._history_bytes = history_bytes
-        self._prompt_claimed, self._unclaimed_tokens = False, 0
         self._replies: list[Reply] = []
 
-    def start(self, run: Coroutine[Any, Any, None], on_end: Callable[[bool], None] | None = None) -> None:
-        """`on_end` is told whether the execution succeeded."""
-        self._on_end = on_end
-        self._task: asyncio.Task[None] | None = asyncio.create_task(run)
-        self._task.add_done_callback(self._finished)
+    def run(self, work: Coroutine[Any, Any, None]) -> None:
+        """In a task, whose end finishes it."""
+        task = asyncio.create_task(work)
+        self.cancel = task.cancel
+        task.add_done_callback(lambda _: self.finish(_error_of(task)))
+
+    def finish(self, error: RequestError | None) -> None:
+        if self.ended:
+            return
+        # The cache may keep this execution, but must not keep its request alive with it.
+        on_end, self.on_end, self.cancel, self.ended = self.on_end, None, None, True
+        if on_end:
+            on_end(error is None)
+        for reply in self._replies.copy():
+            reply.end(error)
 
     def publish(self, index: int, chunk: ResponseChunk) -> None:
         """`index` is that of the sub-request."""
@@ -78,20 +94,14 @@ class Execution:
 
     def leave(self, reply: "Reply") -> None:
         self._replies.remove(reply)
-        if not self._replies and not self.ended and self._task:
-            self.ended = True
-            self._task.cancel()
+        if self.cancel and not self._replies:
+            self.cancel()
+            self.finish(Cancelled("the request was cancelled"))
 
-    def _finished(self, task: asyncio.Task[None]) -> None:
-        self.ended = True
-        failure = Cancelled("the request was cancelled") if task.cancelled() else task.exception()
-        # The cache may keep this execution, but must not keep its request alive with it.
-        on_end, self._on_end, self._task = self._on_end, None, None
-        if on_end:
-            on_end(failure is None)
-        error = as_request_error(failure) if failure else None
-        for reply in self._replies.copy():
-            reply.end(error)
+
+def _error_of(task: asyncio.Task[None]) -> RequestError | None:
+    failure = Cancelled("the request was cancelled") if task.cancelled() else task.exception()
+    return as_request_error(failure) if failure else None
 
 
 class Reply:
@@ -119,10 +129,8 @@ class Reply:
     def headers(self) -> dict[str, str]:
         """Valid once the first chunk has come."""
         source = self.execution.source
-        headers = {
-            "x-headway-cache": self.cache,
-            "x-headway-model": source.model.encode("ascii", "replace").decode(),
-        }
+        name = source.model if source.model.isascii() else source.model.encode("ascii", "replace").decode()
+        headers = {"x-headway-cache": self.cache, "x-headway-model": name}
         if source.dropped_messages:
             headers["x-headway-dropped-messages"] = str(source.dropped_messages)
         return headers
@@ -166,7 +174,12 @@ class Reply:
 
     async def collect(self) -> list[ResponseChunk]:
         """In the order of the sub-requests."""
-        return [chunk for _, chunk in sorted([pair async for pair in self], key=lambda pair: pair[0])]
+        pairs: list[IndexedChunk] = []
+        while (self._unread or not self.ended or self._error) and await self.ready():
+            pairs += self._unread
+            self._unread.clear()
+            self._unread_bytes = 0
+        return [pairs[0][1]] if len(pairs) == 1 else [chunk for _, chunk in sorted(pairs, key=itemgetter(0))]
 
     def __aiter__(self) -> Self:
         return self

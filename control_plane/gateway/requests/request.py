@@ -2,7 +2,7 @@
 
 import hashlib
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -59,13 +59,14 @@ class SubRequest:
     sequence: SequenceStep | None = None
     # Not raised at once, because a fallback may have a longer context.
     too_long: TooLong | None = None
+    # Those with equal keys may be sent as one request.
+    merge_key: Hashable | None = None
 
     @property
     def size_bytes(self) -> int:
-        generation = (
-            len(self.generation.prompt) + len(repr(self.generation.options)) if self.generation else 0
-        )
-        return self.tensors.size_bytes if self.tensors else generation
+        if self.tensors:
+            return self.tensors.size_bytes
+        return len(self.generation.prompt) + len(repr(self.generation.options)) if self.generation else 0
 
     def digest(self) -> bytes:
         """Of everything that can affect its answer."""
@@ -99,17 +100,22 @@ class Source:
 class InferenceRequest:
     sub_requests: list[SubRequest]
     dropped_messages: int = 0
+    # These are of all its sub-requests.
+    prompt_tokens: list[int] = field(init=False)
+    expected_tokens: int = field(init=False, default=0)
+    rows: int = field(init=False, default=0)
+    too_long: TooLong | None = field(init=False, default=None)
 
-    @property
-    def expected_tokens(self) -> int:
-        return sum(sub.prompt_tokens + sub.output_tokens for sub in self.sub_requests)
-
-    @property
-    def too_long(self) -> TooLong | None:
-        return next((sub.too_long for sub in self.sub_requests if sub.too_long), None)
+    def __post_init__(self) -> None:
+        self.prompt_tokens = []
+        for sub in self.sub_requests:
+            self.prompt_tokens.append(sub.prompt_tokens)
+            self.expected_tokens += sub.prompt_tokens + sub.output_tokens
+            self.rows += sub.rows
+            self.too_long = self.too_long or sub.too_long
 
     def source(self, model: str) -> Source:
-        return Source(model, [sub.prompt_tokens for sub in self.sub_requests], self.dropped_messages)
+        return Source(model, self.prompt_tokens.copy(), self.dropped_messages)
 
     def digest(self) -> bytes:
         digests = b"".join(sub.digest() for sub in self.sub_requests)

@@ -6,7 +6,15 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 Parameters = dict[str, bool | int | float | str]
+# Of tensors and parameters. Reading more would hold up every other request.
+MAX_REQUEST_PARTS = 10_000
 _LENGTH = struct.Struct("<I")
+VALUE_BYTES = {
+    "BOOL": 1,
+    "BF16": 2,
+    **{f"FP{bits}": bits // 8 for bits in (16, 32, 64)},
+    **{f"{sign}INT{bits}": bits // 8 for sign in ("", "U") for bits in (8, 16, 32, 64)},
+}
 
 
 class Tensor(NamedTuple):
@@ -32,13 +40,19 @@ class TensorRequest:
 
     @property
     def uses_shared_memory(self) -> bool:
-        every = (*(tensor.parameters for tensor in self.inputs), *self.outputs.values())
-        return any("shared_memory_region" in parameters for parameters in every)
+        for tensor in self.inputs:
+            if tensor.parameters and "shared_memory_region" in tensor.parameters:
+                return True
+        return bool(self.outputs) and any("shared_memory_region" in own for own in self.outputs.values())
 
     @property
     def size_bytes(self) -> int:
-        inputs = sum(len(tensor.data or b"") + len(repr(tensor.parameters)) for tensor in self.inputs)
-        return inputs + len(repr((self.outputs, self.parameters))) + len(self.version) + len(self.id)
+        size_bytes = len(self.version) + len(self.id)
+        for _, _, _, data, parameters in self.inputs:
+            size_bytes += len(data or b"") + (len(repr(parameters)) if parameters else 0)
+        if self.outputs or self.parameters:
+            size_bytes += len(repr((self.outputs, self.parameters)))
+        return size_bytes
 
     def data(self, name: str) -> bytes | None:
         return next((tensor.data or b"" for tensor in self.inputs if tensor.name == name), None)
@@ -62,6 +76,14 @@ def unpack_strings(data: bytes, limit: int | None = None) -> list[bytes]:
         at = start + _LENGTH.unpack_from(data, at)[0]
         strings.append(data[start:at])
     return strings
+
+
+def string_offsets(data: bytes, count: int) -> list[int] | None:
+    """Where each string starts, and where the last ends. None unless the data is exactly so many."""
+    offsets, at, last = [0], 0, len(data) - _LENGTH.size
+    while at <= last and len(offsets) <= count:
+        offsets.append(at := at + _LENGTH.size + _LENGTH.unpack_from(data, at)[0])
+    return offsets if at == len(data) and len(offsets) == count + 1 else None
 
 
 def first_string(data: bytes) -> bytes:

@@ -37,6 +37,8 @@ class Tracer:
 
     def begin(self, caller: Caller, model: str) -> tuple[trace.Span | None, Metadata]:
         """The request's span, and the metadata that carries the trace on to Triton."""
+        if not self._provider and "traceparent" not in caller.headers:
+            return None, ()
         carried = {
             name: value
             for name in _HEADERS

@@ -62,6 +62,8 @@ class Fleet:
 
     def pools_for(self, tenant: str, sla: str) -> list[int]:
         """Its reserved ones come first."""
+        if not self._file.reserved:
+            return [SHARED]
         return [*(n for n, pool in enumerate(self._file.reserved, 1) if pool.covers(tenant, sla)), SHARED]
 
     def leave_out(self, replica: Replica, model: str, trouble: str) -> bool:

@@ -12,12 +12,16 @@ from tritonclient.utils import triton_to_np_dtype
 from control_plane.errors import brief
 from control_plane.gateway.errors import Invalid
 from control_plane.gateway.requests.request import ResponseChunk
-from control_plane.gateway.requests.tensors import Parameters, Tensor, TensorRequest, pack_strings
+from control_plane.gateway.requests.tensors import (
+    MAX_REQUEST_PARTS,
+    Parameters,
+    Tensor,
+    TensorRequest,
+    pack_strings,
+)
 
 SERVICE = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 FINAL_PARAMETER = "triton_final_response"
-# Reading more would hold up every other request.
-MAX_REQUEST_PARTS = 10_000
 _PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
 _CONTENTS_FIELDS = {
     **{name: f"{name.lower()}_contents" for name in ("BOOL", "INT64", "UINT64", "FP32", "FP64", "BYTES")},

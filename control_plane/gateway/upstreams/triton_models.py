@@ -40,8 +40,11 @@ def model_info(
     streams = config.model_transaction_policy.decoupled or any(member.streams for member in members)
     holders = [member.state_holder for member in members if member.state_holder]
     holders += [name] * config.HasField("sequence_batching")
-    batches = config.HasField("dynamic_batching") or holders or any(member.merges_rows for member in members)
-    merges_rows = bool(config.max_batch_size and batches)
+    has_batcher = config.HasField("dynamic_batching") or holders or any(member.batches for member in members)
+    batches = bool(config.max_batch_size and has_batcher)
+    preferred_rows = max(config.dynamic_batching.preferred_batch_size, default=config.max_batch_size) or 1
+    batch_rows = min([preferred_rows, *(member.batch_rows for member in members if member.batches)])
+    can_merge = not (streams or holders) and _takes_plain_rows(config) and all(m.can_merge for m in members)
     inputs, outputs = _inputs(config), {output.name for output in config.output}
     tasks = {task for task, (ins, out) in _TASK_TENSORS.items() if ins <= inputs.keys() and out in outputs}
     tasks |= {Task.GENERATE} if streams and inputs.keys() >= _LLM_INPUTS else set()
@@ -63,9 +66,13 @@ def model_info(
         hashlib.sha256(repr(facts).encode()).hexdigest()[:16],
         frozenset(tasks),
         inputs,
-        *_parallel_and_limit(config, members, streams=streams, merges_rows=merges_rows),
+        *_parallel_and_limit(config, members, preferred_rows if batches else 1, streams=streams),
         streams=streams,
-        merges_rows=merges_rows,
+        batches=batches,
+        max_rows=config.max_batch_size,
+        batch_rows=batch_rows,
+        can_merge=can_merge,
+        safe_merge_rows=_safe_merge_rows(config, versions) if batches else 0,
         may_stall=configs.may_stall(config),
         needs=tuple(filter(None, dict.fromkeys([*needs, parameter(config, "encoder")]))),
         state_holder=holders[0] if holders else "",
@@ -94,6 +101,25 @@ def model_info(
     return info
 
 
+def _takes_plain_rows(config: ModelConfig) -> bool:
+    """With ragged inputs, and the tensors that describe them, a model sees where each request ends."""
+    is_ragged = (
+        config.batch_input or config.batch_output or any(one.allow_ragged_batch for one in config.input)
+    )
+    has_shapes = any(tensor.is_shape_tensor for tensor in (*config.input, *config.output))
+    return config.max_batch_size > 1 and not (is_ragged or has_shapes)
+
+
+def _safe_merge_rows(config: ModelConfig, versions: tuple[str, ...]) -> int:
+    # Triton's cache knows a request by all its rows.
+    if config.response_cache.enable:
+        return 0
+    if engine_of(config):
+        return int(config.max_batch_size)
+    rows, probed = parameter(config, "tuned_merge_rows"), parameter(config, "tuned_merge_versions").split(",")
+    return min(int(rows), config.max_batch_size) if rows.isdecimal() and {*versions} <= {*probed} else 0
+
+
 def _inputs(config: ModelConfig) -> dict[str, TensorSpec]:
     batch = (-1,) if config.max_batch_size else ()
     return {
@@ -107,7 +133,7 @@ def _inputs(config: ModelConfig) -> dict[str, TensorSpec]:
 
 
 def _parallel_and_limit(
-    config: ModelConfig, members: Sequence[ModelInfo], *, streams: bool, merges_rows: bool
+    config: ModelConfig, members: Sequence[ModelInfo], rows: int, *, streams: bool
 ) -> tuple[int, int]:
     instances = instance_count(config)
     if engine_of(config) is Engine.DECODER:
@@ -119,9 +145,7 @@ def _parallel_and_limit(
     elif streams:
         parallel = limit = _DECOUPLED_IN_FLIGHT
     else:
-        rows = max(config.dynamic_batching.preferred_batch_size, default=config.max_batch_size)
-        parallel = instances * (rows if merges_rows else 1)
-        parallel = max([parallel, *(member.capacity().parallel_rows for member in members)])
+        parallel = max([instances * rows, *(member.capacity().parallel_rows for member in members)])
         limit = batcher_in_flight(parallel) * max(1, len(members))
     tuned = parameter(config, "max_in_flight")
     return parallel, (int(tuned) if tuned.isdecimal() else 0) or limit

@@ -4,6 +4,7 @@ import abc
 import enum
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, NoReturn
 
 from control_plane.errors import brief, suggest
@@ -49,7 +50,13 @@ class ModelInfo:
     # It may answer a request many times.
     streams: bool = False
     # The server joins requests into batches, so what is in flight counts in rows.
-    merges_rows: bool = False
+    batches: bool = False
+    # The most rows in a request, or 0 for a model without a batch dimension; and the rows of a full batch.
+    max_rows: int = 0
+    batch_rows: int = 1
+    # Whether requests can be merged at all, and up to how many rows that is known to change no answer.
+    can_merge: bool = False
+    safe_merge_rows: int = 0
     # It pauses less urgent work by itself.
     preempts: bool = False
     # Its batcher can sleep on queued work, until a new request wakes it.
@@ -75,11 +82,11 @@ class ModelInfo:
     # What it reads of a request's urgency: all the hints, or only the one parameter that is named.
     hints: Literal["all", "headway_priority", "priority", ""] = ""
 
-    @property
+    @cached_property
     def generates(self) -> bool:
         return Task.GENERATE in self.tasks
 
-    @property
+    @cached_property
     def reads_text(self) -> bool:
         return bool(self.tasks - {Task.TRANSCRIBE})
 
@@ -96,14 +103,16 @@ class ModelInfo:
         return [1] * len(self.inputs[name].dims)
 
     def timeout_s(self, request: TensorRequest | None) -> float | None:
+        if self.queue_timeout_s is None:
+            return None
         asked_us = request.parameters.get("timeout") if request and self.allows_timeout_override else None
         asked_s = asked_us / 1e6 if type(asked_us) is int and asked_us > 0 else None
         return min(filter(None, (self.queue_timeout_s, asked_s)), default=None)
 
     def checked_rows(self, request: TensorRequest) -> int:
         """Refuses a wrong shape at once, as the server would only after the wait. Returns its rows."""
-        rows, max_rows = 1, self.config.max_batch_size
-        for name, datatype, shape, *_ in request.inputs:
+        rows, max_rows = 1, self.max_rows
+        for name, datatype, shape, _, _ in request.inputs:
             if not (spec := self.inputs.get(name)):
                 raise Invalid(
                     f"the model '{self.name}' has no input {brief(name)}: {suggest(name, self.inputs)}"
@@ -112,9 +121,11 @@ class ModelInfo:
                 raise Invalid(f"the input '{name}' must be {spec.datatype}, not {brief(datatype)}")
             if spec.is_shape_tensor:
                 continue
-            if len(shape) != len(spec.dims) or any(
-                size < 0 or wanted not in (-1, size) for size, wanted in zip(shape, spec.dims, strict=True)
-            ):
+            fits = len(shape) == len(spec.dims)
+            for size, wanted in zip(shape, spec.dims, strict=False):
+                if size != wanted != -1 or size < 0:
+                    fits = False
+            if not fits:
                 raise Invalid(f"the input '{name}' must have the shape {list(spec.dims)}, not {shape[:9]}")
             if max_rows:
                 rows = shape[0]

@@ -12,7 +12,8 @@ from pydantic import Field
 
 from control_plane.errors import BadInput, HeadwayError, Overloaded
 from control_plane.gateway.errors import Invalid, RequestError, Shed
-from control_plane.gateway.frontends.exchange import Exchange, Routes, parse_json_object, to_json
+from control_plane.gateway.frontends.exchange import Exchange, Routes
+from control_plane.gateway.frontends.json_text import parse_json_object, to_json
 from control_plane.machine import usable_cores
 from control_plane.operations.feedback.designer import BUNDLED
 from control_plane.operations.operations import Operations
@@ -67,7 +68,7 @@ class Dashboard:
             exchange.require_admin("the dashboard")
         except RequestError as error:
             status, headers["www-authenticate"] = error.http_status, "Bearer"
-        await exchange.respond(_read("dashboard.html"), status, headers, "text/html")
+        exchange.respond(_read("dashboard.html"), status, headers, "text/html")
 
     async def _figures(self, exchange: Exchange) -> None:
         exchange.require_admin("the dashboard")
@@ -83,7 +84,7 @@ class Dashboard:
             "price_is_assumed": price is None,
             "designs": [{"model": model, "streams": streams} for model, streams in designs.items()],
         }
-        await exchange.respond(to_json(figures), headers=_HEADERS)
+        exchange.respond(to_json(figures), headers=_HEADERS)
 
     async def _design(self, exchange: Exchange) -> None:
         exchange.require_admin("the dashboard")
@@ -103,7 +104,7 @@ class Dashboard:
         if design.goodput_rps:
             basis = cost.Basis(design.goodput_rps, None, None, design.prompt_tokens, design.output_tokens)
             answer["cost"] = asdict(cost.estimate_cost(basis, pricing).batched)
-        await exchange.respond(to_json(answer), headers=_HEADERS)
+        exchange.respond(to_json(answer), headers=_HEADERS)
 
 
 @functools.cache
@@ -112,7 +113,7 @@ def _read(name: str) -> bytes:
 
 
 async def _asset(name: str, exchange: Exchange) -> None:
-    await exchange.respond(_read(name), headers=_HEADERS, media_type=_ASSETS[name])
+    exchange.respond(_read(name), headers=_HEADERS, media_type=_ASSETS[name])
 
 
 @functools.cache
@@ -124,4 +125,4 @@ def _plotly_js() -> bytes:
 
 async def _plotly(exchange: Exchange) -> None:
     script = await asyncio.to_thread(_plotly_js)
-    await exchange.respond(script, headers={"cache-control": "max-age=86400"}, media_type="text/javascript")
+    exchange.respond(script, headers={"cache-control": "max-age=86400"}, media_type="text/javascript")

@@ -116,7 +116,7 @@ class AdmissionQueue:
     def release(
         self, now: float, keep: int, admits: Callable[[QueuedRequest], bool]
     ) -> Iterator[QueuedRequest]:
-        """As `dispatch`, but leaves `keep` queued, and goes one at a time, so `admits` sees those before."""
+        """As `dispatch`, but leaves `keep` queued. Each request is the last that `admits` was asked about."""
         while self.queued > keep and (request := self._next(admits)):
             self.send(request, now)
             yield request

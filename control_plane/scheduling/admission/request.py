@@ -2,7 +2,7 @@
 
 import enum
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from control_plane.scheduling import sla
 
@@ -48,10 +48,10 @@ class QueuedRequest:
     # What the forecast knew when it was sent.
     work_ahead: float = 0.0
     stream_seconds_before: float = 0.0
+    work: float = field(init=False)
 
-    @property
-    def work(self) -> float:
-        return self.prompt_work + OUTPUT_TOKEN_WORK * self.output_tokens
+    def __post_init__(self) -> None:
+        self.work = self.prompt_work + OUTPUT_TOKEN_WORK * self.output_tokens
 
     def slo_ratio(self, ended_at: float) -> float:
         """Its worst time as a share of its target, or 0 without one."""

@@ -31,6 +31,7 @@ class ReplicaLoad:
         # When it last answered, or was last given work while idle.
         self.heard_at = 0.0
         self.unanswered: dict[QueuedRequest, None] = {}  # an ordered set
+        self.calls: dict[object, int] = {}  # each with its rows, in the order sent
         self._owed_work_per_s = 0.0
         self._blocks: OrderedDict[int, None] = OrderedDict()
 
@@ -112,8 +113,8 @@ class RetryBudget:
     def is_spent(self) -> bool:
         return self._saved < 1
 
-    def earn(self) -> None:
-        self._saved = min(self._saved + _RETRY_SHARE, _MAX_SAVED_RETRIES)
+    def earn(self, requests: int = 1) -> None:
+        self._saved = min(self._saved + requests * _RETRY_SHARE, _MAX_SAVED_RETRIES)
 
     def spend(self) -> None:
         self._saved -= 1

@@ -2,6 +2,7 @@
 
 Its rules:
 - It acts only on trouble, and only on a setting that the trouble can be traced to.
+- Time that the gateway itself took is left out, since no setting of the model's would mend it.
 - One change at a time, judged by the requests that arrived after it.
 - Each setting stays within fixed multiples of the config's.
 - Turning a setting back must wait, and takes a smaller stride. Both grow with each turn, so it settles.
@@ -71,7 +72,7 @@ class Feedback:
     def observe(self, now: float, recent: Records, engine: EngineReading | None) -> Change | None:
         """`recent` are the model's requests that ended in the last `WINDOW_S`."""
         judged = [
-            record
+            record.without_gateway_delay()
             for record in recent
             if record.allowed_misses is not None
             and (record.was_computed or record.was_shed)

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from control_plane.scheduling.sla import is_met
+
 
 class RequestRecord(NamedTuple):
     arrived_at: float
@@ -24,6 +26,22 @@ class RequestRecord(NamedTuple):
     rows: int = 1
     cache: str = ""  # empty if it could not be cached
     replica: str = ""  # empty if it reached none
+    # The gateway's own delays: in reading and tokenizing it, and in stalls while its first output was due.
+    preparing_s: float = 0.0
+    stalled_s: float = 0.0
+
+    def without_gateway_delay(self) -> "RequestRecord":
+        """As it would have gone, for judging the model's settings."""
+        if not self.first_output_s:
+            return self
+        first_output_s = max(self.first_output_s - self.preparing_s - self.stalled_s, 1e-6)
+        ratio = self.first_output_slo_ratio * first_output_s / self.first_output_s
+        return self._replace(
+            met=self.met or (is_met(ratio) and is_met(self.tpot_slo_ratio)),
+            queue_s=max(self.queue_s - self.preparing_s, 0.0),
+            first_output_s=first_output_s,
+            first_output_slo_ratio=ratio,
+        )
 
     @property
     def was_shed(self) -> bool:

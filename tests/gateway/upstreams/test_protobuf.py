@@ -6,7 +6,7 @@ import grpc
 import pytest
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from control_plane.gateway.upstreams.protobuf import MAX_REQUEST_PARTS
+from control_plane.gateway.requests.tensors import MAX_REQUEST_PARTS
 from control_plane.model_contract.error_tags import ErrorTag, split_tag
 from tests.support.clients import eventually
 

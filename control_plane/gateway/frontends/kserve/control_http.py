@@ -2,14 +2,15 @@
 
 import base64
 import binascii
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from tritonclient.grpc import service_pb2
 
 from control_plane.gateway.errors import Invalid
-from control_plane.gateway.frontends.exchange import Exchange, Routes, parse_json_object, to_json
+from control_plane.gateway.frontends.exchange import Exchange, Routes
+from control_plane.gateway.frontends.json_text import parse_json_object, to_json
 from control_plane.gateway.frontends.kserve import control
 from control_plane.gateway.frontends.kserve.message_json import Json, message_json
 from control_plane.gateway.upstreams.protobuf import SERVICE, read_parameters
@@ -20,7 +21,7 @@ class ControlRoute:
     """Its gRPC method, that method's request from the path and body, and its response's JSON."""
 
     method: str
-    fields: Callable[[dict[str, str], Json], Json]
+    fields: Callable[[Mapping[str, str], Json], Json]
     answer: Callable[[Any], Any] = lambda _: None
 
     async def __call__(self, exchange: Exchange) -> None:
@@ -35,17 +36,17 @@ class ControlRoute:
         raw = await control.forward(exchange.gateway, self.method, request.SerializeToString())
         response = getattr(service_pb2, described.output_type.name).FromString(raw)
         if self.method.endswith("Ready") and not response.ready:
-            await exchange.respond(b"", 503 if self.method == "ServerReady" else 400)
+            exchange.respond(b"", 503 if self.method == "ServerReady" else 400)
             return
         answer = self.answer(response)
-        await exchange.respond(b"" if answer is None else to_json(answer))
+        exchange.respond(b"" if answer is None else to_json(answer))
 
 
-def _nothing(path: dict[str, str], body: Json) -> Json:
+def _nothing(path: Mapping[str, str], body: Json) -> Json:
     return {}
 
 
-def _model(path: dict[str, str], body: Json) -> Json:
+def _model(path: Mapping[str, str], body: Json) -> Json:
     return {"name": path.get("model", ""), "version": path.get("version", "")}
 
 
@@ -59,7 +60,7 @@ def _typed(value: Any, integer_field: str) -> Json:
     }
 
 
-def _loading(path: dict[str, str], body: Json) -> Json:
+def _loading(path: Mapping[str, str], body: Json) -> Json:
     parameters = {
         key: {"bytes_param": base64.b64decode(value)}
         if key.startswith("file:")
@@ -69,13 +70,13 @@ def _loading(path: dict[str, str], body: Json) -> Json:
     return {"model_name": path["model"], "parameters": parameters}
 
 
-def _region(path: dict[str, str], body: Json) -> Json:
+def _region(path: Mapping[str, str], body: Json) -> Json:
     if "raw_handle" in body:
         body["raw_handle"] = base64.b64decode(body["raw_handle"]["b64"])
     return {"name": path.get("region", ""), **body}
 
 
-def _trace_settings(path: dict[str, str], body: Json) -> Json:
+def _trace_settings(path: Mapping[str, str], body: Json) -> Json:
     settings = {
         key: {"value": [] if value is None else value if isinstance(value, list) else [str(value)]}
         for key, value in body.items()

@@ -24,9 +24,8 @@ async def submit(
 ) -> Reply:
     """With a `streaming_hint`, the call carries one response, and the hint says what to use for more."""
     # A client must not name its own urgency to the engine.
-    request.parameters = {
-        key: value for key, value in request.parameters.items() if not key.startswith(PREFIX)
-    }
+    if given := request.parameters:
+        request.parameters = {key: value for key, value in given.items() if not key.startswith(PREFIX)}
 
     async def build(model: Model, asked: Model) -> InferenceRequest:
         if not arrival.tenant.is_admin and request.uses_shared_memory:

@@ -6,7 +6,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from control_plane.errors import brief
 from control_plane.gateway.errors import Invalid, NotFound, RequestError
-from control_plane.gateway.frontends.exchange import Exchange, parse_json_object, utf8
+from control_plane.gateway.frontends.exchange import Exchange
+from control_plane.gateway.frontends.json_text import INLINE_JSON_BYTES, parse_json_object, utf8
 from control_plane.gateway.models.tokenizer import BYTES_PER_TOKEN
 from control_plane.gateway.pipeline.fallback import Builder
 from control_plane.gateway.requests.execution import Reply
@@ -256,7 +257,13 @@ def checked_body(kind: type[Body], written: dict[str, Any]) -> Body:
 
 async def read_body(exchange: Exchange, kind: type[Body]) -> Body:
     exchange.authenticate()
-    return checked_body(kind, parse_json_object(await exchange.body()))
+    if len(body := await exchange.body()) > INLINE_JSON_BYTES:
+        return await exchange.parse_elsewhere(_parsed_body, body, kind)
+    return _parsed_body(body, kind)
+
+
+def _parsed_body(body: bytes, kind: type[Body]) -> Body:
+    return checked_body(kind, parse_json_object(body))
 
 
 def error_body(error: RequestError) -> dict[str, Any]:

@@ -8,11 +8,13 @@ from collections.abc import AsyncGenerator, Iterator, Sequence
 from functools import partial
 
 import numpy as np
+from starlette.datastructures import Headers
 from starlette.formparsers import MultiPartException, MultiPartParser
 
 from control_plane.errors import brief
 from control_plane.gateway.errors import Invalid, TooLarge, TooLong
-from control_plane.gateway.frontends.exchange import Exchange, to_json
+from control_plane.gateway.frontends.exchange import Exchange
+from control_plane.gateway.frontends.json_text import to_json
 from control_plane.gateway.frontends.kserve.json_tensors import decode_values
 from control_plane.gateway.frontends.openai.bodies import (
     Embeddings,
@@ -59,7 +61,7 @@ async def embeddings(exchange: Exchange) -> None:
             if len(data) % _ROWS_PER_TURN == 0:
                 await asyncio.sleep(0)
     head = to_json({"object": "list", **_model_and_usage(reply)})
-    await exchange.respond(b'%b,"data":[%b]}' % (head[:-1], b",".join(data)), headers=reply.headers)
+    exchange.respond(b'%b,"data":[%b]}' % (head[:-1], b",".join(data)), headers=reply.headers)
 
 
 async def rerank(exchange: Exchange) -> None:
@@ -78,7 +80,7 @@ async def rerank(exchange: Exchange) -> None:
         for index in ranked[: body.top_n or None]
     ]
     answer = {"id": f"rerank-{uuid.uuid4().hex}", **_model_and_usage(reply), "results": results}
-    await exchange.respond(to_json(answer), headers=reply.headers)
+    exchange.respond(to_json(answer), headers=reply.headers)
 
 
 async def transcriptions(exchange: Exchange) -> None:
@@ -95,9 +97,9 @@ async def transcriptions(exchange: Exchange) -> None:
         errors="replace"
     )
     if body.response_format == "text":
-        await exchange.respond(f"{text}\n".encode(), headers=reply.headers, media_type="text/plain")
+        exchange.respond(f"{text}\n".encode(), headers=reply.headers, media_type="text/plain")
     else:
-        await exchange.respond(to_json({"text": text}), headers=reply.headers)
+        exchange.respond(to_json({"text": text}), headers=reply.headers)
 
 
 async def _embedding_request(body: Embeddings, model: Model, _: Model) -> InferenceRequest:
@@ -173,9 +175,12 @@ def _model_and_usage(reply: Reply) -> dict[str, object]:
 async def _read_form(exchange: Exchange) -> dict[str, str | bytes]:
     """A file becomes its bytes. An empty field counts as left out."""
     raw = await exchange.body()
-    if not exchange.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+    media_type = exchange.headers.get("content-type", "")
+    if not media_type.lower().startswith("multipart/form-data"):
         raise Invalid("the body must be multipart/form-data, with the fields file and model")
-    parser = MultiPartParser(exchange.headers, _in_turns(raw), max_files=1, max_fields=_MAX_FIELDS)
+    parser = MultiPartParser(
+        Headers({"content-type": media_type}), _in_turns(raw), max_files=1, max_fields=_MAX_FIELDS
+    )
     # Users' audio never reaches the disk.
     parser.spool_max_size = len(raw)
     try:

@@ -9,7 +9,8 @@ from typing import Any
 
 from control_plane.errors import brief
 from control_plane.gateway.errors import Invalid
-from control_plane.gateway.frontends.exchange import Exchange, to_json
+from control_plane.gateway.frontends.exchange import Exchange
+from control_plane.gateway.frontends.json_text import to_json
 from control_plane.gateway.frontends.openai.bodies import (
     Chat,
     Completion,
@@ -144,7 +145,7 @@ class _Answer:
             self._choice(index, "".join(texts), self._finish_reason(index), first=True)
             for index, texts in enumerate(pieces)
         ]
-        await exchange.respond(self._document(choices, usage=self._usage()), headers=self._reply.headers)
+        exchange.respond(self._document(choices, usage=self._usage()), headers=self._reply.headers)
 
     async def _events(self) -> AsyncIterator[bytes]:
         with_usage = self._body.stream_options.include_usage
