@@ -48,7 +48,9 @@ def run(options: argparse.Namespace | None = None) -> Iterator[Row]:
 
 
 def _measure_truth(cases: list[Case], options: argparse.Namespace) -> Iterator[Row]:
-    wanted = [(case, options.truth, kind) for kind in truth.KINDS for case in cases]
+    wanted = [
+        (case, options.truth, kind) for kind in truth.KINDS for case in cases if not case.outruns_machine
+    ]
     # All the computing is done first, so that it cannot disturb a live run.
     plans = [partial(truth.plan, *case) for case in wanted if not truth.stored(*case)]
     list(side_by_side(plans, min(options.parallel, psutil.cpu_count() or 1), stagger_s=0))
@@ -82,7 +84,7 @@ def _check_promises(cases: list[Case], options: argparse.Namespace) -> Iterator[
             continue
         folder = tunes.tune_folder(case, options.output, boldest["seed"])
         if not (options.resume and loadgen.kept(folder)):
-            jobs.append(partial(loadgen.check, case, folder, boldest["goodput_rps"], options.queries))
+            jobs.append(partial(loadgen.check, case, folder, boldest, options.queries))
     yield from side_by_side(jobs, options.parallel)
 
 

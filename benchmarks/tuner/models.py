@@ -73,6 +73,8 @@ class Case:
     shipped: Config
     bursty: bool = False
     lengths: tuple[int, int] | None = None  # the median and the p95
+    # Its goodput is the machine's and not the model's, so no ideal queue gives a truth for it.
+    outruns_machine: bool = False
 
     @property
     def target_s(self) -> float:
@@ -100,6 +102,7 @@ CASES = {
         _single("one_device", 500, Cost(80, 14), Batcher(16, instances=2)),
         Case("ensemble", 600, (Cost(5, 8), Cost(70, 12)), Config((Batcher(4), Batcher(4)))),
         _single("bursty", 400, Cost(40, 10), Batcher(4, delay_ms=50), bursty=True),
+        _single("quick", 50, Cost(2), Batcher(128), outruns_machine=True),
     )
 }
 

@@ -13,7 +13,15 @@ from benchmarks.tuner.models import Case, lay_out, read_tuned
 from benchmarks.tuner.running import case_options, ended_children_cpu_s, load, save
 from control_plane.processes import Child
 
-_FIELDS = ("goodput_interval_rps", "evidence", "previous_rps", "previous_is_live", "limited_by")
+_FIELDS = (
+    "goodput_interval_rps",
+    "evidence",
+    "previous_rps",
+    "previous_is_live",
+    "limited_by",
+    "verified_through",
+    "gateway_workers",
+)
 
 
 def case_folder(case: Case, output: Path) -> Path:

@@ -1,14 +1,17 @@
-"""How one request is sent and timed, over KServe's gRPC protocol."""
+"""How one request is sent and timed, over KServe's protocols."""
 
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 import grpc
 import numpy as np
 from tritonclient.grpc import service_pb2
 
+from control_plane.load.kserve_http import HttpPool, http_request
 from control_plane.model_contract.error_tags import ErrorTag, split_tag
 from control_plane.scheduling.sla import time_per_token_s
 
@@ -32,6 +35,9 @@ class Outcome:
     finished: bool = False
     error: str | None = None
     steps: list[list[float]] = field(default_factory=list)
+
+    def as_tuple(self) -> tuple[Any, ...]:
+        return _FIELDS(self)
 
     @property
     def failure(self) -> str | None:
@@ -71,7 +77,8 @@ class Outcome:
         return time_per_token_s(self.last_at - self.first_at, self.tokens)
 
 
-# A gRPC channel, or for a URL, an HTTP session.
+_FIELDS = attrgetter(*(own.name for own in fields(Outcome)))
+# A gRPC channel, an `HttpPool`, or for a URL, an HTTP session.
 Connection = Any
 # Sends one request. It may return the call that is due once it has ended: the next step of its sequence.
 Call = Callable[[Connection, Outcome], Awaitable["Call | None"]]
@@ -98,13 +105,30 @@ class Message:
     expected_tokens: int = 0
 
 
-def call_for(message: Message, metadata: Metadata = (), class_index: int = 0) -> Call:
-    async def unary(channel: grpc.aio.Channel, outcome: Outcome) -> None:
-        outcome.class_index = class_index
-        await channel.unary_unary(_SERVICE + "ModelInfer")(message.encoded, metadata=metadata)
-        outcome.saw_output(1)
-        outcome.finished = True
+@dataclass(eq=False)
+class UnaryCall:
+    """For a model that answers once. Only this call can go over HTTP, or to another process."""
 
+    encoded: bytes
+    metadata: Metadata
+    class_index: int
+
+    @cached_property
+    def over_http(self) -> bytes:
+        return http_request(self.encoded, self.metadata)
+
+    async def __call__(self, channel: Connection, outcome: Outcome) -> None:
+        outcome.class_index = self.class_index
+        if isinstance(channel, HttpPool):
+            outcome.error = await channel.send(self.over_http)
+        else:
+            await channel.unary_unary(_SERVICE + "ModelInfer")(self.encoded, metadata=self.metadata)
+        if not outcome.error:
+            outcome.saw_output(1)
+            outcome.finished = True
+
+
+def call_for(message: Message, metadata: Metadata = (), class_index: int = 0) -> Call:
     async def streaming(channel: grpc.aio.Channel, outcome: Outcome) -> None:
         outcome.class_index = class_index
         # A stream to a request, because cancelling a stream cancels everything on it.
@@ -122,7 +146,7 @@ def call_for(message: Message, metadata: Metadata = (), class_index: int = 0) ->
             stream.cancel()
         outcome.end_stream(message.expected_tokens)
 
-    return streaming if message.streams else unary
+    return streaming if message.streams else UnaryCall(message.encoded, metadata, class_index)
 
 
 def _record(response: Any, outcome: Outcome) -> None:

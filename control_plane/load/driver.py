@@ -6,8 +6,8 @@ import gc
 import math
 import os
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -15,12 +15,11 @@ import aiohttp
 import grpc
 
 from control_plane.errors import HeadwayError
-from control_plane.load.calls import Call, Connection, Outcome, attempt, no_request
+from control_plane.load.calls import Call, Connection, Outcome, UnaryCall, attempt, no_request
+from control_plane.load.kserve_http import HttpPool
 from control_plane.triton.connection import Address
 
 CONNECT_TIMEOUT_S = 10
-# Past this, the server is hopelessly behind, and more requests would only use up memory.
-MAX_IN_FLIGHT = 10_000
 _WATCH_S = 1.0
 _RAMP_TICK_S, _RAMP_GROWTH = 0.005, 3
 _LIBC = ctypes.CDLL(None, use_errno=True)
@@ -34,7 +33,7 @@ class Run:
 
     outcomes: list[Outcome]
     seconds: float
-    driver_cpu_s: float
+    driver_cpu_s: float  # of its busiest process
     cut_short: bool
     went_silent: bool = False
     ended_at: float = 0.0  # on the clock of its outcomes
@@ -44,15 +43,31 @@ class Run:
         return [outcome for outcome in self.outcomes if outcome.finished]
 
 
+def _always() -> bool:
+    return True
+
+
+async def _at_once() -> float:
+    return time.perf_counter()
+
+
 @dataclass(frozen=True)
 class Server:
-    address: str  # of gRPC, or the URL of an OpenAI-compatible API
+    address: str  # of KServe, or the URL of an OpenAI-compatible API
     # A run ends when requests are open, and nothing has been answered for this long.
     timeout_s: float = math.inf
     # Asked while the server is silent, so that a crash need not be waited out.
-    is_alive: Callable[[], bool] = lambda: True
+    is_alive: Callable[[], bool] = _always
     # How long open requests may go on when a run ends early, before they are cancelled.
     drain_s: float = 0.0
+    # Past this, the server is hopelessly behind, and more requests would only use up memory.
+    max_in_flight: int = 10_000
+    speaks_http: bool = False  # KServe's, in place of gRPC
+    # Opened before a run over HTTP, as a lasting client's would already be.
+    warm_connections: int = 1
+    driver_processes: int = 1  # for the loops of `spread.py`
+    # Awaited once connected. It returns the instant that a schedule counts from.
+    starts_at: Callable[[], Awaitable[float]] = _at_once
 
 
 async def open_loop(
@@ -79,7 +94,7 @@ async def open_loop(
                 looked_at = now
             if call is no_request:
                 continue
-            if len(sender.open) >= MAX_IN_FLIGHT:
+            if len(sender.open) >= server.max_in_flight:
                 return
             sender.start(call, sender.started_at + offset_s)
             if len(sender.outcomes) % 64 == 0:
@@ -87,9 +102,13 @@ async def open_loop(
         if sender.open:
             await asyncio.wait(sender.open)
 
-    async with _connected(server.address) as channel:
+    if server.speaks_http:
+        for call in set(calls):
+            assert isinstance(call, UnaryCall)
+            _ = call.over_http  # now, so that the run has less to do
+    async with _connected(server) as channel:
         with Alarm() as alarm:
-            sender = _Sender(server, channel, should_stop)
+            sender = _Sender(server, channel, should_stop, await server.starts_at())
             return await sender.run(send_all(sender), limit_s, len(calls))
 
 
@@ -108,8 +127,8 @@ async def closed_loop(
     async def all_callers(sender: _Sender) -> None:
         await asyncio.gather(*(caller(sender) for _ in range(callers)))
 
-    async with _connected(server.address) as channel:
-        sender = _Sender(server, channel, lambda _: False)
+    async with _connected(server) as channel:
+        sender = _Sender(server, channel, lambda _: False, await server.starts_at())
         return await sender.run(all_callers(sender), limit_s, 0)
 
 
@@ -150,16 +169,18 @@ async def ramped_loop(server: Server, calls: Iterable[Call], ramp: Ramp, limit_s
                     group.create_task(caller(sender))
                 await asyncio.sleep(_RAMP_TICK_S)
 
-    async with _connected(server.address) as channel:
-        sender = _Sender(server, channel, lambda _: False)
+    async with _connected(server) as channel:
+        sender = _Sender(server, channel, lambda _: False, await server.starts_at())
         return await sender.run(all_callers(sender), limit_s, 0), callers
 
 
 class _Sender:
-    def __init__(self, server: Server, channel: Connection, should_stop: Callable[[Outcome], bool]) -> None:
+    def __init__(
+        self, server: Server, channel: Connection, should_stop: Callable[[Outcome], bool], started_at: float
+    ) -> None:
         self.outcomes: list[Outcome] = []
         self.open: dict[asyncio.Task[Outcome], Outcome] = {}
-        self.started_at = self._answered_at = time.perf_counter()
+        self.started_at = self._answered_at = started_at
         self._server, self._channel, self._should_stop = server, channel, should_stop
         self._stop = asyncio.Event()
 
@@ -207,6 +228,7 @@ class _Sender:
     async def _silence(self) -> None:
         while True:
             await asyncio.sleep(_WATCH_S)
+            gc.freeze()  # the outcomes so far, of which there may be very many
             if not (oldest := next(iter(self.open.values()), None)):
                 continue
             silent_s = time.perf_counter() - max(self._answered_at, oldest.scheduled_at, oldest.last_at)
@@ -223,18 +245,21 @@ async def _cancel(tasks: Sequence[asyncio.Task[Any]]) -> None:
 
 
 @asynccontextmanager
-async def _connected(address: str) -> AsyncIterator[Connection]:
-    async with (
-        _http_session(address)
-        if "://" in address and not address.startswith("grpcs:")
-        else _grpc_channel(address) as connection
-    ):
+async def _connected(server: Server) -> AsyncIterator[Connection]:
+    async with _connection(server) as connection:
         # A full collection of everything imported would stall sending for a tenth of a second.
         gc.freeze()
         try:
             yield connection
         finally:
             gc.unfreeze()
+
+
+def _connection(server: Server) -> AbstractAsyncContextManager[Connection]:
+    if server.speaks_http:
+        return HttpPool(server.address, server.warm_connections)
+    is_url = "://" in server.address and not server.address.startswith("grpcs:")
+    return _http_session(server.address) if is_url else _grpc_channel(server.address)
 
 
 def _http_session(url: str) -> aiohttp.ClientSession:

@@ -14,8 +14,8 @@ from control_plane.load.calls import Call, Message, Metadata, call_for
 from control_plane.load.schedule import LengthLimits, Schedule
 from control_plane.load.texts import Beginning, TextMaker
 
-# Past this, a run's requests repeat.
-MAX_DISTINCT_BYTES = 256_000_000
+# Past either, a run's requests repeat. The count spares streams, since an LLM's cache would know a prompt.
+MAX_DISTINCT_BYTES, MAX_DISTINCT_REQUESTS = 256_000_000, 10_000
 _QUERY_TOKENS = 8
 _SAMPLES_PER_SECOND = 16_000
 _WHISPER_OUTPUT_TOKENS = 440
@@ -52,16 +52,19 @@ class RequestMaker(ABC):
         """`metadata` has an entry for each class."""
         calls: list[Call] = []
         size_bytes = 0
-        made: dict[int, list[Message]] = {}
+        made: dict[tuple[int, int], list[Call]] = {}
         message_at = self.messages(schedule, random)
         for size, class_index in zip(schedule.prompt_tokens.tolist(), schedule.classes.tolist(), strict=True):
-            alike = made.setdefault(size, [])
-            if size_bytes < MAX_DISTINCT_BYTES or not alike:
-                alike.append(message := message_at(len(calls)))
-                size_bytes += len(message.encoded)
+            alike = made.setdefault((size, class_index), [])
+            has_room = size_bytes < MAX_DISTINCT_BYTES and (
+                self.streams or len(calls) < MAX_DISTINCT_REQUESTS
+            )
+            if has_room or not alike:
+                size_bytes += len((message := message_at(len(calls))).encoded)
+                alike.append(call := self.call(message, metadata[class_index], class_index))
             else:
-                message = alike[len(calls) % len(alike)]
-            calls.append(self.call(message, metadata[class_index], class_index))
+                call = alike[len(calls) % len(alike)]
+            calls.append(call)
         return calls
 
 

@@ -81,6 +81,16 @@ def element_count(raw: bytes, datatype: str) -> int:
     return count if at == len(raw) else 0
 
 
+def elements(raw: bytes) -> list[bytes]:
+    """Of a BYTES tensor, each with the length before it."""
+    found, at = [], 0
+    while at < len(raw):
+        end = at + 4 + int.from_bytes(raw[at : at + 4], "little")
+        found.append(raw[at:end])
+        at = end
+    return found
+
+
 def as_numbers(raw: bytes, datatype: str) -> NDArray[np.float64]:
     """Of a floating-point type, for comparing answers."""
     if datatype == "BF16":

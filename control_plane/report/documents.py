@@ -167,6 +167,8 @@ def certainty(result: TuneResult | VerifyResult) -> dict[str, object]:
         "goodput_interval_rps": result.goodput_interval_rps,
         "proof_budget_s": result.proof_budget_s,
         "limited_by": result.limited_by,
+        "verified_through": result.route and result.route.way,
+        "gateway_workers": result.workers and asdict(result.workers),
     }
 
 

@@ -38,7 +38,7 @@ _PERCENTILES = (50, 95, 99)
 CHOSEN, PREVIOUS, NO_BATCHING = "chosen", "previous", "no batching"
 LIMITS: dict[Bottleneck, str] = {
     "model": "",  # as it should be, so nothing is said
-    "gateway": "the gateway, not the model, which may carry more behind several gateways",
+    "gateway": "the gateway, not the model, which may carry more with more workers on more cores",
     "driver": "the load driver, not the model, which may carry more",
 }
 
@@ -206,10 +206,31 @@ def facts(result: TuneResult) -> list[tuple[str, str]]:
         ("Changed", _changes(result)),
         ("Previous config", _previous(result)),
         ("Last tune", _last_tune(result, proof.rate_rps)),
+        ("Verified", verified(result)),
+        ("Gateway workers", workers(result)),
         ("Limited by", LIMITS[result.limited_by]),
         ("Machine", _company(result)),
     ]
     return [(label, text) for label, text in every if text]
+
+
+def verified(result: TuneResult | VerifyResult) -> str:
+    if not (route := result.route):
+        return ""
+    return str(route) + ", since this machine could not drive it as fast through the gateway" * (
+        route.way == "triton"
+    )
+
+
+def workers(result: TuneResult | VerifyResult) -> str:
+    """A count that was not run says so."""
+    if not (result.route and (needed := result.workers)):
+        return ""
+    if result.route.way == "gateway_grpc":
+        return f"{needed.grpc} for this rate over gRPC, and {needed.http} over HTTP"
+    if result.route.way == "gateway_http":
+        return f"{needed.http} for this rate over HTTP, and about {needed.grpc} over gRPC, with a core each"
+    return f"about {needed.http} for this rate over HTTP, and {needed.grpc} over gRPC, with a core each"
 
 
 def _evidence(result: TuneResult, requests: int) -> str:
@@ -278,6 +299,8 @@ def deploy_commands(result: TuneResult, sla_options: Sequence[str]) -> list[tupl
         return [("Deploy", f"{apply}  # to a running gateway")]
     serve = ["headway", "serve", *_repeated("--sla", sla_options)]
     serve += _repeated("--model", [model, *result.together_with])
+    if result.route and result.workers and result.route.way != "gateway_grpc":
+        where += ["--workers", str(result.workers.http)]
     return [("Deploy", shlex.join([*serve, *where])), ("Or, if serving", apply)]
 
 

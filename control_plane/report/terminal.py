@@ -66,6 +66,8 @@ def verify_summary(result: VerifyResult) -> Group:
         rows = [
             ("evidence", findings.verify_evidence(result)),
             ("goodput", findings.verify_goodput(result)),
+            ("verified", findings.verified(result)),
+            ("gateway workers", findings.workers(result)),
             ("limited by", findings.LIMITS[result.limited_by]),
         ]
     rows += [("targets", str(result.setup.mix)), ("settings", settings(result.settings))]

@@ -13,7 +13,8 @@ FORMAT = 1
 APPLIED_PARAMETER = "applied_as"
 LENGTH_PARAMETERS = ("tuned_prompt_tokens", "tuned_output_tokens")
 _REQUEST = ("tuned_sla", "tuned_workload", "tuned_together_with", *LENGTH_PARAMETERS)
-_FINDINGS = ("tuned_goodput_rps", "tuned_requests", "tuned_evidence")
+ROUTE_PARAMETERS = ("tuned_route", "tuned_route_processes")
+_FINDINGS = ("tuned_goodput_rps", "tuned_requests", "tuned_evidence", *ROUTE_PARAMETERS)
 _MEANINGS = {
     "tuned_hardware": "the hardware",
     "tuned_triton_version": "Triton's version",

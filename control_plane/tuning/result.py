@@ -12,11 +12,20 @@ from control_plane.errors import HeadwayError
 from control_plane.load.statistics import attainment_interval
 from control_plane.spec.mix import Mix
 from control_plane.tuning.gpu_watch import GpuUse
+from control_plane.tuning.route import Route
 
 # Settings by the names that users know.
 Described = dict[str, object]
 Evidence = Literal["proven", "estimated"]
 Bottleneck = Literal["model", "gateway", "driver"]
+
+
+@dataclass(frozen=True)
+class Workers:
+    """How many of the gateway's workers a rate needs, by its clients' protocol."""
+
+    grpc: int = 1
+    http: int = 1
 
 
 @dataclass(frozen=True)
@@ -145,6 +154,8 @@ class TuneResult:
     goodput_interval_rps: tuple[float, float] = (0.0, 0.0)
     proof_budget_s: float | None = None  # that would prove an estimated goodput
     limited_by: Bottleneck = "model"
+    route: Route | None = None  # that its trials took. None for a URL, or with nothing found
+    workers: Workers | None = None
     # Of the config that was in force, with the same margin. 0 if it cannot meet the SLA.
     previous_rps: float = 0.0
     previous_is_live: bool = False
@@ -180,6 +191,8 @@ class VerifyResult:
     goodput_interval_rps: tuple[float, float] = (0.0, 0.0)
     proof_budget_s: float | None = None  # that would settle an estimated verdict
     limited_by: Bottleneck = "model"
+    route: Route | None = None  # that its trials took. None for a URL, or with nothing found
+    workers: Workers | None = None
     sample: Trial | None = None  # all the live requests
     trials: list[LiveTrial] = field(default_factory=list)
     settings: Described = field(default_factory=dict)

@@ -23,7 +23,7 @@ from control_plane.tuning.search.ledger import Ledger
 from control_plane.tuning.search.observation import Observation
 from control_plane.tuning.search.planner import Planner, Standing
 from control_plane.tuning.search.simulator import Simulator, answer_s
-from control_plane.tuning.simulation.gateway import Overheads
+from control_plane.tuning.simulation.overheads import Overheads
 from control_plane.tuning.simulation.performance_model import PerformanceModel
 
 LIMITS = LengthLimits(9, generates=False, sizes=(1,))

@@ -17,6 +17,7 @@ from control_plane.tuning.live.deployment import Rejected
 from control_plane.tuning.live.endpoint import setup_of
 from control_plane.tuning.live.live_model import LiveModel
 from control_plane.tuning.result import LiveTrial, TuneResult
+from control_plane.tuning.route import Route
 from control_plane.tuning.search.alternatives import COST_IN_LONG_RUNS, Alternatives
 from control_plane.tuning.search.candidates import finalists
 from control_plane.tuning.search.forecaster import REDRAWS, CalibratedForecaster
@@ -53,7 +54,7 @@ class ModelTuning(Generic[Settings]):
     def run(self) -> TuneResult:
         journal = self._journal = self._resumed() or self._begun()
         performance: Any = journal.profile.performance
-        self.live_model.maker.limits, self.live_model.overheads = performance.limits, performance.overheads
+        self.live_model.adopt(performance)
         simulator, long_run_s = affordable_simulator(performance, self._job.workload, self._mix, self._budget)
         self._simulator = simulator
         self._keep(journal)
@@ -132,9 +133,20 @@ class ModelTuning(Generic[Settings]):
             for note in live_model.notes:
                 self._progress(note)
             profile = Profile(performance, key, list(live_model.notes))
+        self._find_route(profile.performance)
         seed = self._request.seed_or_random()
         tuned = live_model.earlier_configs().get(self._job.model)
         return Journal(profile, seed, live_model.previous, tuned_goodput_rps(tuned) if tuned else None)
+
+    def _find_route(self, performance: Any) -> None:
+        """Also for a stored profile, since the routes that are open depend on the request."""
+        live_model, known = self.live_model, len(self.live_model.notes)
+        live_model.adopt(performance)
+        performance.overheads = live_model.find_route(performance, self._budget)
+        for note in live_model.notes[known:]:
+            self._progress(note)
+        if (route := performance.overheads.route) != Route():
+            self._progress(f"its trials run {route}")
 
     def _reuse(self, profile: Profile, said: str) -> None:
         self._progress(said)
@@ -236,6 +248,7 @@ class ModelTuning(Generic[Settings]):
             note = "there was no time to try settings that may carry more: raise --budget"
             self.live_model.notes.append(note)
             self._progress(note)
+        overheads = simulator.performance.overheads
         predicted_rps, sample = dict(journal.predicted_rps), ledger.sample(chosen, rate_rps)
         return replace(
             self.so_far(),
@@ -248,6 +261,8 @@ class ModelTuning(Generic[Settings]):
             goodput_interval_rps=promise.interval_rps,
             proof_budget_s=planner.proof_budget_s(promise),
             limited_by="driver" if ledger.is_driver_bound(chosen) else alternatives.limited_by(),
+            route=overheads.route,
+            workers=overheads.workers_for(rate_rps),
             previous_rps=comparisons["previous"].goodput_rps,
             previous_is_live=bool(ledger.rates_rps(journal.previous)),
             last_tuned_rps=journal.last_tuned_rps,

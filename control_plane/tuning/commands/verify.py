@@ -16,6 +16,7 @@ from control_plane.tuning.live.endpoint import Endpoint, UrlModel, setup_of
 from control_plane.tuning.live.live_model import LiveModel
 from control_plane.tuning.request import TuneRequest, check_rate
 from control_plane.tuning.result import LiveTrial, VerifyResult
+from control_plane.tuning.route import Route
 from control_plane.tuning.search.alternatives import Alternatives
 from control_plane.tuning.search.forecaster import CalibratedForecaster, FixedForecaster
 from control_plane.tuning.search.ledger import Ledger
@@ -23,6 +24,7 @@ from control_plane.tuning.search.observation import Traffic
 from control_plane.tuning.search.planner import Verifier, vague_forecast
 from control_plane.tuning.search.simulator import Simulator
 from control_plane.tuning.settings import Settings
+from control_plane.tuning.simulation.overheads import Overheads
 from control_plane.tuning.storage.stored import measurement_key, stored_profile
 
 
@@ -69,6 +71,8 @@ def _verify_model(
     rate_rps = _rate_to_verify(job, rate_rps, tuned)
     # The files themselves, since someone may have edited more in them than a tune would.
     earlier = {name: without_provenance(config) for name, config in live_model.earlier_configs().items()}
+    route = _route(live_model, tuned)
+    live_model.take_route(Overheads(route=route))
     live_model.activate(settings, budget, live_model.parts.written | earlier)
     live_model.notes += _differences(live_model, tuned) if tuned else []
     simulator = _stored_simulator(live_model, budget)
@@ -79,11 +83,19 @@ def _verify_model(
         settings=settings.describe(),
         config=job.tuned_path(job.model) if earlier else None,
         notes=live_model.all_notes,
+        route=route,
+        workers=simulator.performance.overheads.workers_for(rate_rps) if simulator else None,
     )
     result = _judged(result, live_model, simulator, budget, progress)
     if simulator and result.limited_by == "model" and not result.error:
         return replace(result, limited_by=Alternatives(simulator, settings, rate_rps).limited_by())
     return result
+
+
+def _route(live_model: LiveModel[Any], tuned: ModelConfig | None) -> Route:
+    """The tune's own. Only a model that answers once and keeps no sequences has any but the usual one."""
+    is_free = not (live_model.parts.streams or live_model.parts.stateful)
+    return Route.recorded_in(tuned) if tuned and is_free else Route()
 
 
 def _verify_url(
@@ -168,5 +180,7 @@ def _stored_simulator(live_model: LiveModel[Settings], budget: Budget) -> Simula
     if not (profile and profile.measurement_key == measurement_key(live_model)):
         return None
     performance: Any = profile.performance
-    knows = performance.knows(live_model.previous)
+    knows = (
+        performance.knows(live_model.previous) and performance.overheads.route == live_model.overheads.route
+    )
     return affordable_simulator(performance, job.workload, live_model.mix, budget)[0] if knows else None

@@ -5,12 +5,14 @@ import time
 from abc import ABC, abstractmethod
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 
 from tritonclient.utils import InferenceServerException
 
 from control_plane.errors import BadInput, HeadwayError
 from control_plane.gpus import gpus
 from control_plane.load.driver import Run, Server
+from control_plane.load.kserve_http import allow_connections
 from control_plane.machine import uninterrupted
 from control_plane.spec.mix import Mix
 from control_plane.spec.units import format_duration
@@ -32,6 +34,7 @@ from control_plane.triton.server.process import TritonServer
 from control_plane.tuning.job import Job
 from control_plane.tuning.live.trial_gateway import TrialGateway
 from control_plane.tuning.parts import Configs, Parts
+from control_plane.tuning.route import Route
 
 TOLERATED_FAILURES = 0.25
 _RESTORE_TRIES = 3
@@ -50,13 +53,15 @@ class Rejected(HeadwayError):
 class Deployment(ABC):
     triton: Triton
     metrics_url: str | None
+    http_address: str | None = None  # Triton's own, where it is known
     # How long open requests may finish when a run ends early.
     drain_s = 0.0
 
     def __init__(self, job: Job) -> None:
         self.job = job
+        allow_connections()  # before any server starts, since each takes its limit from this process
         self.gateway: TrialGateway | None = None
-        self._front = ExitStack()
+        self._front, self._workers = ExitStack(), 1
         self.callees: dict[str, CalleeLoader] = {}  # by each model that has been inspected
 
     @abstractmethod
@@ -70,13 +75,24 @@ class Deployment(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
-    @property
-    def address(self) -> str:
-        return self.gateway.address if self.gateway else self.triton.grpc_address
-
-    def server(self, mix: Mix) -> Server:
+    def server(self, mix: Mix, route: Route | None = None) -> Server:
+        route, grpc_address, http_address = route or Route(), self.triton.grpc_address, self.http_address
+        if self.gateway and route.way != "triton":
+            grpc_address, http_address = self.gateway.addresses["grpc"], self.gateway.addresses["http"]
         timeout_s = min(max(3 * mix.first_output_s, _MIN_SILENCE_S), _MAX_SILENCE_S)
-        return Server(self.address, timeout_s, lambda: self.triton.healthy, self.drain_s)
+        server = Server(grpc_address, timeout_s, lambda: self.triton.healthy, self.drain_s)
+        server = replace(server, driver_processes=route.processes)
+        if http_address and route.way != "gateway_grpc":
+            return replace(server, address=http_address, speaks_http=True)
+        return server
+
+    def use_workers(self, workers: int, mix: Mix) -> None:
+        """For the gateway that runs, if one does, and for all that follow."""
+        is_changed, self._workers = workers != self._workers, workers
+        if is_changed and self.gateway:
+            self._stop_gateway()
+            self._start_gateway(mix)
+            self._wait_for_gateway()
 
     def require_sound(self, run: Run, mix: Mix, tolerated: float = TOLERATED_FAILURES) -> None:
         """Raises if the model has crashed or hangs, or failed more than this share of requests."""
@@ -106,7 +122,7 @@ class Deployment(ABC):
     def _start_gateway(self, mix: Mix | None) -> None:
         if mix:
             root = self.job.repository.root if self.job.repository else None
-            self.gateway = TrialGateway(self.triton.grpc_address, mix, root, self._front)
+            self.gateway = TrialGateway(self.triton.grpc_address, mix, root, self._workers, self._front)
 
     def _wait_for_gateway(self) -> None:
         for model in self.callees:
@@ -190,6 +206,7 @@ class OwnDeployment(Deployment):
         self._server = TritonServer(self.job.repository.root, binary=self.job.request.triton_binary)
         self._server.start()
         self.triton, self.metrics_url = self._server, self._server.metrics_url
+        self.http_address = self._server.http_address
 
 
 class BorrowedDeployment(Deployment):

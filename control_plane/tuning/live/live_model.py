@@ -3,7 +3,7 @@
 import math
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import uvloop
@@ -12,6 +12,7 @@ from control_plane.errors import BadInput
 from control_plane.load.calls import Call
 from control_plane.load.driver import Ramp, Run, Server, closed_loop, ramped_loop
 from control_plane.load.schedule import Schedule
+from control_plane.load.spread import spread_closed_loop
 from control_plane.triton.configs import read_config
 from control_plane.tuning.budget import Budget
 from control_plane.tuning.gpu_watch import gpu_use, watching
@@ -21,7 +22,7 @@ from control_plane.tuning.live.trial_gateway import PROBE_METADATA, class_metada
 from control_plane.tuning.parts import Configs, Parts
 from control_plane.tuning.result import Trial
 from control_plane.tuning.settings import Settings
-from control_plane.tuning.simulation.gateway import Overheads
+from control_plane.tuning.simulation.overheads import Overheads, Usage
 from control_plane.tuning.simulation.performance_model import PerformanceModel
 
 _MIN_OVERHEAD_RUN_S = 0.4
@@ -38,6 +39,7 @@ class LiveModel(Endpoint[Settings]):
         self.live, self.parts = live, parts
         self.triton_version = live.triton.version
         self.overheads = Overheads()
+        self._light: Usage | None = None  # of the run on this route that was merged least
         self._bare = bare
         self._live_settings: Settings | None = None
         self._start_s = 0.0
@@ -63,6 +65,30 @@ class LiveModel(Endpoint[Settings]):
         groups = [group for config in self.parts.served.values() for group in config.instance_group]
         is_on_gpu = any(group.kind in (group.KIND_GPU, group.KIND_MODEL) for group in groups)
         return self.live.metrics_url if is_on_gpu else None
+
+    @property
+    def merges(self) -> bool:
+        """Whether the gateway may send several of its requests as one call."""
+        return False
+
+    @property
+    def has_gateway(self) -> bool:
+        return bool(self.live.gateway) and self.overheads.route.way != "triton"
+
+    def find_route(self, performance: PerformanceModel[Settings], budget: Budget) -> Overheads:
+        """The overheads of the route that its trials should take."""
+        return performance.overheads
+
+    def take_route(self, overheads: Overheads) -> None:
+        if overheads.route != self.overheads.route:
+            self._light = None
+        self.overheads = overheads
+        self.live.use_workers(overheads.route.workers, self.mix)
+
+    def adopt(self, performance: PerformanceModel[Settings]) -> None:
+        """Puts in force what a profile found."""
+        self.maker.limits = performance.limits
+        self.take_route(performance.overheads)
 
     def watch_costs(
         self, performance: PerformanceModel[Settings], settings: Settings
@@ -120,6 +146,14 @@ class LiveModel(Endpoint[Settings]):
         count_overheads(run)
         return run
 
+    def saturate(self, calls: Sequence[Call], callers: int, budget: Budget, send_s: float) -> Run:
+        """A probe from all the route's processes, whose callers are connected before it starts."""
+        server, count_overheads = replace(self.server(), warm_connections=callers), self._watch_overheads()
+        run = uvloop.run(spread_closed_loop(server, calls, callers, send_s=send_s, limit_s=budget.left_s))
+        self._require_whole(run, budget)
+        count_overheads(run)
+        return run
+
     def ramp(
         self, calls: Iterable[Call], ramp: Ramp, budget: Budget, *, bare: bool = False
     ) -> tuple[Run, int]:
@@ -136,24 +170,34 @@ class LiveModel(Endpoint[Settings]):
         self.live.require_sound(run, self.mix, tolerated)
 
     def server(self) -> Server:
-        return self.live.server(self.mix)
+        return self.live.server(self.mix, self.overheads.route)
 
     def _require_whole(self, run: Run, budget: Budget) -> None:
         self.require_sound(run, tolerated=0)
         if run.cut_short:
             raise budget.exhausted("was measured")
 
+    def _calls_made(self) -> int | None:
+        """To the model so far, where they may be fewer than the requests."""
+        return None
+
     def _watch_overheads(self) -> Callable[[Run], None]:
         gateway = self.live.gateway
-        before_s = gateway.cpu_s if gateway else 0.0
+        before_s, calls_before = gateway.cpu_s if gateway else 0.0, self._calls_made()
 
         def count(run: Run) -> None:
             # A refusal costs less than an answer, and a brief run's CPU time is too coarse to use.
             answers = len(run.finished)
             is_telling = run.seconds >= _MIN_OVERHEAD_RUN_S and answers >= 0.9 * len(run.outcomes) > 0
-            if gateway and is_telling and answers / run.seconds > self.overheads.rate_rps:
-                gateway_s, driver_s = (gateway.cpu_s - before_s) / answers, run.driver_cpu_s / answers
-                self.overheads = Overheads(gateway_s, driver_s, answers / run.seconds)
+            if not (gateway and is_telling):
+                return
+            gateway_s = max(gateway.cpu_s - before_s, 0) / answers if self.has_gateway else 0.0
+            usage = Usage(answers / run.seconds, gateway_s, run.driver_cpu_s / answers)
+            if calls_before is not None and (calls := self._calls_made()):
+                usage = replace(usage, calls=min(max(calls - calls_before, 1) / answers, 1.0))
+            self.overheads = self.overheads.refitted(usage, self._light)
+            if not self._light or usage.calls > self._light.calls:
+                self._light = usage
 
         return count
 

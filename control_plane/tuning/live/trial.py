@@ -8,14 +8,17 @@ from statistics import fmean
 import uvloop
 
 from control_plane.load.calls import Call, Outcome
-from control_plane.load.driver import Run, Server, open_loop
+from control_plane.load.driver import Run, Server
 from control_plane.load.schedule import Schedule
+from control_plane.load.spread import spread_open_loop
 from control_plane.load.statistics import Timings, driver_trouble
 from control_plane.spec.mix import Mix
 from control_plane.tuning.result import ClassResult, SimulatedPoint, Trial
 
 TOO_MANY_MISSES, BACKLOG_GREW = "too many misses", "the backlog grew"
 _DRAIN_S = 1.0
+# The backlog that a trial bears, and the one that it has connections ready for, in seconds of arrivals.
+_MAX_BACKLOG_S, _MAX_WARM_S = 5.0, 0.1
 
 
 def run_trial(
@@ -47,13 +50,19 @@ def run_trial(
             left[outcome.class_index] -= bool(targets.attainment) and waited_s > targets.first_output_s
         return min(left) < 0
 
-    # What is open at an early end may still be in time, and must not hold up the next trial.
-    server = replace(server, drain_s=max(server.drain_s, _DRAIN_S))
+    rate_rps, patience_s = schedule.rate_rps, max(own.targets.first_output_s for own in mix.classes)
+    server = replace(
+        server,
+        # What is open at an early end may still be in time, and must not hold up the next trial.
+        drain_s=max(server.drain_s, _DRAIN_S),
+        max_in_flight=max(server.max_in_flight, math.ceil(rate_rps * min(patience_s, _MAX_BACKLOG_S))),
+        warm_connections=math.ceil(rate_rps * min(patience_s, _MAX_WARM_S)),
+    )
     at_s = schedule.at_s.tolist()
     run = uvloop.run(
-        open_loop(server, at_s, calls, limit_s=limit_s, should_stop=lost, is_too_late=is_too_late)
+        spread_open_loop(server, at_s, calls, limit_s=limit_s, should_stop=lost, is_too_late=is_too_late)
     )
-    return judge(run, schedule.rate_rps, mix, streaming=streaming), run
+    return judge(run, rate_rps, mix, streaming=streaming), run
 
 
 def class_results(timings: Timings, mix: Mix, *, streaming: bool) -> list[ClassResult]:

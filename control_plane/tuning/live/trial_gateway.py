@@ -29,7 +29,9 @@ def class_metadata(mix: Mix) -> list[Metadata]:
 class TrialGateway:
     """In a process of its own, so that it does not share an event loop with the load driver."""
 
-    def __init__(self, triton_address: str, mix: Mix, repository: Path | None, stack: ExitStack) -> None:
+    def __init__(
+        self, triton_address: str, mix: Mix, repository: Path | None, workers: int, stack: ExitStack
+    ) -> None:
         folder = Path(tempfile.mkdtemp(prefix="headway-trial-"))
         self._ready_file, self._cpu_s = folder / "ready.json", 0.0
         files: dict[str, object] = {
@@ -55,6 +57,7 @@ class TrialGateway:
             # Or it would load whatever was last applied in place of the config under trial.
             "state": folder,
             "triton": triton_address,
+            "workers": workers if workers > 1 else None,
             "ready-file": self._ready_file,
         }
         flags = [f"--{name}={value}" for name, value in options.items() if value]
@@ -62,9 +65,9 @@ class TrialGateway:
         self._child = stack.enter_context(Child(command, scratch=folder))
 
     @cached_property
-    def address(self) -> str:
-        """Known once it serves."""
-        return str(json.loads(self._ready_file.read_text())["grpc"])
+    def addresses(self) -> dict[str, str]:
+        """By "grpc" and "http". Known once it serves."""
+        return dict(json.loads(self._ready_file.read_text()))
 
     def wait_until_serving(self, model: str) -> None:
         deadline = time.monotonic() + _START_TIMEOUT_S
@@ -72,7 +75,7 @@ class TrialGateway:
             self.require_running()
             with (
                 suppress(FileNotFoundError, InferenceServerException),
-                Triton(self.address).connect() as client,
+                Triton(self.addresses["grpc"]).connect() as client,
             ):
                 if client.is_model_ready(model, client_timeout=5):
                     return
@@ -81,9 +84,10 @@ class TrialGateway:
 
     @property
     def cpu_s(self) -> float:
-        """Used so far."""
+        """Used so far, by all its workers."""
         with suppress(psutil.Error):
-            self._cpu_s = sum(self._child.program().cpu_times()[:2])
+            family = [serve := self._child.program(), *serve.children(recursive=True)]
+            self._cpu_s = sum(sum(process.cpu_times()[:4]) for process in family)
         return self._cpu_s
 
     def require_running(self) -> None:

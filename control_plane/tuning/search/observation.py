@@ -1,11 +1,14 @@
 """What a live trial was to be, the requests that it draws, and what came of it."""
 
+import base64
 import math
+import zlib
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Generic
+from typing import Annotated, Any, Generic
 
 import numpy as np
+from pydantic import BeforeValidator, PlainSerializer
 
 from control_plane.load.schedule import LengthLimits, Schedule, draw_schedule, sample_schedule
 from control_plane.load.statistics import Timings
@@ -13,6 +16,24 @@ from control_plane.spec.mix import Mix
 from control_plane.spec.workload import Workload
 from control_plane.tuning.result import Trial
 from control_plane.tuning.settings import Settings
+
+
+def _packed(column: list[float]) -> str:
+    return base64.b64encode(zlib.compress(np.array(column, "<f8").tobytes(), 1)).decode()
+
+
+def _unpacked(stored: Any) -> Any:
+    if not isinstance(stored, str):
+        return stored
+    try:
+        return np.frombuffer(zlib.decompress(base64.b64decode(stored)), "<f8").tolist()
+    except zlib.error as error:
+        raise ValueError(error) from None
+
+
+# A journal is written after every trial, and a fast model's has millions of numbers: too many for JSON.
+_Floats = Annotated[list[float], BeforeValidator(_unpacked), PlainSerializer(_packed)]
+_Integers = Annotated[list[int], BeforeValidator(_unpacked), PlainSerializer(_packed)]
 
 
 @dataclass(frozen=True)
@@ -33,10 +54,10 @@ class Observation(Generic[Settings]):
 
     plan: Plan[Settings]
     trial: Trial
-    at_s: list[float]
-    first_output_s: list[float]
-    tpot_s: list[float]
-    classes: list[int]
+    at_s: _Floats
+    first_output_s: _Floats
+    tpot_s: _Floats
+    classes: _Integers
     answer_s: float  # what nearly every answer took, start to end
     # By the budget, the load driver or a stall, so that its misses may not be the model's.
     disturbed: bool = False

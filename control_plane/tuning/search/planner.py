@@ -22,7 +22,7 @@ from control_plane.tuning.settings import Settings
 PRECISION = 0.03
 # How likely it must be that a challenger gains at all.
 _WINNING_ODDS = 0.8
-MIN_REQUESTS, MAX_REQUESTS = 3, 100_000
+MIN_REQUESTS, MAX_REQUESTS = 3, 250_000
 LIGHT_LOAD_SHARE = 0.1
 # Shares of the budget: of one run of a comparison, and after which no comparison begins.
 _COMPARISON_SHARE, _EXPLORING_SHARE = 1 / 16, 0.45

@@ -19,6 +19,7 @@ from control_plane.tuning.search.evidence import Tally, allowed_share, tallies, 
 from control_plane.tuning.search.observation import Traffic
 from control_plane.tuning.settings import Settings
 from control_plane.tuning.simulation.costs import Speed
+from control_plane.tuning.simulation.overheads import Overheads
 from control_plane.tuning.simulation.performance_model import PerformanceModel
 
 # Below this share of a model's capacity, requests rarely meet: a lower rate would not help.
@@ -73,8 +74,12 @@ class Simulator(Generic[Settings]):
     ) -> Timings:
         self.simulations += 1
         speed = (speed or self.speed_of(settings)).within(schedule.duration_s)
-        request_s = 0.0 if model_only else self.performance.overheads.request_s * speed.mean_slowdown
-        return self.performance.simulate(settings, schedule, self.mix, speed, request_s)
+        return self.performance.simulate(
+            settings, schedule, self.mix, speed, self._overheads(speed, model_only)
+        )
+
+    def _overheads(self, speed: Speed, model_only: bool) -> Overheads:
+        return Overheads() if model_only else self.performance.overheads.slowed(speed.mean_slowdown)
 
     def schedule(self, settings: Settings, count: int, draw: int = 0) -> Schedule:
         """Any draw but the first has other requests."""
@@ -92,10 +97,9 @@ class Simulator(Generic[Settings]):
         if settings not in self._capacities_rps:
             schedule = self.schedule(settings, _CAPACITY_REQUESTS)
             self._capacities_rps[settings] = self.performance.capacity_rps(settings, schedule, self.mix)
-        request_s = max(
-            1 / self._capacities_rps[settings], 0 if model_only else self.performance.overheads.request_s
-        )
-        return 1 / request_s / (speed or self.speed_of(settings)).mean_slowdown
+        speed = speed or self.speed_of(settings)
+        model_s = speed.mean_slowdown / self._capacities_rps[settings]
+        return 1 / max(model_s, self._overheads(speed, model_only).request_s)
 
     def run(
         self,

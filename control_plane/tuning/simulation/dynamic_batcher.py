@@ -162,6 +162,12 @@ class SimulatedBatchers:
     def add(self, index: int, now: float) -> None:
         self._enqueue(0, index, now)
 
+    def add_together(self, indices: Sequence[int], now: float) -> None:
+        """As one call, so that an idle instance does not begin with the first alone."""
+        for index in indices:
+            self._stages[0].batcher.add((self._levels[index], now, index))
+        self._start_batches(0, now)
+
     def next_answers_at(self, until: float) -> float:
         events, answers = self._events, self._answers
         while events and events[0][0] <= (min(until, answers[0][0]) if answers else until):

@@ -6,7 +6,7 @@ The queue is part of the answer: by refusing the few requests that would miss, i
 import heapq
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
@@ -17,7 +17,6 @@ from control_plane.load.statistics import Timings
 from control_plane.scheduling.admission.queue import AdmissionQueue, Capacity, QueueLimits
 from control_plane.scheduling.admission.request import QueuedRequest, Stage
 from control_plane.spec.mix import Mix
-from control_plane.tuning.result import Bottleneck
 
 _UNBOUNDED = QueueLimits(1 << 60, 1 << 60, shared=False)
 
@@ -32,24 +31,6 @@ class SimulatedServer(Protocol):
 
     def take_answers(self) -> tuple[Sequence[int], Sequence[int]]:
         """The requests that then get their first token, and those that end."""
-
-
-@dataclass(frozen=True)
-class Overheads:
-    """The CPU time of a request outside Triton. Each of the two processes has one core at most."""
-
-    gateway_s: float = 0.0
-    driver_s: float = 0.0
-    # Of the run that showed them. A busy process spends less on a request, so the busiest run counts.
-    rate_rps: float = 0.0
-
-    @property
-    def request_s(self) -> float:
-        return max(self.gateway_s, self.driver_s)
-
-    @property
-    def busier(self) -> Bottleneck:
-        return "gateway" if self.gateway_s >= self.driver_s else "driver"
 
 
 def simulate_gateway(

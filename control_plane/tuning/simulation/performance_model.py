@@ -13,7 +13,7 @@ from control_plane.spec.mix import Mix
 from control_plane.tuning.parts import Configs, Parts
 from control_plane.tuning.settings import Settings
 from control_plane.tuning.simulation.costs import Speed
-from control_plane.tuning.simulation.gateway import Overheads
+from control_plane.tuning.simulation.overheads import Overheads
 
 # The batch sizes that are commonly advised, by a class's priority.
 _RULE_OF_THUMB_ROWS = ((4, 8, 16), (16, 32), (32, 64))
@@ -87,9 +87,9 @@ class PerformanceModel(ABC, Generic[Settings]):
 
     @abstractmethod
     def simulate(
-        self, settings: Settings, schedule: Schedule, mix: Mix, speed: Speed, request_s: float
+        self, settings: Settings, schedule: Schedule, mix: Mix, speed: Speed, overheads: Overheads
     ) -> Timings:
-        """Behind a gateway that spends `request_s` on each request."""
+        """With `overheads` in place of its own."""
 
     @abstractmethod
     def capacity_rps(self, settings: Settings, schedule: Schedule, mix: Mix) -> float:

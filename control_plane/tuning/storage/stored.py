@@ -28,7 +28,7 @@ from control_plane.tuning.settings import Settings
 
 FORMAT = 1
 # Of measuring. A profile by an earlier one can still be simulated, but a tune measures again.
-_METHOD = 2
+_METHOD = 3
 _RESULT_FOLDERS = {"configs", "reports", "profiles"}
 # A larger file is known by its size and its time.
 _MAX_HASHED_BYTES = 4_000_000
@@ -145,6 +145,7 @@ def stored_journal(live_model: LiveModel[Settings]) -> Stored[Journal[Settings]]
         live_model.mix,
         request.seed,
         request.lower_max_batch_size,
+        request.together,
     )
     kind: Any = Journal[type(live_model.base)]  # type: ignore[misc]
     return Stored(journal_path(job, "tune"), kind, key, _JOURNAL_FORMAT)

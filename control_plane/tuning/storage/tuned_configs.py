@@ -1,12 +1,19 @@
 """Writes the configs that a tune has chosen, with a record of how they were measured."""
 
+from dataclasses import astuple
 from pathlib import Path
 
 from control_plane.files import write_atomically
 from control_plane.triton.configs import ModelConfig, config_text, set_parameters
-from control_plane.triton.provenance import LENGTH_PARAMETERS, provenance, without_provenance
+from control_plane.triton.provenance import (
+    LENGTH_PARAMETERS,
+    ROUTE_PARAMETERS,
+    provenance,
+    without_provenance,
+)
 from control_plane.tuning.live.live_model import LiveModel
 from control_plane.tuning.result import TuneResult
+from control_plane.tuning.route import Route
 from control_plane.tuning.settings import Settings
 
 
@@ -22,6 +29,8 @@ def write_configs(live_model: LiveModel[Settings], settings: Settings, result: T
         if model == job.model:
             set_parameters(config, tuned_goodput_rps=f"{proof.rate_rps:.4g}", tuned_requests=proof.requests)
             set_parameters(config, tuned_evidence=result.evidence, tuned_workload=job.workload.fingerprint)
+            if (route := result.route) and route != Route():
+                set_parameters(config, **dict(zip(ROUTE_PARAMETERS, astuple(route), strict=True)))
             if result.together_with:
                 set_parameters(config, tuned_together_with=", ".join(result.together_with))
             # An embedder's tokens are only estimated by the gateway, which could not compare them.

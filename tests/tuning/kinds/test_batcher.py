@@ -16,7 +16,7 @@ from control_plane.tuning.search.alternatives import Alternatives
 from control_plane.tuning.search.candidates import finalists
 from control_plane.tuning.search.simulator import Simulator
 from control_plane.tuning.simulation.costs import BatchCost, Curve, fit_batches
-from control_plane.tuning.simulation.gateway import Overheads
+from control_plane.tuning.simulation.overheads import Overheads
 
 CONFIG = """
 backend: "onnxruntime"

@@ -60,13 +60,14 @@ def measure_costs(
     # Each instance has a batch running, and one more batch gathers. A request waits for two of them.
     max_wait_s = min(2 * live_model.mix.first_output_s, seconds / 2)
     ramp = Ramp(instances + 1, min(settings.in_flight, _MAX_CALLERS), 0.4 * seconds, max_wait_s)
-    # Straight to Triton first, so that the gateway's pace does not limit the sizes that are seen.
-    bare, reached = live_model.ramp(calls, ramp, budget, bare=True)
-    add(_from_statistics(len(alone.outcomes) + len(bare.outcomes), read()))
+    # Straight to Triton first, so that the gateway's pace does not limit the sizes that are seen. But a
+    # batch of merged requests can cost far less than one of as many single ones.
+    first, reached = live_model.ramp(calls, ramp, budget, bare=not live_model.merges)
+    add(_from_statistics(len(alone.outcomes) + len(first.outcomes), read()))
     read = watch_activity(live_model, settings)
     through, _ = live_model.ramp(calls, ramp._replace(max_callers=reached, send_s=0.5 * seconds), budget)
     add(_from_statistics(len(through.outcomes), read()))
-    loaded_s = alone.seconds + bare.seconds + through.seconds
+    loaded_s = alone.seconds + first.seconds + through.seconds
 
     for _ in range(_MAX_CLIFF_PROBES):
         if not (size := _size_inside_a_cliff(measured)):
@@ -127,11 +128,14 @@ def watch_activity(
     return lambda: [Activity.read(triton, model) - earlier for model, earlier in before.items()]
 
 
-def learn_costs(measured: Measured, settings: BatchSettings, done: list[Activity]) -> None:
-    """A trial refines the shape of the costs. How fast the machine ran is left to the calibration."""
-    if not (measured.samples and all(activity.batches and activity.requests for activity in done)):
+def learn_costs(measured: Measured, settings: BatchSettings, requests: int, done: list[Activity]) -> None:
+    """A trial refines the shape of the costs. How fast the machine ran is left to the calibration.
+
+    `requests` are the clients' that were answered, since Triton counts a merged call as one.
+    """
+    if not (measured.samples and requests and all(activity.batches for activity in done)):
         return
-    samples = _from_statistics(done[-1].requests, done)
+    samples = _from_statistics(requests, done)
     for own, cost in zip(samples, measured.stages, strict=True):
         slowdown = _slowdown(own, cost.rows)
         own[:] = [(size, seconds / slowdown, count) for size, seconds, count in own]

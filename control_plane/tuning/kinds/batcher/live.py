@@ -1,6 +1,7 @@
 """A model under Triton's own schedulers: any backend, an ensemble, or one of Headway's encoders."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from statistics import fmean
 
 import uvloop
@@ -21,13 +22,16 @@ from control_plane.triton.configs import Engine, engine_of
 from control_plane.triton.metrics import Activity
 from control_plane.tuning.budget import Budget
 from control_plane.tuning.kinds.batcher.costing import learn_costs, watch_activity
+from control_plane.tuning.kinds.batcher.merging import Merging, write_merging
 from control_plane.tuning.kinds.batcher.performance import BatcherPerformance
 from control_plane.tuning.kinds.batcher.probes import stalls
 from control_plane.tuning.kinds.batcher.profile import Profiler
+from control_plane.tuning.kinds.batcher.routes import RouteFinder
 from control_plane.tuning.kinds.batcher.settings import BatchSettings, configs_with, read_settings
 from control_plane.tuning.live.deployment import Deployment, Rejected
 from control_plane.tuning.live.live_model import Breakdown, LiveModel, load_timeout_s
 from control_plane.tuning.parts import Configs, Parts
+from control_plane.tuning.simulation.overheads import Overheads
 from control_plane.tuning.simulation.performance_model import PerformanceModel
 
 _USUAL_ENCODER_TOKENS = 512
@@ -46,12 +50,31 @@ class LiveBatcher(LiveModel[BatchSettings]):
         self.maker = self._maker()
         self.maker.limits.refuse_oversized(self.job.workload, self.job.model)
         self._has_answered = False
+        # Until a probe has its say, what `serve` would do.
+        self._merging = Merging.recorded_in((parts.written | self.earlier_configs())[parts.model])
+
+    @property
+    def merges(self) -> bool:
+        return bool(self._merging or engine_of(self.parts.served[self.job.model]))
 
     def profile(self, budget: Budget) -> BatcherPerformance:
-        return Profiler(self, budget).profile()
+        return Profiler(self, budget, self._merge).profile()
+
+    def adopt(self, performance: PerformanceModel[BatchSettings]) -> None:
+        assert isinstance(performance, BatcherPerformance)
+        self._merge(performance.merging)
+        super().adopt(performance)
+
+    def find_route(self, performance: PerformanceModel[BatchSettings], budget: Budget) -> Overheads:
+        assert isinstance(performance, BatcherPerformance)
+        if self.maker.streams or self.parts.stateful:
+            return performance.overheads
+        return RouteFinder(self, performance, budget).find()
 
     def configs(self, settings: BatchSettings) -> Configs:
-        return configs_with(self.parts, settings, self.mix)
+        configs = configs_with(self.parts, settings, self.mix)
+        write_merging(configs, self.parts, self._merging, batches=all(own.batches for own in settings.stages))
+        return configs
 
     def watch_costs(
         self, performance: PerformanceModel[BatchSettings], settings: BatchSettings
@@ -60,7 +83,7 @@ class LiveBatcher(LiveModel[BatchSettings]):
         if self.maker.streams:
             return lambda _: None
         read = watch_activity(self, settings)
-        return lambda _: learn_costs(performance.costs(settings), settings, read())
+        return lambda run: learn_costs(performance.costs(settings), settings, len(run.finished), read())
 
     def survives_bursts(self, settings: BatchSettings, budget: Budget) -> bool:
         """Straight to Triton, with silence after each burst, since steady traffic hides a stall."""
@@ -76,6 +99,16 @@ class LiveBatcher(LiveModel[BatchSettings]):
 
         batch_s = min(burst(full).seconds for _ in range(3))
         return not any(stalls(burst(_BATCHES_PER_BURST * full).outcomes, batch_s) for _ in range(_BURSTS))
+
+    def _merge(self, merging: Merging | None) -> None:
+        if merging != self._merging:
+            self._merging = merging
+            self.forget_activation()
+
+    def _calls_made(self) -> int | None:
+        with suppress(HeadwayError):
+            return Activity.read(self.live.triton, self.job.model).requests if self.merges else None
+        return None
 
     def _maker(self) -> RequestMaker:
         job, config = self.job, self.parts.served[self.job.model]
@@ -146,7 +179,7 @@ class LiveBatcher(LiveModel[BatchSettings]):
                 inside_ms[f"{prefix}Triton's queue"] = activity.queue_ns / requests / 1e6
                 inside_ms[f"{prefix}compute"] = activity.compute_ns / requests / 1e6
             whole_ms = 1e3 * fmean(outcome.last_at - outcome.scheduled_at for outcome in run.finished)
-            outside = "gateway and transport" if self.live.gateway else "transport"
+            outside = "gateway and transport" if self.has_gateway else "transport"
             busiest = max(done.values(), key=lambda activity: activity.busy_s)
             return busiest.batches, {outside: whole_ms - sum(inside_ms.values()), **inside_ms}
 

@@ -13,6 +13,7 @@ from control_plane.load.schedule import LengthLimits, Schedule
 from control_plane.load.statistics import Timings
 from control_plane.scheduling.admission.queue import Capacity
 from control_plane.spec.mix import Mix
+from control_plane.tuning.kinds.batcher.merging import Merging
 from control_plane.tuning.kinds.batcher.settings import (
     BatchSettings,
     Layout,
@@ -23,7 +24,9 @@ from control_plane.tuning.kinds.batcher.settings import (
 from control_plane.tuning.parts import Configs, Parts
 from control_plane.tuning.simulation.costs import BatchCost, Speed
 from control_plane.tuning.simulation.dynamic_batcher import Batcher, SimulatedBatchers
-from control_plane.tuning.simulation.gateway import Overheads, never_refusing, simulate_gateway
+from control_plane.tuning.simulation.gateway import SimulatedServer, never_refusing, simulate_gateway
+from control_plane.tuning.simulation.merging import MergedCalls
+from control_plane.tuning.simulation.overheads import Overheads
 from control_plane.tuning.simulation.performance_model import PerformanceModel, rule_of_thumb_rows
 
 BATCH_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
@@ -68,6 +71,7 @@ class BatcherPerformance(PerformanceModel[BatchSettings]):
     ragged_stages: tuple[str, ...] = ()
     reads_text: bool = False  # so that the gateway can tell a long request from a short one
     overheads: Overheads = field(default_factory=Overheads)
+    merging: Merging | None = None  # what the probe showed to be safe
 
     def settings_in(self, parts: Parts) -> BatchSettings:
         return read_settings(parts)
@@ -144,18 +148,23 @@ class BatcherPerformance(PerformanceModel[BatchSettings]):
         return self.costs(settings).slowdowns
 
     def simulate(
-        self, settings: BatchSettings, schedule: Schedule, mix: Mix, speed: Speed, request_s: float
+        self, settings: BatchSettings, schedule: Schedule, mix: Mix, speed: Speed, overheads: Overheads
     ) -> Timings:
         measured, sizes = self.costs(settings), schedule.prompt_tokens
         priorities = np.array([own.priority for own in mix.classes])
         levels = priorities[schedule.classes].tolist() if settings.priority_levels else []
-        server = SimulatedBatchers(self._batchers(settings), sizes, speed, measured.transport_s, levels)
+        batchers = SimulatedBatchers(self._batchers(settings), sizes, speed, measured.transport_s, levels)
+        server: SimulatedServer = batchers
+        if overheads.call_s:
+            server = MergedCalls(batchers, overheads.call_s / overheads.route.workers, overheads.worker_s)
         parallel_rows = max(stage.layout.instances * stage.rows for stage in settings.stages)
         capacity = Capacity(settings.in_flight, min(parallel_rows, settings.in_flight))
-        if self.streams:
+        if self.streams or overheads.route.way == "triton":
             capacity, mix = Capacity(_UNLIMITED, _UNLIMITED), never_refusing(mix)
         work = sizes if self.reads_text else np.ones_like(sizes)
-        timings = simulate_gateway(schedule, mix, server, capacity, request_s, work, np.zeros_like(sizes))
+        timings = simulate_gateway(
+            schedule, mix, server, capacity, overheads.request_s, work, np.zeros_like(sizes)
+        )
         first_s = (timings.first_output_s - measured.stream_s).clip(min=0)
         tpots_s = np.where(np.isfinite(first_s), measured.tpot_s, np.inf)
         return replace(timings, first_output_s=first_s, tpot_s=tpots_s)

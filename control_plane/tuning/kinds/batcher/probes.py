@@ -14,8 +14,9 @@ from control_plane.load.tensor_maker import Row, TensorMaker
 from control_plane.load.tensor_values import as_numbers
 from control_plane.triton.connection import Address, model_error
 
-_MAX_BYTES = 64_000_000
-_TIMEOUT_S = 30
+INFER = "/inference.GRPCInferenceService/ModelInfer"
+MAX_BYTES = 64_000_000
+TIMEOUT_S = 30
 _TOLERANCE = 0.02
 # A batcher that stalls sleeps for half a second.
 _STALL_S = 0.35
@@ -36,12 +37,12 @@ def prove_rows(
     first = maker.row(size, random)
     row_bytes = sum(len(raw) for _, raw in first.values())
     with Address.parse(address).channel(grpc) as channel:
-        infer = channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
+        infer = channel.unary_unary(INFER)
 
         def answers(rows: list[Row]) -> tuple[list[Any], float]:
             request, responses, started_at = maker.request(rows), [], time.perf_counter()
             for request.model_version in versions:
-                raw = infer(request.SerializeToString(), timeout=_TIMEOUT_S)
+                raw = infer(request.SerializeToString(), timeout=TIMEOUT_S)
                 responses.append(service_pb2.ModelInferResponse.FromString(raw))
             return responses, (time.perf_counter() - started_at) / len(versions)
 
@@ -51,11 +52,11 @@ def prove_rows(
             proven, seconds = 1, one_s
             while proven < limit and (proven < wanted or seconds < max(enough_s, 1.5 * one_s)):
                 rows = min(proven * (4 if proven > 1 and seconds < 1.3 * one_s else 2), limit)
-                if rows * row_bytes > _MAX_BYTES:
+                if rows * row_bytes > MAX_BYTES:
                     break
                 # Rows from a file may differ in shape, and a request cannot.
                 others = (maker.row(size, random) for _ in range(rows - 1))
-                alike = [row if _shapes(row) == _shapes(first) else first for row in others]
+                alike = [row if shapes_of(row) == shapes_of(first) else first for row in others]
                 together, seconds = answers([first, *alike])
                 if any(out.shape[:1] != [rows] for response in together for out in response.outputs):
                     return RowsProof(proven, f"its answer to {rows} rows has another number of rows")
@@ -73,7 +74,7 @@ def stalls(burst: list[Outcome], batch_s: float) -> bool:
     return any(later - earlier > _STALL_S + 2 * batch_s for earlier, later in itertools.pairwise(instants))
 
 
-def _shapes(row: Row) -> dict[str, tuple[int, ...]]:
+def shapes_of(row: Row) -> dict[str, tuple[int, ...]]:
     return {name: shape for name, (shape, _) in row.items()}
 
 

@@ -1,7 +1,7 @@
 """Finds how large a batch a model takes, then what batches cost with each layout of instances and threads."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from control_plane.errors import BadInput, HeadwayError
@@ -13,6 +13,8 @@ from control_plane.triton.configs import Engine, allows_priority_levels, engine_
 from control_plane.tuning.budget import Budget, OutOfTime
 from control_plane.tuning.gpu_watch import HEADROOM, gpu_use, watching
 from control_plane.tuning.kinds.batcher.costing import comparable_capacity_rps, measure_costs
+from control_plane.tuning.kinds.batcher.independence import prove_independent
+from control_plane.tuning.kinds.batcher.merging import Merging, may_merge
 from control_plane.tuning.kinds.batcher.performance import BatcherPerformance
 from control_plane.tuning.kinds.batcher.probes import RowsProof, prove_rows
 from control_plane.tuning.kinds.batcher.settings import BatchSettings, Layout, StageSettings
@@ -35,8 +37,11 @@ _MEMORY_HEADROOM = 0.2
 
 
 class Profiler:
-    def __init__(self, live_model: LiveModel[BatchSettings], budget: Budget) -> None:
-        self._live_model, self._budget = live_model, budget
+    def __init__(
+        self, live_model: LiveModel[BatchSettings], budget: Budget, merge: Callable[[Merging | None], None]
+    ) -> None:
+        """`merge` puts what the probe finds in force."""
+        self._live_model, self._budget, self._merge = live_model, budget, merge
         self._base, self._parts, self._notes = live_model.base, live_model.parts, live_model.notes
         self._allowed_s = _PROFILE_SHARE * budget.total_s
         self._layout_s = _LAYOUT_SHARE * budget.total_s
@@ -51,7 +56,9 @@ class Profiler:
             )
         if len(versions := self._versions()) > 1:
             self._notes.append(f"of its versions, {versions[-1]} was measured; the config applies to all")
+        self._merge(None)
         row_limits = self._find_row_limits()
+        self._merge(merging := self._find_merging(row_limits))
         performance = BatcherPerformance(
             maker.limits,
             self._base,
@@ -61,6 +68,7 @@ class Profiler:
             has_own_levels or not all(map(allows_priority_levels, served.values())),
             ragged_stages=tuple(filter(maker.sizes_mix_in, self._parts.stages)),
             reads_text=isinstance(maker, EmbeddingMaker),
+            merging=merging,
         )
         started_s = self._budget.spent_s
         try:
@@ -69,7 +77,8 @@ class Profiler:
             if self._widest(row_limits) == self._base:
                 raise
             self._notes.append(f"its batching is left as it is, since with larger batches {error}")
-            performance.row_limits = (0,) * len(row_limits)
+            performance.row_limits, performance.merging = (0,) * len(row_limits), None
+            self._merge(None)
             self._measure(performance, self._base.layouts)
         measuring_s = self._budget.spent_s - started_s
         for tried, layouts in enumerate(self._other_layouts(performance)):
@@ -121,6 +130,33 @@ class Profiler:
                 self._live_model.activate(self._base, self._budget)
         self._notes.append(f"max_batch_size is not raised, since with a larger one {refusal}")
         return own
+
+    def _find_merging(self, row_limits: tuple[int, ...]) -> Merging | None:
+        """The server still runs as `_find_row_limits` left it. Headway's own engines need no probe."""
+        live_model, maker, top = (
+            self._live_model,
+            self._live_model.maker,
+            self._parts.served[self._parts.model],
+        )
+        limit = min(*row_limits, top.max_batch_size if self._parts.is_ensemble else MAX_PROBED_ROWS)
+        if limit < 2 or engine_of(top) or not (isinstance(maker, TensorMaker) and may_merge(self._parts)):
+            return None
+        size, versions = int(live_model.draw(9).prompt_tokens.max()), self._versions()
+        address, enough_s = live_model.live.triton.grpc_address, self._layout_s / 2
+        proof = prove_independent(address, maker, size, versions, limit, enough_s)
+        if not live_model.live.triton.healthy:
+            live_model.forget_activation()
+            proof = RowsProof(0, "the model died while its rows were compared")
+        if not (proof.rows and versions):
+            self._notes.append(
+                f"the gateway will not merge its requests: {proof.refusal or 'it lists no version'}"
+            )
+            return None
+        self._notes.append(
+            f"the gateway may merge its requests: rows got the same answers alone and among {proof.rows}"
+            + f"; with more, {proof.refusal}" * bool(proof.refusal)
+        )
+        return Merging(proof.rows, tuple(versions))
 
     def _may_batch(self, stage: StageSettings) -> bool:
         if stage.stateful:

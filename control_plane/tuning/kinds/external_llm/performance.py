@@ -27,7 +27,8 @@ from control_plane.tuning.parts import Configs, Parts
 from control_plane.tuning.result import Described
 from control_plane.tuning.settings import unknown_setting
 from control_plane.tuning.simulation.costs import Speed, StepCost
-from control_plane.tuning.simulation.gateway import Overheads, simulate_gateway
+from control_plane.tuning.simulation.gateway import simulate_gateway
+from control_plane.tuning.simulation.overheads import Overheads
 from control_plane.tuning.simulation.performance_model import PerformanceModel, rule_of_thumb_rows
 from control_plane.tuning.simulation.steps import SimulatedLlm, llm_capacity_rps
 
@@ -112,12 +113,12 @@ class ExternalLlmPerformance(PerformanceModel[SequenceSettings]):
         return self.slowdowns
 
     def simulate(
-        self, settings: SequenceSettings, schedule: Schedule, mix: Mix, speed: Speed, request_s: float
+        self, settings: SequenceSettings, schedule: Schedule, mix: Mix, speed: Speed, overheads: Overheads
     ) -> Timings:
         capacity = Capacity(llm_in_flight(settings.max_num_seqs), settings.max_num_seqs, streams=True)
         server = self._server(settings, schedule, mix, speed)
         prompts, outputs = schedule.prompt_tokens, schedule.output_tokens
-        return simulate_gateway(schedule, mix, server, capacity, request_s, prompts, outputs)
+        return simulate_gateway(schedule, mix, server, capacity, overheads.request_s, prompts, outputs)
 
     def capacity_rps(self, settings: SequenceSettings, schedule: Schedule, mix: Mix) -> float:
         server = self._server(settings, schedule, mix, Speed())

@@ -22,7 +22,8 @@ from control_plane.tuning.parts import Configs, Parts
 from control_plane.tuning.result import Described
 from control_plane.tuning.settings import unknown_setting
 from control_plane.tuning.simulation.costs import Speed, StepCost
-from control_plane.tuning.simulation.gateway import Overheads, simulate_gateway, urgent_target_s
+from control_plane.tuning.simulation.gateway import simulate_gateway, urgent_target_s
+from control_plane.tuning.simulation.overheads import Overheads
 from control_plane.tuning.simulation.performance_model import PerformanceModel, rule_of_thumb_rows
 from control_plane.tuning.simulation.steps import SimulatedLlm, llm_capacity_rps, simulate_steps
 
@@ -153,13 +154,13 @@ class LlmPerformance(PerformanceModel[StepSettings]):
         return self.slowdowns
 
     def simulate(
-        self, settings: StepSettings, schedule: Schedule, mix: Mix, speed: Speed, request_s: float
+        self, settings: StepSettings, schedule: Schedule, mix: Mix, speed: Speed, overheads: Overheads
     ) -> Timings:
         cap, max_tokens = settings.max_running_requests, schedule.max_tokens(self.limits)
         capacity = Capacity(llm_in_flight(cap), cap, streams=True, preempts=True)
         server = self._server(settings, schedule, mix, speed)
         return simulate_gateway(
-            schedule, mix, server, capacity, request_s, schedule.prompt_tokens, max_tokens
+            schedule, mix, server, capacity, overheads.request_s, schedule.prompt_tokens, max_tokens
         )
 
     def capacity_rps(self, settings: StepSettings, schedule: Schedule, mix: Mix) -> float:
