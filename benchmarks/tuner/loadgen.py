@@ -19,6 +19,7 @@ from benchmarks.tuner.clients import Send, over_grpc, over_http
 from benchmarks.tuner.models import ATTAINMENT, Case
 from benchmarks.tuner.running import feedback_changes, load, save, served
 from benchmarks.tuner.traffic import draw
+from control_plane.load.kserve_http import TRITON_CONNECTIONS
 from control_plane.triton.server.process import TritonServer
 
 _SAMPLES, _WARM_CALLS = 4096, 5
@@ -80,7 +81,7 @@ def _client(case: Case, folder: Path, tuned: Row, way: str, lengths: list[int]) 
     else:
         with TritonServer(folder / "repo", config_name="sla") as triton:
             triton.load(case.name)
-            with over_http(triton.http_address, case, lengths, connections) as send:
+            with over_http(triton.http_address, case, lengths, min(connections, TRITON_CONNECTIONS)) as send:
                 yield send
 
 

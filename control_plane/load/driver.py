@@ -16,7 +16,7 @@ import grpc
 
 from control_plane.errors import HeadwayError
 from control_plane.load.calls import Call, Connection, Outcome, UnaryCall, attempt, no_request
-from control_plane.load.kserve_http import HttpPool
+from control_plane.load.kserve_http import MAX_CONNECTIONS, HttpPool
 from control_plane.triton.connection import Address
 
 CONNECT_TIMEOUT_S = 10
@@ -65,6 +65,7 @@ class Server:
     speaks_http: bool = False  # KServe's, in place of gRPC
     # Opened before a run over HTTP, as a lasting client's would already be.
     warm_connections: int = 1
+    max_connections: int = MAX_CONNECTIONS
     driver_processes: int = 1  # for the loops of `spread.py`
     # Awaited once connected. It returns the instant that a schedule counts from.
     starts_at: Callable[[], Awaitable[float]] = _at_once
@@ -257,7 +258,7 @@ async def _connected(server: Server) -> AsyncIterator[Connection]:
 
 def _connection(server: Server) -> AbstractAsyncContextManager[Connection]:
     if server.speaks_http:
-        return HttpPool(server.address, server.warm_connections)
+        return HttpPool(server.address, server.warm_connections, server.max_connections)
     is_url = "://" in server.address and not server.address.startswith("grpcs:")
     return _http_session(server.address) if is_url else _grpc_channel(server.address)
 

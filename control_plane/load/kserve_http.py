@@ -16,6 +16,8 @@ from control_plane.errors import HeadwayError
 from control_plane.model_contract.error_tags import ErrorTag, tagged
 
 MAX_CONNECTIONS = 4096
+# With more requests open at once, Triton 2.51's own HTTP port loses some of their answers.
+TRITON_CONNECTIONS = 256
 # More at once could overflow the server's backlog, and each that did would wait a second.
 _MAX_CONNECTING = 32
 _QUOTED_BYTES = 600
@@ -48,16 +50,16 @@ def allow_connections() -> int:
     """How many a process may have. Its limit on open files is raised, also for children started later."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    return min(MAX_CONNECTIONS, hard // 2)
+    return hard // 2
 
 
 class HttpPool:
     """A connection carries one request at a time. With none free, a request takes the next that is."""
 
-    def __init__(self, address: str, warm_connections: int = 1) -> None:
+    def __init__(self, address: str, warm_connections: int, max_connections: int) -> None:
         host, _, port = address.rpartition(":")
         self._address, self._host, self._port = address, host.strip("[]"), int(port)
-        self._limit = allow_connections()
+        self._limit = min(max_connections, allow_connections())
         self._warm = min(warm_connections, self._limit)
         self._loop = asyncio.get_running_loop()
         self._open: set[_Connection] = set()

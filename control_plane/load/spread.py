@@ -133,6 +133,7 @@ class _Coordinator:
             # A crash fails their requests at once, since their connections close.
             is_alive=Server.is_alive,
             warm_connections=math.ceil(self._server.warm_connections / count),
+            max_connections=max(1, self._server.max_connections // count),
             max_in_flight=math.ceil(self._server.max_in_flight / count),
         )
         with ExitStack() as stack:

@@ -9,7 +9,6 @@ import pytest
 import uvloop
 
 from control_plane.errors import HeadwayError
-from control_plane.load import kserve_http
 from control_plane.load.calls import Message, call_for
 from control_plane.load.driver import Server, open_loop
 from control_plane.load.makers import MAX_DISTINCT_REQUESTS, encode_request
@@ -104,15 +103,16 @@ def test_connections_are_added_so_that_no_request_waits_for_an_answer():
     assert len(against(only_once_all_came, 100).finished) == 100
 
 
-def test_past_the_limit_on_connections_requests_take_turns(monkeypatch):
-    monkeypatch.setattr(kserve_http, "MAX_CONNECTIONS", 3)
+def test_past_the_limit_on_connections_requests_take_turns():
     writers = set()
 
     async def answer(writer):
         writers.add(writer)
         writer.write(OK)
 
-    assert len(against(answer, 50, warm_connections=9).finished) == 50 and len(writers) == 3
+    assert (
+        len(against(answer, 50, warm_connections=9, max_connections=3).finished) == 50 and len(writers) == 3
+    )
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from tritonclient.utils import InferenceServerException
 from control_plane.errors import BadInput, HeadwayError
 from control_plane.gpus import gpus
 from control_plane.load.driver import Run, Server
-from control_plane.load.kserve_http import allow_connections
+from control_plane.load.kserve_http import MAX_CONNECTIONS, TRITON_CONNECTIONS, allow_connections
 from control_plane.machine import uninterrupted
 from control_plane.spec.mix import Mix
 from control_plane.spec.units import format_duration
@@ -83,7 +83,8 @@ class Deployment(ABC):
         server = Server(grpc_address, timeout_s, lambda: self.triton.healthy, self.drain_s)
         server = replace(server, driver_processes=route.processes)
         if http_address and route.way != "gateway_grpc":
-            return replace(server, address=http_address, speaks_http=True)
+            limit = TRITON_CONNECTIONS if route.way == "triton" else MAX_CONNECTIONS * route.processes
+            return replace(server, address=http_address, speaks_http=True, max_connections=limit)
         return server
 
     def use_workers(self, workers: int, mix: Mix) -> None:
