@@ -4,8 +4,8 @@ import asyncio
 import functools
 import logging
 import time
-from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, NoReturn
+from collections.abc import Awaitable, Callable
+from typing import NoReturn
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -72,7 +72,7 @@ class ControlPlane:
     def routes(self) -> Routes:
         return Dashboard(self._operations).routes()
 
-    def background_tasks(self) -> list[Coroutine[Any, Any, None]]:
+    def background_tasks(self) -> list[Callable[[], Awaitable[None]]]:
         return self._operations.background_tasks()
 
     async def drain(self) -> None:
@@ -221,6 +221,7 @@ class ControlPlane:
             )
 
     async def _refuse_under_traffic(self, address: str) -> None:
+        await self._gateway.peers.sync()
         if not self._taking_traffic and await self._triton_is_working(address):
             # The load may be that of a job that began during the sample.
             self._refuse_if_busy()

@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from control_plane.triton.server.supervisor import Supervisor
 
 _WATCH_S = 1.0
+_MAX_WORKERS = 64
 
 
 def _port_option(help_text: str, lowest: int = 1) -> typer.models.OptionInfo:
@@ -66,6 +67,10 @@ def serve(
     ready_file: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Exists while it serves, with its addresses as JSON.")
     ] = None,
+    workers: Annotated[
+        int,
+        typer.Option(min=1, max=_MAX_WORKERS, metavar="N", help="Processes that take requests, a core each."),
+    ] = 1,
     allow_anonymous: Annotated[
         bool, typer.Option("--allow-anonymous", help="Serve beyond loopback without keys.")
     ] = False,
@@ -144,7 +149,7 @@ def serve(
         started = Started(sla_mix, name, backend.repository, history, feedback)
         http = stack.enter_context(listen(host, http_port, "--http-port"))
         metrics = _metrics_listener(host, metrics_port, http_port, grpc_port)
-        listeners = server.Listeners(host, grpc_port, http, metrics, tls, ready_file)
+        listeners = server.Listeners(host, grpc_port, http, metrics, tls, ready_file, workers)
         live = LiveSettings(settings, config, functools.partial(load_gateway, config, written.slas))
         uvloop.run(
             server.serve(live, backend, listeners, recorder, functools.partial(ControlPlane, started=started))

@@ -1,9 +1,8 @@
 """Who is calling, in which class, and by when they need an answer."""
 
 import hashlib
-import hmac
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -57,21 +56,30 @@ class Caller:
         return "no-cache" in directives or "no-store" in directives
 
 
+def own_quota(tenant: str) -> Quota:
+    return Quota(None, None, None)
+
+
 class Authenticator:
-    def __init__(self, config: GatewayConfig, earlier: "Authenticator | None" = None) -> None:
+    def __init__(
+        self,
+        config: GatewayConfig,
+        earlier: "Authenticator | None" = None,
+        new_quota: Callable[[str], Quota] = own_quota,
+    ) -> None:
         file = config.file
-        quotas = {tenant.name: tenant.quota for _, tenant in earlier._by_digest.values()} if earlier else {}
+        quotas = {tenant.name: tenant.quota for tenant in earlier._by_digest.values()} if earlier else {}
         self._config = config
         every = tuple(config.classes.values())
-        self._by_digest: dict[bytes, tuple[bytes, Tenant]] = {}
+        self._by_digest: dict[bytes, Tenant] = {}
         for name, written in file.tenants.items():
             classes = tuple(config.classes[sla.lower()] for sla in written.slas) if written.slas else every
-            quota = quotas.get(name) or Quota(None, None, None)
+            quota = quotas.get(name) or new_quota(name)
             quota.set_limits(written.requests_per_minute, written.tokens_per_minute, written.max_concurrent)
-            self._by_digest[written.key] = written.key, Tenant(name, written.weight, classes, quota)
+            self._by_digest[written.key] = Tenant(name, written.weight, classes, quota)
         if file.admin_key:
             admin = Tenant(ADMIN_TENANT, 1, every, Quota(None, None, None), is_admin=True)
-            self._by_digest[file.admin_key] = file.admin_key, admin
+            self._by_digest[file.admin_key] = admin
         self._open = None
         if not file.tenants:
             self._open = Tenant(OPEN_TENANT, 1, every, Quota(None, None, None), is_admin=not file.admin_key)
@@ -79,10 +87,9 @@ class Authenticator:
     def tenant(self, headers: Headers) -> Tenant:
         if self._by_digest:
             scheme, _, key = headers.get("authorization", "").strip().partition(" ")
-            # Only hashes are looked up and compared, so timing says nothing of a key.
+            # Only hashes are looked up, so timing says nothing of a key.
             digest = hashlib.sha256(key.strip().encode()).digest()
-            known, tenant = self._by_digest.get(digest, (bytes(32), None))
-            if hmac.compare_digest(known, digest) and tenant and scheme.lower() == "bearer":
+            if (tenant := self._by_digest.get(digest)) and scheme.lower() == "bearer":
                 return tenant
         if self._open:
             return self._open
@@ -102,9 +109,10 @@ class Authenticator:
         deadline_at = math.inf if timeout_s is None else now + timeout_s
         if (written := headers.get("x-headway-timeout-ms")) is not None:
             deadline_at = min(deadline_at, now + _timeout_ms(written) / 1e3)
-        return Caller(
-            tenant, self._class(tenant, headers.get("x-headway-sla"), priority), now, deadline_at, headers
-        )
+        name, sla = headers.get("x-headway-sla"), self._config.default_class
+        if name is not None or priority or sla.name not in tenant.class_names:
+            sla = self._class(tenant, name, priority)
+        return Caller(tenant, sla, now, deadline_at, headers)
 
     def _class(self, tenant: Tenant, name: str | None, priority: int) -> Sla:
         classes, default = self._config.classes, self._config.default_class

@@ -2,6 +2,7 @@
 
 import math
 import re
+import traceback
 
 import grpc
 
@@ -99,6 +100,13 @@ class DeadlinePassed(Failed):
 
 
 TOO_LONG_FOR_VLLM = re.compile("maximum (model|context) length")
+
+
+def frames_of(error: BaseException) -> str:
+    """Its kind and where it was raised. Its message is left out, since that may hold a user's text."""
+    frames = traceback.extract_tb(error.__traceback__)
+    places = "".join(f"\n  {frame.filename}:{frame.lineno} in {frame.name}" for frame in frames)
+    return f"{type(error).__name__}{places}"
 
 
 def as_request_error(error: BaseException) -> RequestError:

@@ -2,14 +2,16 @@
 
 import asyncio
 import contextlib
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from control_plane.gateway.errors import RequestError
 from control_plane.gateway.models.catalog import Catalog
+from control_plane.gateway.models.leases import Board, Leases
 from control_plane.gateway.models.own_triton import keep_alive
+from control_plane.gateway.models.sequences import Sequences
 from control_plane.gateway.offload import Offload
 from control_plane.gateway.pipeline.accounting import Telemetry
 from control_plane.gateway.pipeline.pipeline import Pipeline
@@ -17,7 +19,7 @@ from control_plane.gateway.redis.sharing import Sharing
 from control_plane.gateway.settings import LiveSettings
 from control_plane.gateway.telemetry.metrics import Metrics
 from control_plane.gateway.telemetry.recent import RecentRequests
-from control_plane.gateway.telemetry.recorder import Recorder
+from control_plane.gateway.telemetry.recorder import Row
 from control_plane.gateway.telemetry.stalls import Stalls
 from control_plane.gateway.telemetry.tracing import Tracer
 from control_plane.gateway.upstreams.fleet import Fleet
@@ -33,17 +35,45 @@ class Backend:
     supervisor: Supervisor | None
 
 
+class Peers:
+    """The gateway's other processes. A gateway of one process has none, and this stands for them."""
+
+    # Where they post their claims on in-flight limits.
+    board: Board | None = None
+
+    def sequences(self, holder: str) -> Sequences:
+        return Sequences()
+
+    async def sync(self) -> None:
+        """Brings what is known of them up to date."""
+
+    async def reloaded(self, name: str) -> None:
+        pass
+
+    async def clear_cache(self, model: str | None, tenant: str | None) -> int:
+        return 0
+
+    async def drain(self, timeout_s: float) -> None:
+        pass
+
+
 class Gateway:
-    def __init__(self, settings: LiveSettings, backend: Backend, recorder: Recorder | None) -> None:
-        self.settings, self._supervisor = settings, backend.supervisor
+    def __init__(
+        self, settings: LiveSettings, backend: Backend, record: Callable[[Row], None] | None, peers: Peers
+    ) -> None:
+        self.settings, self.record, self.peers, self._supervisor = settings, record, peers, backend.supervisor
         self.fleet = Fleet(backend.addresses, settings.file)
-        self.catalog = Catalog(self.fleet, settings.config, backend.repository, backend.only)
         self.sharing = Sharing(settings.file.redis.get_secret_value()) if settings.file.redis else None
+        boards = [board for board in (self.sharing and self.sharing.board, peers.board) if board]
+        self._leases = Leases(boards) if boards else None
+        self.catalog = Catalog(
+            self.fleet, settings.config, backend.repository, backend.only, self._leases, peers.sequences
+        )
         self.metrics = Metrics(self.fleet, self.catalog)
         self.recent = RecentRequests()
         self.offload = Offload()
         self._tracer, self._stalls = Tracer(settings.file.tracing), Stalls()
-        telemetry = Telemetry(self.metrics, self.recent, self._tracer, recorder, self._stalls)
+        telemetry = Telemetry(self.metrics, self.recent, self._tracer, record, self._stalls)
         self.pipeline = Pipeline(settings, self.fleet, self.catalog, telemetry, self.sharing)
         gauge = self.metrics.gauge
         gauge("settings_valid", "Whether the settings file was last read well", lambda: not settings.error)
@@ -56,14 +86,15 @@ class Gateway:
         await self.fleet.start()
         await self.catalog.refresh()
 
-    def background_tasks(self) -> list[Coroutine[Any, Any, None]]:
+    def background_tasks(self) -> list[Callable[[], Awaitable[None]]]:
+        supervisor = self._supervisor
         return [
-            self._stalls.keep_watching(),
-            self.fleet.keep_current(),
-            self.catalog.keep_current(),
-            self.settings.keep_reloading(self._reconfigure),
-            *([self.sharing.keep_alive()] if self.sharing else []),
-            *([keep_alive(self._supervisor, self.fleet, self.catalog)] if self._supervisor else []),
+            self._stalls.keep_watching,
+            self.fleet.keep_current,
+            self.catalog.keep_current,
+            *([self._leases.keep_current] if self._leases else []),
+            *([self.sharing.keep_alive] if self.sharing else []),
+            *([partial(keep_alive, supervisor, self.fleet, self.catalog)] if supervisor else []),
         ]
 
     async def close(self) -> None:
@@ -86,12 +117,15 @@ class Gateway:
 
     async def reloaded(self, name: str) -> None:
         """Forgets what was known of a model, and the answers that depended on it."""
-        await self.catalog.refresh(reloaded=name)
+        await asyncio.gather(self.catalog.refresh(reloaded=name), self.peers.reloaded(name))
         for model in list(self.catalog.models.values()):
             if self.sharing and name in (model.info.name, *model.info.needs):
                 await self.sharing.cache.clear(model.info.name, None)
 
-    async def _reconfigure(self) -> None:
+    async def clear_cache(self, model: str | None, tenant: str | None) -> int:
+        return await self.pipeline.clear_cache(model, tenant) + await self.peers.clear_cache(model, tenant)
+
+    async def reconfigure(self) -> None:
         """Requests under way go on."""
         self.pipeline.reconfigure()
         self.fleet.reconfigure(self.settings.file)

@@ -2,38 +2,29 @@
 
 import asyncio
 import contextlib
-import gc
+import functools
 import json
 import logging
-import resource
 import signal
 import socket
-import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-import grpc
+from google.protobuf import descriptor_pool
 
-from control_plane.errors import HeadwayError
 from control_plane.files import write_atomically
-from control_plane.gateway.frontends.grpc import Service, grpc_server
-from control_plane.gateway.frontends.http import Router, http_routes, metrics_routes
-from control_plane.gateway.frontends.http_server import HttpServer
-from control_plane.gateway.gateway import Backend, Gateway
+from control_plane.gateway import running
+from control_plane.gateway.frontends.grpc import Service
+from control_plane.gateway.frontends.http import metrics_routes, whole_gateway_routes
+from control_plane.gateway.frontends.listening import open_http, open_ports
+from control_plane.gateway.gateway import Backend, Gateway, Peers
 from control_plane.gateway.settings import LiveSettings
 from control_plane.gateway.telemetry.recorder import Recorder
 from control_plane.gateway.tls import ServerTls
-from control_plane.triton.connection import Address
-from control_plane.triton.server.host import local_address
+from control_plane.triton.server.host import listen, local_address, reserve_port
 
-# For answers that are complete, but that their clients have yet to read.
-_FLUSH_S = 3
-_YOUNG_OBJECTS = 5000
-_NEVER = 2**30
-_GARBAGE_CHECK_S = 2.0
-# A request takes about 30 µs to walk, so full collections get a third of a percent of the time.
-_PAUSE_S_PER_REQUEST = 0.01
+_LOOPBACK = "127.0.0.1"
 _log = logging.getLogger(__name__)
 
 
@@ -45,6 +36,7 @@ class Listeners:
     metrics: socket.socket | None
     tls: ServerTls | None
     ready_file: Path | None
+    workers: int = 1
 
 
 async def serve(
@@ -54,9 +46,8 @@ async def serve(
     recorder: Recorder | None,
     make_service: Callable[[Gateway], Service],
 ) -> None:
-    _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
-    gateway = Gateway(settings, backend, recorder)
+    running.raise_file_limit()
+    gateway = Gateway(settings, backend, recorder.record if recorder else None, Peers())
     service = make_service(gateway)
     async with contextlib.AsyncExitStack() as stack:
         if recorder:
@@ -67,22 +58,23 @@ async def serve(
         for named in backend.addresses:
             if not any(replica.named == named for replica in gateway.fleet.up):
                 _log.warning("no Triton answers at %s; serving without it until one does", named.address)
-        grpc_port = await _open_grpc(grpc_server(gateway, service), listeners, stack)
-        await _open_http(Router(gateway, http_routes(service.routes())), listeners.http, listeners.tls, stack)
-        if listeners.metrics:
-            await _open_http(Router(gateway, metrics_routes()), listeners.metrics, None, stack)
-        garbage = _pace_garbage_collection(lambda: gateway.pipeline.open_requests)
-        tasks = list(
-            map(asyncio.create_task, [*gateway.background_tasks(), *service.background_tasks(), garbage])
+        reloading = functools.partial(settings.keep_reloading, gateway.reconfigure)
+        running.start_tasks(
+            gateway, [reloading, *gateway.background_tasks(), *service.background_tasks()], stack
         )
-        for task in tasks:
-            stack.callback(task.cancel)
+        host, ports = listeners.host, {"http": listeners.http.getsockname()[1]}
+        if listeners.workers > 1:
+            ports["grpc"] = await _start_workers(gateway, service, backend, listeners, stack)
+        else:
+            ports["grpc"] = await open_ports(
+                gateway, service, listeners.http, host, listeners.grpc_port, listeners.tls, stack
+            )
+        if listeners.metrics:
+            await open_http(gateway, metrics_routes(), listeners.metrics, None, stack)
+            ports["metrics"] = listeners.metrics.getsockname()[1]
         stop = _stop_signal()
-        _announce(listeners, grpc_port, gateway.catalog.names(), stack)
-        await asyncio.wait([stop, *tasks], return_when=asyncio.FIRST_COMPLETED)
-        for task in tasks:
-            if task.done():
-                task.result()
+        _announce(listeners, ports, gateway.catalog.names(), stack)
+        await stop
 
         _log.info("finishing the requests under way; signal again to stop at once")
         drain = asyncio.create_task(_drain(gateway, service))
@@ -90,11 +82,50 @@ async def serve(
         drain.cancel()
 
 
+async def _start_workers(
+    gateway: Gateway,
+    service: Service,
+    backend: Backend,
+    listeners: Listeners,
+    stack: contextlib.AsyncExitStack,
+) -> int:
+    """They take over the public ports, and this process listens on loopback for what they pass on."""
+    from control_plane.gateway.workers.pool import Pool
+    from control_plane.gateway.workers.relay import PrimaryPorts
+    from control_plane.gateway.workers.worker import Setup
+
+    own_http = stack.enter_context(listen(_LOOPBACK, 0, "--workers"))
+    own_grpc_port = await open_ports(gateway, service, own_http, _LOOPBACK, 0, None, stack)
+    primary = PrimaryPorts(
+        local_address(_LOOPBACK, own_http.getsockname()[1]),
+        local_address(_LOOPBACK, own_grpc_port),
+        [(methods, path) for methods, path, _ in (*whole_gateway_routes(), *service.routes())],
+        service.name,
+        descriptor_pool.Default().FindServiceByName(service.name).file.serialized_pb,
+    )
+    held, http_port = stack.enter_context(contextlib.ExitStack()), listeners.http.getsockname()[1]
+    listeners.http.close()
+    reserve_port(held, listeners.host, http_port)
+    grpc_port = reserve_port(held, listeners.host, listeners.grpc_port)
+    setup = functools.partial(
+        Setup,
+        backend=replace(backend, supervisor=None),
+        host=listeners.host,
+        http_port=http_port,
+        grpc_port=grpc_port,
+        tls=listeners.tls,
+        records_trace=gateway.record is not None,
+        primary=primary,
+    )
+    pool = gateway.peers = Pool(gateway, listeners.workers, setup)
+    stack.push_async_callback(pool.close)
+    await pool.start()
+    return grpc_port
+
+
 def _announce(
-    listeners: Listeners, grpc_port: int, models: list[str], stack: contextlib.AsyncExitStack
+    listeners: Listeners, ports: dict[str, int], models: list[str], stack: contextlib.AsyncExitStack
 ) -> None:
-    ports = {"http": listeners.http.getsockname()[1], "grpc": grpc_port}
-    ports |= {"metrics": listeners.metrics.getsockname()[1]} if listeners.metrics else {}
     addresses = {name: local_address(listeners.host, port) for name, port in ports.items()}
     if listeners.ready_file:
         write_atomically(listeners.ready_file, json.dumps(addresses) + "\n")
@@ -104,7 +135,8 @@ def _announce(
 
 
 async def _drain(gateway: Gateway, service: Service) -> None:
-    await asyncio.gather(gateway.pipeline.drain(gateway.settings.file.limits.drain_timeout), service.drain())
+    timeout_s = gateway.settings.file.limits.drain_timeout
+    await asyncio.gather(gateway.pipeline.drain(timeout_s), gateway.peers.drain(timeout_s), service.drain())
 
 
 def _stop_signal() -> asyncio.Future[None]:
@@ -113,43 +145,3 @@ def _stop_signal() -> asyncio.Future[None]:
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, lambda: None if received.done() else received.set_result(None))
     return received
-
-
-async def _open_grpc(server: grpc.aio.Server, listeners: Listeners, stack: contextlib.AsyncExitStack) -> int:
-    target = Address(listeners.host, listeners.grpc_port).target
-    try:
-        if listeners.tls:
-            port = server.add_secure_port(target, listeners.tls.grpc_credentials())
-        else:
-            port = server.add_insecure_port(target)
-    except RuntimeError:
-        raise HeadwayError(
-            f"port {listeners.grpc_port} on {listeners.host} is in use: choose another with --grpc-port"
-        ) from None
-    await server.start()
-    stack.push_async_callback(server.stop, _FLUSH_S)
-    return int(port)
-
-
-async def _open_http(
-    router: Router, listener: socket.socket, tls: ServerTls | None, stack: contextlib.AsyncExitStack
-) -> None:
-    await stack.enter_async_context(
-        HttpServer(router.answer).serving(listener, tls.context() if tls else None, _FLUSH_S)
-    )
-
-
-async def _pace_garbage_collection(open_requests: Callable[[], int]) -> None:
-    """A full collection walks every waiting request, while all the others stall."""
-    # Otherwise each full collection also walks all that was imported.
-    gc.freeze()
-    gc.set_threshold(_YOUNG_OBJECTS, 10, _NEVER)
-    collected_at = time.monotonic()
-    while True:
-        await asyncio.sleep(_GARBAGE_CHECK_S)
-        if (
-            any(gc.get_count()[1:])
-            and time.monotonic() - collected_at > _PAUSE_S_PER_REQUEST * open_requests()
-        ):
-            gc.collect()
-            collected_at = time.monotonic()

@@ -9,7 +9,8 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from control_plane.errors import BadInput
-from control_plane.gateway.auth import Authenticator
+from control_plane.gateway.auth import Authenticator, own_quota
+from control_plane.scheduling.admission.quota import Quota
 from control_plane.spec.gateway import GatewayConfig, GatewayFile
 
 _POLL_S = 0.5
@@ -18,11 +19,22 @@ _log = logging.getLogger(__name__)
 
 
 class LiveSettings:
-    def __init__(self, config: GatewayConfig, path: Path | None, read: Callable[[], GatewayConfig]) -> None:
-        self.config, self.file, self.auth = config, config.file, Authenticator(config)
+    def __init__(
+        self,
+        config: GatewayConfig,
+        path: Path | None,
+        read: Callable[[], GatewayConfig],
+        new_quota: Callable[[str], Quota] = own_quota,
+    ) -> None:
+        self.config, self.file, self.auth = config, config.file, Authenticator(config, None, new_quota)
         # Why the file was last refused, if it was.
         self.error = ""
-        self._path, self._read = path, read
+        self._path, self._read, self._new_quota = path, read, new_quota
+
+    def adopt(self, config: GatewayConfig) -> None:
+        """What tenants have spent stays spent."""
+        self.config, self.file = config, config.file
+        self.auth = Authenticator(config, self.auth, self._new_quota)
 
     async def keep_reloading(self, on_change: Callable[[], Awaitable[None]]) -> None:
         asked, had_terminal = asyncio.Event(), os.isatty(2)
@@ -60,8 +72,7 @@ class LiveSettings:
         self.error = ""
         if config == earlier:
             return
-        # What tenants have spent stays spent.
-        self.config, self.file, self.auth = config, config.file, Authenticator(config, self.auth)
+        self.adopt(config)
         await on_change()
         _log.info("the settings have been read again")
         for key in _NEED_A_RESTART:

@@ -2,12 +2,10 @@
 
 import asyncio
 import contextlib
-import logging
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from control_plane.errors import BadInput
 from control_plane.gateway.gateway import Gateway
@@ -21,8 +19,7 @@ from control_plane.spec.mix import SlaMix
 from control_plane.triton.history import History, fingerprint_on_disk
 from control_plane.triton.repository import DEFAULT_OUTPUT, Repository
 
-_SAMPLE_S, _PAUSE_S = 2.0, 5
-_log = logging.getLogger(__name__)
+_SAMPLE_S = 2.0
 
 
 @dataclass(frozen=True)
@@ -58,14 +55,13 @@ class Operations:
         changes = gateway.metrics.changes
         self.history.on_entry = lambda entry: changes.labels(entry.model, entry.kind, entry.outcome).inc()
 
-    def background_tasks(self) -> list[Coroutine[Any, Any, None]]:
-        tasks = (
+    def background_tasks(self) -> list[Callable[[], Awaitable[None]]]:
+        return [
             self._keep_sampling,
             self._engines.keep_told,
             self.controller.keep_replanning,
             self.rollouts.keep_in_force,
-        )
-        return [_persistently(task) for task in tasks]
+        ]
 
     async def drain(self) -> None:
         self.designer.close()
@@ -83,13 +79,3 @@ class Operations:
             if root := self.started.repository:
                 return fingerprint_on_disk(Repository(root), model, self.started.config_name)
         return ""
-
-
-async def _persistently(task: Callable[[], Awaitable[None]]) -> None:
-    """Requests can be served without any of these, so a failure here must not end the gateway."""
-    while True:
-        try:
-            await task()
-        except Exception as error:
-            _log.warning("%s failed, and starts again: %s: %s", task.__name__, type(error).__name__, error)
-            await asyncio.sleep(_PAUSE_S)

@@ -18,6 +18,7 @@ Json = dict[str, Any]
 
 
 async def status_of(gateway: Gateway, operations: Operations, max_changes: int) -> Json:
+    await gateway.peers.sync()
     config, sharing, rollout = gateway.settings.config, gateway.sharing, operations.rollouts.current
     return {
         "version": _VERSION,

@@ -2,8 +2,10 @@
 
 import logging
 import secrets
+import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
@@ -67,6 +69,8 @@ class History:
         self.path = folder / FILE
         self.on_entry: Callable[[Entry], None] = lambda _: None
         self._document = self._read()
+        # Saving waits for the disk, which requests must not.
+        self._writer, self._saving = ThreadPoolExecutor(1), threading.Lock()
 
     @property
     def revision(self) -> int:
@@ -88,19 +92,29 @@ class History:
         return self._document.releases.get(model, [])
 
     def set_releases(self, model: str, releases: list[Release], on_disk: str) -> None:
-        """Raises if it cannot be saved, since a restart would then undo it."""
-        self._document.releases[model] = releases[-MAX_RELEASES:]
-        self._document.on_disk[model] = on_disk
-        if releases:
-            self._spread(releases[-1])
-        self._document.revision += 1
-        self._save()
+        """Blocks. If it cannot be saved it raises and changes nothing, since a restart would undo it."""
+        with self._saving:
+            document = self._document
+            every = document.releases | {model: releases[-MAX_RELEASES:]}
+            changed = replace(
+                document,
+                revision=document.revision + 1,
+                releases=_spread(every, releases[-1]) if releases else every,
+                on_disk=document.on_disk | {model: on_disk},
+            )
+            self._write(changed)
+            document.releases, document.on_disk = changed.releases, changed.on_disk
+            document.revision = changed.revision
+
+    def flush(self) -> None:
+        """Waits until what has been recorded is saved, if it can be."""
+        self._writer.submit(lambda: None).result()
 
     def record(self, entry: Entry) -> Entry:
         self._document.entries = [*self.entries, entry][-MAX_ENTRIES:]
         _log.info("%s: %s: %s (%s)", entry.model, entry.summary, entry.outcome, entry.reason)
         self.on_entry(entry)
-        self._save_if_possible()
+        self._writer.submit(self._save_if_possible)
         return entry
 
     def drop_superseded(self, repository: Repository, config_name: str) -> None:
@@ -127,20 +141,11 @@ class History:
         entries = {entry.identity: entry for entry in (*self.entries, *other.entries)}
         other.entries = sorted(entries.values(), key=lambda entry: entry.at)[-MAX_ENTRIES:]
         other.recommended, self._document = self.recommended, other
-        self._save_if_possible()
+        self._writer.submit(self._save_if_possible)
 
-    def _spread(self, latest: Release) -> None:
-        """An encoder can be in its own release and in its caller's, and a restart loads both."""
-        for model, release in self.active.items():
-            configs = {name: latest.configs.get(name, text) for name, text in release.configs.items()}
-            if configs != release.configs:
-                name = latest.name if model in latest.configs else release.name
-                identity = parameter(parse_config(configs[model], model), APPLIED_PARAMETER)
-                self._document.releases[model][-1] = Release(name, configs, identity)
-
-    def _save(self) -> None:
+    def _write(self, document: _Document) -> None:
         try:
-            write_atomically(self.path, self.dump().decode())
+            write_atomically(self.path, _ADAPTER.dump_json(document, indent=1).decode())
         except OSError as error:
             raise HeadwayError(
                 f"cannot write {self.path}: {error.strerror}; choose a folder with --state"
@@ -148,7 +153,8 @@ class History:
 
     def _save_if_possible(self) -> None:
         try:
-            self._save()
+            with self._saving:
+                self._write(self._document)
         except HeadwayError as error:
             _log.warning("%s", error)
 
@@ -169,6 +175,19 @@ class History:
             raise HeadwayError(
                 f"{self.path} is damaged: restore it, or move it away to start from the configs on disk"
             ) from None
+
+
+def _spread(every: dict[str, list[Release]], latest: Release) -> dict[str, list[Release]]:
+    """An encoder can be in its own release and in its caller's, and a restart loads both."""
+    spread = dict(every)
+    for model, releases in every.items():
+        for active in releases[-1:]:
+            configs = {name: latest.configs.get(name, text) for name, text in active.configs.items()}
+            if configs != active.configs:
+                name = latest.name if model in latest.configs else active.name
+                identity = parameter(parse_config(configs[model], model), APPLIED_PARAMETER)
+                spread[model] = [*releases[:-1], Release(name, configs, identity)]
+    return spread
 
 
 def fingerprint_on_disk(repository: Repository, model: str, config_name: str) -> str:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 import time
-from collections.abc import AsyncIterator, Coroutine, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any, NoReturn, Protocol
 
 import grpc
@@ -37,14 +37,14 @@ class Service(Protocol):
     def routes(self) -> Routes:
         """For the HTTP port."""
 
-    def background_tasks(self) -> list[Coroutine[Any, Any, None]]:
+    def background_tasks(self) -> list[Callable[[], Awaitable[None]]]:
         """Each runs for as long as the gateway does."""
 
     async def drain(self) -> None:
         """Ends its work, while Triton is still there."""
 
 
-def grpc_server(gateway: Gateway, service: Service) -> grpc.aio.Server:
+def grpc_server(gateway: Gateway, service: Service, *, shares_port: bool) -> grpc.aio.Server:
     front = _Front(gateway)
     handlers = {
         method.name: grpc.unary_unary_rpc_method_handler(functools.partial(front.control, method.name))
@@ -57,7 +57,7 @@ def grpc_server(gateway: Gateway, service: Service) -> grpc.aio.Server:
             ("grpc.max_receive_message_length", gateway.settings.file.limits.max_body),
             ("grpc.max_send_message_length", -1),
             # Or a second gateway on the same port would silently take half the calls.
-            ("grpc.so_reuseport", 0),
+            ("grpc.so_reuseport", int(shares_port)),
             # gRPC's own queue would cancel part of a large burst before the gateway saw it.
             ("grpc.server.max_pending_requests", 100_000),
             ("grpc.server.max_pending_requests_hard_limit", 100_000),

@@ -24,12 +24,14 @@ _STARTED_AT = int(time.time())
 
 
 def http_routes(more: Routes) -> Routes:
+    """`more` come first, so they can take the place of others."""
     table: Routes = [
         ("POST", f"{model}/{handler.__name__}", handler)
         for model in ("/v2/models/{model}", "/v2/models/{model}/versions/{version}")
         for handler in (kserve_http.infer, kserve_http.generate, kserve_http.generate_stream)
     ]
     return [
+        *more,
         *table,
         ("POST", "/v1/chat/completions", generation.chat),
         ("POST", "/v1/completions", generation.completions),
@@ -38,10 +40,16 @@ def http_routes(more: Routes) -> Routes:
         ("POST", "/v1/audio/transcriptions", encoders.transcriptions),
         ("GET", "/v1/models", _models),
         ("GET", "/v1/models/{model}", _models),
+        *whole_gateway_routes(),
+        *control_http.routes(),
+    ]
+
+
+def whole_gateway_routes() -> Routes:
+    """Those that concern all its workers."""
+    return [
         ("GET", "/metrics", partial(_metrics, with_tritons=False)),
         ("POST", "/headway/cache/clear", _clear_cache),
-        *control_http.routes(),
-        *more,
     ]
 
 
@@ -104,11 +112,12 @@ async def _clear_cache(exchange: Exchange) -> None:
     for key, value in scope.items():
         if key not in ("model", "tenant") or not isinstance(value, str):
             raise Invalid(f"cannot clear by {brief(key)}: give a name as model or tenant")
-    cleared = await exchange.gateway.pipeline.clear_cache(scope.get("model"), scope.get("tenant"))
+    cleared = await exchange.gateway.clear_cache(scope.get("model"), scope.get("tenant"))
     exchange.respond(to_json({"cleared": cleared}))
 
 
 async def _metrics(exchange: Exchange, *, with_tritons: bool) -> None:
+    await exchange.gateway.peers.sync()
     page = await exchange.gateway.metrics.page(with_tritons=with_tritons)
     exchange.respond(page, media_type=prometheus_client.CONTENT_TYPE_PLAIN_0_0_4)
 

@@ -2,14 +2,16 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import math
-from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from control_plane.errors import HeadwayError, brief, suggest
 from control_plane.gateway.errors import DeadlinePassed, NotFound, RequestError, Unavailable
+from control_plane.gateway.models.leases import Leases
 from control_plane.gateway.models.model import Model, next_load
 from control_plane.gateway.models.placement import Placement
 from control_plane.gateway.models.queue import ModelQueue
@@ -28,14 +30,22 @@ _log = logging.getLogger(__name__)
 
 class Catalog:
     def __init__(
-        self, fleet: Fleet, config: GatewayConfig, repository: Path | None, only: frozenset[str]
+        self,
+        fleet: Fleet,
+        config: GatewayConfig,
+        repository: Path | None,
+        only: frozenset[str],
+        leases: Leases | None = None,
+        new_sequences: Callable[[str], Sequences] = lambda _: Sequences(),
     ) -> None:
         """With `only` empty, every model is served."""
         self.models: dict[str, Model] = {}
         self.only, self.repository = only, repository
         self._fleet, self._config = fleet, config
         self._refreshing = asyncio.Lock()
-        self._sequences: defaultdict[str, Sequences] = defaultdict(Sequences)
+        self._leases = leases
+        # By the name of the model that keeps their state.
+        self.sequences = functools.cache(new_sequences)
         self._complained: set[str] = set()
         fleet.inspect, fleet.changed = self._inspect, self.resize
 
@@ -112,7 +122,7 @@ class Catalog:
                 parallel_rows=sum(capacity.parallel_rows for capacity in capacities or [one]),
             )
             if not (queue := model.queues.get(pool)):
-                placement = Placement(self._fleet, model.info, pool)
+                placement = Placement(self._fleet, self._leases, model.info, pool)
                 queue = model.queues[pool] = ModelQueue(model.info, AdmissionQueue(whole, limits), placement)
             queue.replicas, queue.admission.limits = len(capacities), limits
             queue.placement.shares_device = settings.shares_device
@@ -179,7 +189,7 @@ class Catalog:
         facts = await asyncio.to_thread(
             read_codec_and_context, info, self._config, self.repository, replica.metrics_url
         )
-        model = Model(info, *facts, self._sequences[info.state_holder or name], self._config)
+        model = Model(info, *facts, self.sequences(info.state_holder or name), self._config)
         for pool, queue in earlier.queues.items() if earlier else ():
             # A queue's forecasts were learnt under its config. A busy one stays, for its count of rows.
             is_busy = queue.admission.queued or queue.admission.rows_in_flight

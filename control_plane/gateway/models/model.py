@@ -3,7 +3,9 @@
 import itertools
 import math
 from collections import Counter
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from control_plane.gateway.errors import Invalid, TooLong
 from control_plane.gateway.models.queue import ModelQueue
@@ -27,6 +29,7 @@ _MAX_COUNTED_BYTES = 1_000_000
 next_load = itertools.count().__next__
 # Bulk work leaves room for a more urgent class that was seen this recently.
 _CLASS_MEMORY_S = 300.0
+_LAYOUTS_KEPT = 256
 
 
 class ClassTerms:
@@ -47,6 +50,21 @@ class ClassTerms:
         ]
 
 
+class Backlog(NamedTuple):
+    queued: Counter[int]  # by priority
+    rows_in_flight: int
+
+
+class _Layout(NamedTuple):
+    """What follows from a request's names, types and shapes."""
+
+    rows: int
+    prompt_tokens: int
+    is_deterministic: bool
+    merge_key: Hashable | None
+    size_bytes: int
+
+
 @dataclass(eq=False)
 class Model:
     info: ModelInfo
@@ -62,12 +80,15 @@ class Model:
     class_seen_at: dict[str, float] = field(default_factory=dict)
     # What the feedback loop has put in place of the config's values.
     adjusted: dict[Setting, int] = field(default_factory=dict)
+    # In a primary, what its workers hold.
+    elsewhere: Backlog = field(default_factory=lambda: Backlog(Counter(), 0))
     merges: bool = False
+    _layouts: dict[Hashable, _Layout] = field(default_factory=dict)
     _has_failed_to_merge: bool = False
     _terms: dict[str, ClassTerms] = field(default_factory=dict)
 
     def configure(self, config: GatewayConfig) -> None:
-        self.config, self._terms = config, {}
+        self.config, self._terms, self._layouts = config, {}, {}
         self.merges = self.merge_rows(self.info) > 1
 
     def merge_rows(self, info: ModelInfo) -> int:
@@ -79,7 +100,7 @@ class Model:
 
     def stop_merging(self) -> None:
         """Until it is loaded again."""
-        self.merges, self._has_failed_to_merge = False, True
+        self.merges, self._has_failed_to_merge, self._layouts = False, True, {}
 
     def terms(self, sla: Sla) -> ClassTerms:
         terms = self._terms.get(sla.name)
@@ -109,18 +130,19 @@ class Model:
 
     @property
     def queued(self) -> int:
-        return sum(queue.admission.queued for queue in self.queues.values())
+        return self.queued_by_priority().total()
 
     @property
     def rows_in_flight(self) -> int:
-        return sum(queue.admission.rows_in_flight for queue in self.queues.values())
+        own = sum(queue.admission.rows_in_flight for queue in self.queues.values())
+        return own + self.elsewhere.rows_in_flight
 
     @property
     def limit_rows(self) -> int:
         return sum(queue.admission.capacity.limit_rows for queue in self.queues.values() if queue.replicas)
 
     def queued_by_priority(self) -> Counter[int]:
-        counts = Counter[int]()
+        counts = self.elsewhere.queued.copy()
         for queue in list(self.queues.values()):
             counts.update(queue.admission.queued_by_priority())
         return counts
@@ -130,23 +152,40 @@ class Model:
         return self is asked and "input_ids" in self.info.inputs
 
     def tensor_request(self, tensors: TensorRequest, prompt_tokens: int | None = None) -> SubRequest:
-        info = self.info
-        rows = info.checked_rows(tensors)
-        if prompt_tokens is None and info.reads_text:
-            prompt_tokens = max(
-                rows, sum(len(tensor.data or b"") for tensor in tensors.inputs) // BYTES_PER_TOKEN - rows
-            )
+        # A model's callers send few layouts, and checking one takes longer than looking it up.
+        signature = tensors.signature()
+        if not (layout := self._layouts.get(signature)):
+            layout = self._layout_of(tensors)
+            if signature:
+                self._layouts = self._layouts if len(self._layouts) < _LAYOUTS_KEPT else {}
+                self._layouts[signature] = layout
+        rows, estimated_tokens, is_deterministic, key, size_bytes = layout
         return SubRequest(
             tensors,
             None,
-            rows if info.batches or self.merges else 1,
-            prompt_tokens or rows,
+            rows,
+            prompt_tokens or estimated_tokens,
             0,
-            info.streams,
-            not (info.streams or info.state_holder or tensors.uses_shared_memory),
-            self._sequence_step(tensors) if info.state_holder else None,
+            self.info.streams,
+            is_deterministic,
+            self._sequence_step(tensors) if self.info.state_holder else None,
             None,
+            key,
+            size_bytes + len(tensors.id),
+        )
+
+    def _layout_of(self, tensors: TensorRequest) -> _Layout:
+        info = self.info
+        rows = tokens = info.checked_rows(tensors)
+        if info.reads_text:
+            text_bytes = sum(len(tensor.data or b"") for tensor in tensors.inputs)
+            tokens = max(rows, text_bytes // BYTES_PER_TOKEN - rows)
+        return _Layout(
+            rows if info.batches or self.merges else 1,
+            tokens,
+            not (info.streams or info.state_holder or tensors.uses_shared_memory),
             merge_key(tensors, rows) if self.merges else None,
+            tensors.size_bytes - len(tensors.id),
         )
 
     def generation_request(
@@ -177,6 +216,9 @@ class Model:
             is_greedy,
             self._sequence_step(tensors) if tensors else None,
             too_long,
+            size_bytes=tensors.size_bytes
+            if tensors
+            else len(generation.prompt) + len(repr(generation.options)),
         )
 
     async def count_prompt(self, text: bytes) -> int:

@@ -6,9 +6,11 @@ from collections.abc import Collection, Sequence
 from typing import Self
 
 from control_plane.gateway.errors import RequestError
+from control_plane.gateway.models.leases import Leases, Waiter
 from control_plane.gateway.upstreams.fleet import Fleet
 from control_plane.gateway.upstreams.replica import SHARED, Replica
 from control_plane.gateway.upstreams.upstream import ModelInfo
+from control_plane.scheduling.admission.leases import Lease
 from control_plane.scheduling.admission.request import QueuedRequest
 from control_plane.scheduling.admission.routing import choose_replica
 
@@ -17,6 +19,7 @@ class PendingRequest(QueuedRequest):
     """A request in a model's queue or in flight, whose owner says how it is sent and how it ends."""
 
     replica: Replica | None = None
+    lease: Lease | None = None
     is_on_device = False
     timer: TimerHandle | None = None
 
@@ -29,8 +32,11 @@ class PendingRequest(QueuedRequest):
 
 
 class Placement:
-    def __init__(self, fleet: Fleet, info: ModelInfo, pool: int) -> None:
-        self.fleet = fleet
+    # The queue that it places for.
+    waiter: Waiter
+
+    def __init__(self, fleet: Fleet, leases: Leases | None, info: ModelInfo, pool: int) -> None:
+        self.fleet, self._leases = fleet, leases
         self.shares_device = True
         # Where only the gateway makes batches, requests gather in it while a replica has so many calls.
         self.max_calls = 0
@@ -46,13 +52,32 @@ class Placement:
         return bool(self.candidates(time.monotonic(), tried))
 
     def admits(self, replica: Replica, request: QueuedRequest, now: float) -> bool:
-        load = replica.loads[self._model]
-        if self.max_calls and len(load.calls) >= self.max_calls:
+        load, share = replica.loads[self._model], 1.0
+        if self._leases:
+            lease = self._leases.of(replica, self._model, request.priority, self.waiter, now)
+            if not lease.admits(request.rows, load.limit_rows):
+                return False
+            share = lease.granted_rows / load.limit_rows
+        if self.max_calls and len(load.calls) >= max(1, round(self.max_calls * share)):
             return False
         # An adjustable model is told to rest instead, which frees the device at once.
         if not self.shares_device or self._adjustable:
             return True
         return replica.device.admits(self._model, request, now, load.limit_rows if self._streams else 0)
+
+    def free_rows(self, replica: Replica, now: float) -> int:
+        """Of a model that does not preempt."""
+        load = replica.loads[self._model]
+        if self._leases:
+            return self._leases.of(replica, self._model, 0, self.waiter, now).granted_rows - load.rows
+        return load.limit_rows - load.rows
+
+    def yields(self, request: QueuedRequest) -> bool:
+        """To more urgent work of other models, on any replica."""
+        return self.shares_device and any(
+            replica.device.yields(self._model, request.priority, request.arrived_at)
+            for replica in self.fleet.replicas
+        )
 
     def place(self, request: PendingRequest, tried: Collection[Replica] = (), pinned: str = "") -> None:
         """For a request that goes whether or not any replica admits it."""
@@ -74,6 +99,9 @@ class Placement:
             replica = replicas[choose_replica(loads, request, now, generates=self._generates)]
         request.replica, request.sent_at, request.is_on_device = replica, now, self.shares_device
         replica.loads[model].add(request, now)
+        if self._leases:
+            request.lease = self._leases.of(replica, model, request.priority, self.waiter, now)
+            request.lease.sent(request.priority, request.rows)
         if self.shares_device:
             replica.device.sent(model, request, now)
 
@@ -90,6 +118,8 @@ class Placement:
         if replica := request.replica:
             request.replica = None
             replica.loads[self._model].remove(request)
+            if request.lease:
+                request.lease.ended(request.priority, request.rows)
             if request.is_on_device:
                 replica.device.ended(self._model, request, now, succeeded=succeeded)
 

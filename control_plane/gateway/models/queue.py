@@ -1,35 +1,43 @@
 """A model's queue on the event loop: a request waits here for its turn, and is then placed on a replica.
 
-Requests leave once the loop has read all that has arrived, so that they can be merged. Nothing waits for
-more: on an idle gateway that is microseconds later, and the busier the gateway is, the more go together.
+Requests leave once the loop has read all that has arrived, so that they can be merged. On an idle gateway
+that is microseconds later, and the busier the gateway is, the more go together.
 """
 
 import asyncio
 import math
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import cast
 
 from control_plane.gateway.errors import DeadlinePassed, QueueFull, RequestError, Shed
 from control_plane.gateway.models.placement import PendingRequest, Placement
 from control_plane.gateway.upstreams.replica import Replica
 from control_plane.gateway.upstreams.upstream import ModelInfo
+from control_plane.scheduling.admission.merging import open_batch_rows
 from control_plane.scheduling.admission.queue import AdmissionQueue
 from control_plane.scheduling.admission.request import QueuedRequest, Refusal, Stage
 
 _MAX_RETRY_AFTER_S = 60
 _STALL_S = 0.5
-# While another model has the device, this is how often the queue looks again.
+# While another model has the device, or other gateways the limit, this is how often the queue looks again.
 _YIELD_S = 0.01
+# A call costs what several requests do, and gRPC hands requests over one at a time. So while each instance
+# has one call running and one waiting, calls that can be merged are this far apart, unless one is answered.
+_CALL_SPACING_S = 0.004
 
 
 class ModelQueue:
     def __init__(self, info: ModelInfo, admission: AdmissionQueue, placement: Placement) -> None:
         self.admission, self.placement = admission, placement
+        placement.waiter = self
         self.replicas = 0  # that serve its pool
         self._model, self._traits = info.name, _traits_of(info)
         self._loop = asyncio.get_running_loop()
         self._is_due = False
+        self._offers: list[Callable[[], None]] = []
+        self._spacing: asyncio.TimerHandle | None = None
         self._yielding: asyncio.TimerHandle | None = None
         # Since the last dispatch, each with how long it may wait.
         self._newcomers: list[tuple[PendingRequest, float | None]] = []
@@ -51,6 +59,26 @@ class ModelQueue:
         if not self._is_due:
             self.dispatch_soon()
 
+    def before_dispatch(self, offer: Callable[[], None]) -> None:
+        """Has `offer` called at the last moment, so that it can offer all that have come by then."""
+        self._offers.append(offer)
+        if self._is_due or self._spacing:
+            return
+        if (wait_s := self._next_call_in_s(time.monotonic())) > 0:
+            self._spacing = self._loop.call_later(wait_s, self.dispatch)
+        else:
+            self.dispatch_soon()
+
+    def rooms(self, now: float, merge_rows: Callable[[ModelInfo], int]) -> list[int]:
+        """For each replica that could take a call at once, the most rows that it may have."""
+        rooms = []
+        for replica in () if self.admission.queued else self.placement.candidates(now):
+            info, calls = replica.models[self._model], replica.loads[self._model].calls
+            open_rows = open_batch_rows(calls.values(), info.batch_rows) if info.batches else 0
+            batch_room = info.batch_rows - open_rows % info.batch_rows
+            rooms.append(min(self.placement.free_rows(replica, now), merge_rows(info), batch_room))
+        return [rows for rows in rooms if rows > 0]
+
     def send_now(self, request: PendingRequest, pinned: str) -> None:
         self.admission.send(request, time.monotonic())
         self.placement.place(request, pinned=pinned)
@@ -70,7 +98,7 @@ class ModelQueue:
             self._waker.answered(request, now)
         self.placement.release(request, now, succeeded=succeeded)
         self.admission.end(request, now, succeeded)
-        if not self._is_due and self.admission.queued:
+        if not self._is_due and (self.admission.queued or self._offers):
             self.dispatch_soon()
 
     def dispatch_soon(self) -> None:
@@ -78,6 +106,11 @@ class ModelQueue:
         self._loop.call_soon(self.dispatch)
 
     def dispatch(self, *, all_of_them: bool = False) -> None:
+        if self._spacing:
+            self._spacing.cancel()
+        self._is_due, self._spacing = True, None
+        while self._offers:
+            self._offers.pop(0)()
         self._is_due, now = False, time.monotonic()
         keep = int(bool(self._waker and self.admission.rows_in_flight) and not all_of_them)
         if leaving := self._release(now, keep):
@@ -88,6 +121,15 @@ class ModelQueue:
                 self._limit_wait(request, timeout_s or math.inf, now)
         if self._waker:
             self._waker.watch()
+
+    def _next_call_in_s(self, now: float) -> float:
+        sent_at = math.inf
+        for replica in self.placement.candidates(now) if self.admission.rows_in_flight else ():
+            info, load = replica.models[self._model], replica.loads[self._model]
+            if len(load.calls) < 2 * info.instances:
+                return 0.0
+            sent_at = min(sent_at, load.sent_at)
+        return sent_at + _CALL_SPACING_S - now if sent_at < math.inf else 0.0
 
     def _release(self, now: float, keep: int) -> list[PendingRequest]:
         placement, leaving = self.placement, []

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import json
 import logging
@@ -32,6 +33,8 @@ Text = str | tuple[str, str]  # or a pair, as a cross-encoder reads it
 BYTES_PER_TOKEN = 4
 # Longer texts are tokenized off the event loop.
 _INLINE_CHARACTERS = 2000
+# And longer chats are put into their template there. A message costs what 200 characters do.
+_INLINE_TEMPLATE_CHARACTERS = 20_000
 # A noncharacter, which Unicode keeps for internal use. It breaks up a special token in a user's text.
 _BREAK = "\ufdd0"
 _log = logging.getLogger(__name__)
@@ -39,8 +42,8 @@ _log = logging.getLogger(__name__)
 
 class TextCodec:
     def __init__(self, folder: Path) -> None:
-        self._file = folder / TOKENIZER_FILE
-        self._tokenizer = self._open()
+        file = folder / TOKENIZER_FILE
+        self._tokenizer = _read_tokenizer(file.resolve(), file.stat().st_mtime_ns)
         settings_file, template_file = folder / "tokenizer_config.json", folder / "chat_template.jinja"
         settings = json.loads(settings_file.read_text(encoding="utf-8")) if settings_file.exists() else {}
         template = (
@@ -93,6 +96,30 @@ class TextCodec:
 
     async def chat_prompt(self, messages: Sequence[Message]) -> tuple[str, list[int]]:
         """The conversation as text and as tokens. What users wrote cannot become a special token."""
+        is_short = (
+            sum(len(text) + 100 for message in messages for text in message.values())
+            < _INLINE_TEMPLATE_CHARACTERS
+        )
+        marked, was_defused = (
+            self._render(messages) if is_short else await asyncio.to_thread(self._render, messages)
+        )
+        # A model that takes only text adds the start again.
+        text = marked.removeprefix(self._start)
+        if not was_defused:
+            return text, (await self._encode(self._tokenizer, [marked], False))[0].ids
+        # Split, the pieces alternate: plain text, a special token, plain text.
+        pieces = [piece.replace(_BREAK, "") for piece in self._special.split(marked)]
+        tokens: list[int] = []
+        for encoded, special in zip(
+            await self._encode(self._plain, pieces[::2], False), [*pieces[1::2], None], strict=True
+        ):
+            tokens += encoded.ids
+            tokens += [self._special_ids[special]] if special else []
+        # A model that takes only text gets it with the breaks left in.
+        return text, tokens
+
+    def _render(self, messages: Sequence[Message]) -> tuple[str, bool]:
+        """With whether a special token in them had to be broken up."""
         if self._template is None:
             raise Invalid(
                 "the model's checkpoint has no chat template: use /v1/completions", parameter="model"
@@ -112,32 +139,18 @@ class TextCodec:
             raise Invalid(
                 f"the model's chat template refused the messages: {error}", parameter="messages"
             ) from None
-        # A model that takes only text adds the start again.
-        text = marked.removeprefix(self._start)
-        if defused == list(messages):
-            return text, (await self._encode(self._tokenizer, [marked], False))[0].ids
-        # Split, the pieces alternate: plain text, a special token, plain text.
-        pieces = [piece.replace(_BREAK, "") for piece in self._special.split(marked)]
-        tokens: list[int] = []
-        for encoded, special in zip(
-            await self._encode(self._plain, pieces[::2], False), [*pieces[1::2], None], strict=True
-        ):
-            tokens += encoded.ids
-            tokens += [self._special_ids[special]] if special else []
-        # A model that takes only text gets it with the breaks left in.
-        return text, tokens
+        return marked, defused != list(messages)
 
     @cached_property
     def _plain(self) -> Any:
-        tokenizer = self._open()
-        tokenizer.encode_special_tokens = True
-        return tokenizer
-
-    def _open(self) -> Any:
-        tokenizer = Tokenizer.from_file(str(self._file))
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
-        return tokenizer
+        """It reads special tokens as text. It shares the vocabulary, which is what takes long to load."""
+        whole, plain = self._tokenizer, Tokenizer(self._tokenizer.model)
+        for stage in ("normalizer", "pre_tokenizer"):
+            if getattr(whole, stage):
+                setattr(plain, stage, getattr(whole, stage))
+        plain.add_tokens([token for _, token in sorted(whole.get_added_tokens_decoder().items())])
+        plain.encode_special_tokens = True
+        return plain
 
     @staticmethod
     async def _encode(tokenizer: Any, texts: Sequence[Text], add_special_tokens: bool) -> list[Any]:
@@ -147,6 +160,15 @@ class TextCodec:
         return (
             encode() if sum(map(characters, texts)) <= _INLINE_CHARACTERS else await asyncio.to_thread(encode)
         )
+
+
+@functools.lru_cache(maxsize=16)
+def _read_tokenizer(file: Path, modified_ns: int) -> Any:
+    """Reading one holds the GIL, so a model that is loaded again keeps the one that it had."""
+    tokenizer = Tokenizer.from_file(str(file))
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
 
 
 def read_codec_and_context(

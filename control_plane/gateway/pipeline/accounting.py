@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from control_plane.gateway.auth import Caller, Tenant
@@ -13,7 +14,7 @@ from control_plane.gateway.requests.execution import Reply
 from control_plane.gateway.requests.request import InferenceRequest, ResponseChunk
 from control_plane.gateway.telemetry.metrics import Metrics
 from control_plane.gateway.telemetry.recent import RecentRequests
-from control_plane.gateway.telemetry.recorder import Recorder, Row
+from control_plane.gateway.telemetry.recorder import Row
 from control_plane.gateway.telemetry.series import Histogram
 from control_plane.gateway.telemetry.stalls import Stalls
 from control_plane.gateway.telemetry.tracing import Tracer
@@ -32,7 +33,7 @@ class Telemetry:
     metrics: Metrics
     recent: RecentRequests
     tracer: Tracer
-    recorder: Recorder | None
+    record: Callable[[Row], None] | None  # in the trace
     stalls: Stalls
 
 
@@ -101,7 +102,7 @@ class Account:
 
         outcome = "refused" if refused else error.reason if error else "ok"
         counters["requests"][outcome] += 1
-        if telemetry.recorder:
+        if telemetry.record:
             self._record(outcome)
         is_own = reply.cache == "miss"
         if is_own and sent_at and not refused:
@@ -154,7 +155,7 @@ class Account:
             telemetry.tracer.end(self._span, stages, facts, error.reason if error else None)
 
     def _record(self, outcome: str) -> None:
-        if not (recorder := self._telemetry.recorder):
+        if not (record := self._telemetry.record):
             return
         caller, info = self._caller, self._info
         # A request that got no answer is demand all the same, of the size that it asked for.
@@ -162,7 +163,7 @@ class Account:
         output_tokens = self._output_tokens if answered else self._taken_tokens - self._prompt_tokens
         # Other models are charged by rows and responses, which a trace would pass off as lengths.
         tokens = (self._prompt_tokens if info.reads_text else 0, output_tokens if info.generates else 0)
-        recorder.record(Row(caller.arrived_at, info.name, caller.sla.name, *tokens, outcome))
+        record(Row(caller.arrived_at, info.name, caller.sla.name, *tokens, outcome))
 
     def _observe_times(
         self, histograms: dict[str, Histogram], now: float, choices: int

@@ -3,8 +3,10 @@
 import asyncio
 import logging
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import Self
 
+from control_plane.gateway.auth import Caller
 from control_plane.gateway.errors import (
     Cancelled,
     Failed,
@@ -22,7 +24,7 @@ from control_plane.gateway.models.placement import PendingRequest
 from control_plane.gateway.models.queue import ModelQueue
 from control_plane.gateway.models.sequences import SequenceState
 from control_plane.gateway.requests.execution import Execution
-from control_plane.gateway.requests.merging import joined, split
+from control_plane.gateway.requests.merging import MAX_MERGED_BYTES, joined, split
 from control_plane.gateway.requests.request import ResponseChunk, SubRequest
 from control_plane.gateway.upstreams.replica import Replica
 from control_plane.gateway.upstreams.upstream import Call, Metadata
@@ -31,60 +33,81 @@ from control_plane.scheduling.admission.merging import cut_into_calls, open_batc
 from control_plane.scheduling.steps.timer import urgency_of
 
 MAX_RETRIES = 2
-# Joining more would hold up the event loop, and save next to nothing.
-_MAX_MERGED_BYTES = 8_000_000
 _NO_HINTS = SchedulingHints()
 _log = logging.getLogger(__name__)
 
 
-class Outgoing(PendingRequest):
-    """A sub-request, from when it is queued until it is answered."""
+@dataclass(slots=True, eq=False)
+class Part:
+    """A sub-request, and who waits for its answer."""
 
     sub: SubRequest
     index: int
+    caller: Caller
     execution: Execution
-    model: Model
-    terms: ClassTerms
-    queue: ModelQueue
     trace: Metadata
-    sequence: SequenceState | None
-    # None once nobody wants its answer.
+    # None once it has ended, or nobody wants its answer.
     on_end: Callable[[RequestError | None], None] | None
-    call: "_UpstreamCall | None" = None
-    tried: tuple[Replica, ...] = ()
-    has_answered = False
-
-    def send(self, requests: Sequence[Self]) -> None:
-        groups: dict[Hashable, list[Outgoing]] = {}
-        for request in requests:
-            key = request.sub.merge_key
-            if key is None or len(requests) == 1:
-                _UpstreamCall([request])
-            else:
-                groups.setdefault((request.replica, key), []).append(request)
-        for group in groups.values():
-            _send_merged(group)
+    outgoing: "Outgoing | None" = None
 
     def end(self, error: RequestError | None) -> None:
-        on_end, self.on_end, self.call = self.on_end, None, None
-        self.queue.leave(self, succeeded=error is None)
-        if on_end:
+        if on_end := self.on_end:
+            self.on_end = None
             on_end(error)
 
     def cancel(self) -> None:
         if self.on_end:
             self.on_end = None
-            if self.call:
-                self.call.abandon()
-            else:
-                self.queue.leave(self, succeeded=False)
+            if self.outgoing and not self.outgoing.is_wanted:
+                self.outgoing.abandon()
 
-    def receive(self, chunk: ResponseChunk) -> None:
-        if self.on_end:
-            self.queue.answered(self, is_first_token=self.streams and not self.has_answered)
-            self.has_answered = True
-            self.produced_tokens += chunk.tokens
-            self.execution.publish(self.index, chunk)
+
+class Outgoing(PendingRequest):
+    """One place in a queue, and then in flight. It holds one part, or several that were gathered."""
+
+    parts: list[Part]
+    merge_key: Hashable | None
+    model: Model
+    terms: ClassTerms
+    queue: ModelQueue
+    sequence: SequenceState | None = None
+    call: "_UpstreamCall | None" = None
+    tried: tuple[Replica, ...] = ()
+    has_answered = False
+
+    @property
+    def is_wanted(self) -> bool:
+        return any(part.on_end for part in self.parts)
+
+    def send(self, requests: Sequence[Self]) -> None:
+        groups: dict[Hashable, list[Outgoing]] = {}
+        for request in requests:
+            if request.merge_key is None or len(requests) == 1:
+                _UpstreamCall([request])
+            else:
+                groups.setdefault((request.replica, request.merge_key), []).append(request)
+        for group in groups.values():
+            _send_merged(group)
+
+    def end(self, error: RequestError | None) -> None:
+        parts, self.parts, self.call = self.parts, [], None
+        self.queue.leave(self, succeeded=error is None)
+        for part in parts:
+            part.outgoing = None
+        for part in parts:
+            if part.on_end:
+                part.end(error)
+
+    def abandon(self) -> None:
+        if self.call:
+            self.call.end_if_unwanted()
+        else:
+            self.end(Cancelled("the request was cancelled"))
+
+    def heard(self, tokens: int = 0) -> None:
+        self.queue.answered(self, is_first_token=self.streams and not self.has_answered)
+        self.has_answered = True
+        self.produced_tokens += tokens
 
     def hints(self) -> SchedulingHints:
         if not self.model.info.hints:
@@ -97,14 +120,14 @@ class Outgoing(PendingRequest):
 
     def move(self, replica: Replica) -> bool:
         """Places it on another replica than this one, which has failed it. False if it may not move."""
-        placement = self.queue.placement
+        placement, info = self.queue.placement, self.model.info
         retries, self.tried = placement.fleet.retries, (*self.tried, replica)
-        if not self.on_end or self.has_answered or self.sub.sequence or retries.is_spent:
+        if not self.is_wanted or (self.has_answered and info.streams) or self.sequence or retries.is_spent:
             return False
         if len(self.tried) > MAX_RETRIES or not placement.has_other(self.tried):
             return False
-        retries.spend()
-        replica.moved_off[self.model.info.name] += 1
+        retries.spend(len(self.parts))
+        replica.moved_off[info.name] += len(self.parts)
         placement.place(self, self.tried)
         return True
 
@@ -117,7 +140,7 @@ def _send_merged(group: list[Outgoing]) -> None:
         cuts = [slice(index, index + 1) for index in range(len(group))]
     else:
         row_bytes = max(request.size_bytes // request.rows for request in group)
-        max_rows = min(model.merge_rows(info), _MAX_MERGED_BYTES // row_bytes)
+        max_rows = min(model.merge_rows(info), MAX_MERGED_BYTES // row_bytes)
         calls = replica.loads[info.name].calls.values() if info.batches else ()
         open_rows = open_batch_rows(calls, info.batch_rows)
         cuts = cut_into_calls([request.rows for request in group], open_rows, info.batch_rows, max_rows)
@@ -126,84 +149,96 @@ def _send_merged(group: list[Outgoing]) -> None:
 
 
 class _UpstreamCall:
-    """It goes on while any of its requests is wanted, and until then all their rows count as in flight."""
+    """It goes on while any of its parts is wanted, and until then all their rows count as in flight."""
 
     def __init__(self, requests: list[Outgoing]) -> None:
+        self._requests, self._first = requests, requests[0]
         first = requests[0]
-        self._requests, self._wanted = requests, len(requests)
-        self._model, self._queue, self._replica = first.model, first.queue, first.replica
+        self._model, self._replica = first.model, first.replica
         name, rows = self._replica.name if self._replica else "", 0
+        parts: list[Part] = []
         for request in requests:
-            request.call, execution = self, request.execution
-            execution.sent_at = execution.sent_at or request.sent_at
-            execution.replica, execution.merged_requests = name, len(requests)
+            request.call = self
+            parts += request.parts
             rows += request.rows
+        sent_at, count = first.sent_at, len(parts)
+        for part in parts:
+            execution = part.execution
+            execution.sent_at = execution.sent_at or sent_at
+            execution.replica, execution.merged_requests = name, count
         if first.sequence:
             first.sequence.replica = name
         self._open_calls = self._replica.loads[self._model.info.name].calls if self._replica else {}
         self._open_calls[self] = rows
-        self._queue.placement.fleet.retries.earn(0 if first.tried else len(requests))
-        self._task = asyncio.get_running_loop().create_task(self._run())
+        first.queue.placement.fleet.retries.earn(0 if first.tried else count)
+        self._task = asyncio.get_running_loop().create_task(self._run(parts))
 
-    def abandon(self) -> None:
-        self._wanted -= 1
-        if not self._wanted:
+    def end_if_unwanted(self) -> None:
+        if not any(request.is_wanted for request in self._requests):
             # A task that is cancelled before its first step runs none of its own clean-up.
             self._task.cancel()
             self._close(Cancelled("the request was cancelled"))
 
-    async def _run(self) -> None:
+    async def _run(self, parts: list[Part]) -> None:
+        if not (replica := self._replica):
+            problem = f"no replica that this request may use serves '{self._model.info.name}'"
+            self._close(Unavailable(problem, retry_after_s=1))
+            return
         try:
-            if not self._replica:
-                name = self._model.info.name
-                raise Unavailable(f"no replica that this request may use serves '{name}'", retry_after_s=1)
-            await self._answer(self._replica, self._requests)
-            self._close(None)
+            self._close(await self._answer(replica, parts))
         except Exception as error:
-            self._close(as_request_error(error))
+            self._fail(replica, as_request_error(error))
 
     def _close(self, error: RequestError | None) -> None:
         self._open_calls.pop(self, None)
         requests, self._requests = self._requests, []
-        if error:
-            self._end(requests, error)
-
-    def _end(self, requests: Sequence[Outgoing], error: RequestError | None) -> None:
         for request in requests:
-            if request.call is self:
-                self._wanted -= request.on_end is not None
-                request.end(error)
+            request.end(error)
 
-    async def _answer(self, replica: Replica, requests: list[Outgoing]) -> None:
+    async def _answer(self, replica: Replica, parts: list[Part]) -> RequestError | None:
+        """Ends each part, and returns any error that one got. Raises those that are the replica's."""
+        if not (parts := [part for part in parts if part.on_end]):
+            return None
         try:
-            if len(requests) > 1 and self._model.merges:
-                if await self._answer_merged(replica, requests):
-                    return
-            elif len(requests) == 1:
-                (lone,) = requests
-                metadata = lone.trace + lone.terms.metadata
-                await replica.upstream.infer(
-                    Call(self._model.info, lone.sub, lone.hints(), metadata, lone.receive, bool(lone.tried))
-                )
-                self._end(requests, None)
-                return
+            if len(parts) == 1:
+                await self._answer_alone(replica, parts[0])
+                return None
+            if await self._answer_merged(replica, parts):
+                return None
         except RequestError as error:
-            # Any of them may be the cause of these. The other errors are the replica's.
-            if len(requests) == 1 or not (isinstance(error, Invalid | TooLarge) or type(error) is Failed):
-                self._fail(replica, requests, error)
-                return
+            if not (isinstance(error, Invalid | TooLarge) or type(error) is Failed):
+                raise
+            if len(parts) == 1:
+                parts[0].end(error)
+                return error
         # One half after the other, or Triton would put them in one batch again. A tenant's stay together.
-        requests = sorted(requests, key=lambda request: request.tenant)
-        for half in (requests[: len(requests) // 2], requests[len(requests) // 2 :]):
-            self._end([request for request in half if not request.on_end], Cancelled("it was cancelled"))
-            if wanted := [request for request in half if request.call is self]:
-                await self._answer(replica, wanted)
+        parts.sort(key=lambda part: part.caller.tenant.name)
+        middle = len(parts) // 2
+        errors = await self._answer(replica, parts[:middle]), await self._answer(replica, parts[middle:])
+        return errors[0] or errors[1]
 
-    async def _answer_merged(self, replica: Replica, requests: list[Outgoing]) -> bool:
-        """False if the answer cannot be split."""
-        first, info = requests[0], self._model.info
-        rows = [request.rows for request in requests]
-        tensors = joined([request.sub.tensors for request in requests if request.sub.tensors], sum(rows))
+    async def _answer_alone(self, replica: Replica, part: Part) -> None:
+        request = part.outgoing
+        assert request
+
+        def receive(chunk: ResponseChunk) -> None:
+            if part.on_end:
+                request.heard(chunk.tokens)
+                part.execution.publish(part.index, chunk)
+
+        metadata = part.trace + request.terms.metadata
+        await replica.upstream.infer(
+            Call(self._model.info, part.sub, request.hints(), metadata, receive, bool(request.tried))
+        )
+        part.end(None)
+
+    async def _answer_merged(self, replica: Replica, parts: list[Part]) -> bool:
+        """False if they cannot go together after all."""
+        first, model, info = self._first, self._model, self._model.info
+        rows = [part.sub.rows for part in parts]
+        if sum(rows) > model.merge_rows(replica.models.get(info.name, info)):
+            return False
+        tensors = joined([part.sub.tensors for part in parts if part.sub.tensors], sum(rows))
         answers: list[ResponseChunk] = []
         merged, is_retry = SubRequest(tensors, None, sum(rows), 0), bool(first.tried)
         # It belongs to no one caller's trace, and goes in the class of its first request, the most urgent.
@@ -211,23 +246,26 @@ class _UpstreamCall:
             Call(info, merged, first.hints(), first.terms.metadata, answers.append, is_retry)
         )
         if not (chunks := split(answers[0], rows)):
-            if self._model.merges:
+            if model.merges:
                 _log.warning("%s: its answers lack a row for each row sent, so it is not merged", info.name)
-                self._model.stop_merging()
+                model.stop_merging()
             return False
-        for request, chunk in zip(requests, chunks, strict=True):
-            request.receive(chunk)
-        self._end(requests, None)
+        for request in self._requests:
+            request.heard()
+        for part, chunk in zip(parts, chunks, strict=True):
+            if part.on_end:
+                part.execution.publish(part.index, chunk)
+                part.end(None)
         return True
 
-    def _fail(self, replica: Replica, requests: list[Outgoing], error: RequestError) -> None:
+    def _fail(self, replica: Replica, error: RequestError) -> None:
         if isinstance(error, ModelDied):
             # It fails at once, so it would seem the least loaded, and draw every request.
-            self._queue.placement.fleet.leave_out(replica, self._model.info.name, "has died")
+            self._first.queue.placement.fleet.leave_out(replica, self._model.info.name, "has died")
         elif isinstance(error, Unavailable):
             replica.suspected.set()
         may_move = isinstance(error, Unavailable | NotFound | QueueFull)
-        if moved := [one for one in requests if may_move and one.call is self and one.move(replica)]:
-            self._wanted -= len(moved)
-            moved[0].send(moved)
-        self._end(requests, error)
+        if moved := dict.fromkeys(one for one in self._requests if may_move and one.move(replica)):
+            self._requests = [request for request in self._requests if request not in moved]
+            self._first.send(list(moved))
+        self._close(error)

@@ -8,11 +8,11 @@ from control_plane.gateway.auth import Caller
 from control_plane.gateway.errors import Invalid, NotFound, RequestError
 from control_plane.gateway.models.catalog import Catalog
 from control_plane.gateway.models.model import Model
-from control_plane.gateway.pipeline.dispatch import Dispatch
+from control_plane.gateway.pipeline.dispatch import run_to_end
+from control_plane.gateway.pipeline.queueing import Queueing
 from control_plane.gateway.requests.execution import Execution, run_together
 from control_plane.gateway.requests.request import InferenceRequest
 from control_plane.gateway.settings import LiveSettings
-from control_plane.gateway.upstreams.fleet import Fleet
 from control_plane.gateway.upstreams.openai import OpenAiUpstream
 from control_plane.gateway.upstreams.upstream import Call, Metadata, Upstream
 from control_plane.model_contract.hints import SchedulingHints
@@ -23,8 +23,8 @@ Builder = Callable[[Model, Model], Awaitable[InferenceRequest]]
 
 
 class FallbackChain:
-    def __init__(self, settings: LiveSettings, catalog: Catalog, fleet: Fleet) -> None:
-        self._settings, self._catalog, self._fleet = settings, catalog, fleet
+    def __init__(self, settings: LiveSettings, catalog: Catalog, queueing: Queueing) -> None:
+        self._settings, self._catalog, self._queueing = settings, catalog, queueing
         self._remotes: dict[Fallback, Upstream] = {}
 
     async def close(self) -> None:
@@ -46,7 +46,7 @@ class FallbackChain:
         """`request` was built for the model that was asked for."""
         # A sequence's state is in one model.
         if asked.info.state_holder:
-            await Dispatch(self._fleet, execution, caller, asked, trace).run(request)
+            await run_to_end(self._queueing, execution, caller, asked, request, trace)
             return
         errors: list[RequestError] = []
         for candidate in self._in_order(asked.info.name):
@@ -61,7 +61,7 @@ class FallbackChain:
                     # A fallback that does not suit the request is not the client's fault.
                     continue
                 execution.source = rebuilt.source(candidate.model)
-                await Dispatch(self._fleet, execution, caller, model, trace).run(rebuilt)
+                await run_to_end(self._queueing, execution, caller, model, rebuilt, trace)
                 return
             except RequestError as error:
                 if execution.answering or not error.try_fallback:

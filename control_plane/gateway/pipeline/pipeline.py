@@ -4,14 +4,16 @@ import asyncio
 import math
 import time
 from functools import partial
+from typing import NamedTuple
 
 from control_plane.gateway.auth import Arrival, Caller, Tenant
 from control_plane.gateway.errors import RequestError, Unavailable, as_request_error
 from control_plane.gateway.models.catalog import Catalog
 from control_plane.gateway.models.model import Model
 from control_plane.gateway.pipeline.accounting import Account, Telemetry, over_quota, too_late
-from control_plane.gateway.pipeline.dispatch import Dispatch
+from control_plane.gateway.pipeline.dispatch import dispatch
 from control_plane.gateway.pipeline.fallback import Builder, FallbackChain
+from control_plane.gateway.pipeline.queueing import Queueing
 from control_plane.gateway.redis.sharing import Sharing
 from control_plane.gateway.requests.cache import Cache, CacheKey
 from control_plane.gateway.requests.execution import Execution, Reply
@@ -24,6 +26,12 @@ from control_plane.scheduling.control.observations import RequestRecord
 _INLINE_HASH_BYTES = 1_000_000
 
 
+class Activity(NamedTuple):
+    open_requests: int = 0
+    last_at: float = -math.inf  # when a client's request for a known model last came or ended
+    cache_bytes: int = 0
+
+
 class Pipeline:
     def __init__(
         self,
@@ -34,9 +42,11 @@ class Pipeline:
         sharing: Sharing | None,
     ) -> None:
         self.draining = False
+        self.elsewhere = Activity()  # in a primary, that of its workers
         self._settings, self._fleet, self._catalog = settings, fleet, catalog
         self._telemetry, self._sharing = telemetry, sharing
-        self._fallbacks = FallbackChain(settings, catalog, fleet)
+        self._queueing = Queueing(fleet)
+        self._fallbacks = FallbackChain(settings, catalog, self._queueing)
         self._cache: Cache | None = None
         self._last_request_at = -math.inf
         self._open_replies: set[Reply] = set()
@@ -46,17 +56,23 @@ class Pipeline:
         gauge(
             "cache_bytes",
             "Size of this gateway's cache",
-            lambda: self._cache.size_bytes if self._cache else 0,
+            lambda: self.activity.cache_bytes + self.elsewhere.cache_bytes,
+        )
+
+    @property
+    def activity(self) -> Activity:
+        """Of this process."""
+        return Activity(
+            len(self._open_replies), self._last_request_at, self._cache.size_bytes if self._cache else 0
         )
 
     @property
     def open_requests(self) -> int:
-        return len(self._open_replies)
+        return len(self._open_replies) + self.elsewhere.open_requests
 
     @property
     def last_traffic_at(self) -> float:
-        """When a client's request for a known model last came or ended; now, if one is open."""
-        return time.monotonic() if self._open_replies else self._last_request_at
+        return time.monotonic() if self.open_requests else max(self._last_request_at, self.elsewhere.last_at)
 
     def reconfigure(self) -> None:
         if (wanted := self._settings.file.cache) != (self._cache and self._cache.settings):
@@ -118,7 +134,7 @@ class Pipeline:
         if model:
             self._last_request_at = now
         # Before any tokenizing, so that a tenant over its quota costs the others nothing.
-        if exceeded := caller.tenant.quota.shortfall(1, now):
+        if caller.tenant.quota.is_limited and (exceeded := caller.tenant.quota.shortfall(1, now)):
             raise over_quota(caller.tenant, exceeded, 1)
         if model and model.loaded and caller.deadline_at == math.inf:
             request = await build(model, model)
@@ -156,9 +172,10 @@ class Pipeline:
             if has_fallback or model.info.state_holder:
                 execution.run(self._fallbacks.run(execution, caller, model, request, build, account.trace))
             else:
-                dispatch = Dispatch(self._fleet, execution, caller, model, account.trace)
-                execution.cancel = dispatch.cancel
-                dispatch.start(request, execution.finish)
+                cancel = dispatch(
+                    self._queueing, execution, caller, model, request, account.trace, execution.finish
+                )
+                execution.cancel = None if execution.ended else cancel
         if caller.deadline_at < math.inf and not reply.ended:
             account.watch_deadline(reply)
         return reply

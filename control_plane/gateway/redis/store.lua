@@ -38,20 +38,20 @@ function operations.unlock(lease)
   return redis.call('ZREM', index, lease)
 end
 
--- The sum of what each living gateway last said.
-function operations.pool(lease_s, gateway, amount)
-  redis.call('HSET', hash, gateway, amount)
+-- Stores what a gateway says, and answers with what each other living one last said.
+function operations.post(lease_s, gateway, content)
+  redis.call('HSET', hash, gateway, content)
   operations.renew(lease_s, gateway)
   live_leases()
-  local sum = 0
-  for _, each in ipairs(redis.call('HKEYS', hash)) do
-    if redis.call('ZSCORE', index, each) then
-      sum = sum + redis.call('HGET', hash, each)
-    else
-      redis.call('HDEL', hash, each)
+  local others = {}
+  for _, other in ipairs(redis.call('HKEYS', hash)) do
+    if not redis.call('ZSCORE', index, other) then
+      redis.call('HDEL', hash, other)
+    elseif other ~= gateway then
+      table.insert(others, redis.call('HGET', hash, other))
     end
   end
-  return tostring(sum)
+  return others
 end
 
 -- Quotas: what has been spent drains evenly over a minute. A limit of 0 is none.

@@ -11,6 +11,8 @@ from collections.abc import Hashable, Sequence
 from control_plane.gateway.requests.request import ResponseChunk
 from control_plane.gateway.requests.tensors import VALUE_BYTES, Tensor, TensorRequest, string_offsets
 
+# Joining more would hold up the event loop, and save next to nothing.
+MAX_MERGED_BYTES = 8_000_000
 # Walking more strings than this would hold up other requests, and so large a request gains little.
 _MAX_STRINGS = 4096
 

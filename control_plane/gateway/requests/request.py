@@ -61,12 +61,7 @@ class SubRequest:
     too_long: TooLong | None = None
     # Those with equal keys may be sent as one request.
     merge_key: Hashable | None = None
-
-    @property
-    def size_bytes(self) -> int:
-        if self.tensors:
-            return self.tensors.size_bytes
-        return len(self.generation.prompt) + len(repr(self.generation.options)) if self.generation else 0
+    size_bytes: int = 0
 
     def digest(self) -> bytes:
         """Of everything that can affect its answer."""

@@ -1,13 +1,14 @@
 """Tensors as raw bytes, little-endian and row by row. The gateway reads only the few that it must."""
 
 import struct
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 Parameters = dict[str, bool | int | float | str]
 # Of tensors and parameters. Reading more would hold up every other request.
 MAX_REQUEST_PARTS = 10_000
+_MAX_SIGNATURE_PARTS = 1000
 _LENGTH = struct.Struct("<I")
 VALUE_BYTES = {
     "BOOL": 1,
@@ -53,6 +54,19 @@ class TensorRequest:
         if self.outputs or self.parameters:
             size_bytes += len(repr((self.outputs, self.parameters)))
         return size_bytes
+
+    def signature(self) -> Hashable | None:
+        """Equal for requests that differ only in their values. None for one with strings, or long text."""
+        parts: list[object] = [self.version]
+        for name, datatype, shape, data, parameters in self.inputs:
+            if parameters or data is None or datatype == "BYTES":
+                return None
+            parts += (name, datatype, len(data), *shape)
+        if self.outputs or self.parameters:
+            parts.append(text := repr((self.outputs, self.parameters)))
+            if len(text) > _MAX_SIGNATURE_PARTS:
+                return None
+        return tuple(parts) if len(parts) + len(self.version) <= _MAX_SIGNATURE_PARTS else None
 
     def data(self, name: str) -> bytes | None:
         return next((tensor.data or b"" for tensor in self.inputs if tensor.name == name), None)

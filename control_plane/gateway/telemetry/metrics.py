@@ -4,7 +4,7 @@ import asyncio
 import collections
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
@@ -33,8 +33,14 @@ class Metrics:
             "headway_changes_total", "Entries of the history", ("model", "kind", "outcome"), registry=registry
         )
         self._batches: collections.Counter[tuple[str, str, int]] = collections.Counter()
-        ProcessCollector(namespace="headway", registry=registry)
+        self.worker_ids: dict[int, int] = {}  # the process of each
         registry.register(self)
+
+    def take_series(self) -> dict[Labels, Series]:
+        """The counts so far, which then start again."""
+        taken = dict(self.series)
+        self.series.clear()
+        return taken
 
     def gauge(self, name: str, text: str, read: Callable[[], float]) -> None:
         Gauge(f"headway_{name}", text, registry=self._registry).set_function(read)
@@ -72,6 +78,7 @@ class Metrics:
 
     def collect(self) -> Iterator[Metric]:
         """On another thread, so it copies whatever it walks."""
+        yield from _process_families(list(self.worker_ids.values()))
         yield from _request_families(list(self.series.items()))
         queued = GaugeMetricFamily("headway_queued_requests", "Requests held", labels=("model", "priority"))
         in_flight = GaugeMetricFamily("headway_in_flight_rows", "Rows sent to Triton", labels=("model",))
@@ -93,6 +100,20 @@ class Metrics:
         yield CounterMetricFamily(
             "headway_retries", "Calls moved to another replica", self._fleet.retries.spent
         )
+
+
+def _process_families(worker_ids: list[int]) -> Iterator[Metric]:
+    """Memory, CPU time and files are those of all the gateway's processes together."""
+
+    def of(process: int | str) -> Iterable[Metric]:
+        return ProcessCollector("headway", lambda: process, registry=None).collect()
+
+    workers = [family for process in worker_ids for family in of(process)]
+    for family in of("self"):
+        if not family.name.endswith("start_time_seconds"):
+            more = sum(other.samples[0].value for other in workers if other.name == family.name)
+            family.samples[0] = family.samples[0]._replace(value=family.samples[0].value + more)
+        yield family
 
 
 def _request_families(every: list[tuple[Labels, Series]]) -> Iterator[Metric]:

@@ -37,10 +37,11 @@ class Fleet:
     ) -> None:
         self.replicas: list[Replica] = []
         self.retries = RetryBudget()
+        self.has_reservations = bool(file.reserved)
         # Called before a replica takes requests, to learn what it serves; and after any change.
         self.inspect: Callable[[Replica], Awaitable[None]] | None = None
         self.changed: Callable[[], None] = lambda: None
-        self._named, self._file, self._resolve = list(addresses), file, resolve
+        self.named, self._file, self._resolve = list(addresses), file, resolve
         self._watches: dict[Replica, asyncio.Task[None]] = {}
 
     @property
@@ -54,7 +55,7 @@ class Fleet:
         raise Unavailable("Triton is not available: no replica answers", retry_after_s=1)
 
     def reconfigure(self, file: GatewayFile) -> None:
-        self._file = file
+        self._file, self.has_reservations = file, bool(file.reserved)
         for replica in self.replicas:
             names = {replica.name, replica.named.address.target}
             pools = (n for n, pool in enumerate(file.reserved, 1) if names.intersection(pool.replicas))
@@ -85,7 +86,7 @@ class Fleet:
 
     async def replace(self, named: ReplicaAddress) -> None:
         """For the gateway's own Triton, which has new ports after a restart."""
-        earlier, self._named = self.replicas, [named]
+        earlier, self.named = self.replicas, [named]
         self.replicas = []
         await self.start()
         for replica in earlier:
@@ -118,7 +119,7 @@ class Fleet:
         await replica.upstream.close()
 
     async def _discover(self) -> None:
-        for named in self._named:
+        for named in self.named:
             own = [replica for replica in self.replicas if replica.named == named]
             try:
                 found = await self._expand(named)

@@ -42,6 +42,8 @@ class Replica:
         self.hung: dict[str, float] = {}
         # By model, the calls that it failed and that another replica was given.
         self.moved_off = Counter[str]()
+        # In a primary, by model, how many its workers have overdue.
+        self.overdue_elsewhere = Counter[str]()
         self.on_probation: set[str] = set()
         self.inspecting = asyncio.Lock()
         # Set to have it probed at once.
@@ -69,7 +71,8 @@ class Replica:
         waiting = (
             queued for queued in self.loads[model].unanswered if queued.streams or not queued.output_tokens
         )
-        return sum(now - queued.sent_at > queued.first_output_target_s for queued in waiting)
+        own = sum(now - queued.sent_at > queued.first_output_target_s for queued in waiting)
+        return own + self.overdue_elsewhere[model]
 
     def is_silent_since(self, model: str, since: float) -> bool:
         return bool(self.loads[model].rows) and self.loads[model].heard_at < since

@@ -64,7 +64,7 @@ class Rollouts:
         self._fleet, self._catalog, self._sharing, self._canary = fleet, catalog, sharing, canary
         self._reloaded, self._on_disk = reloaded, on_disk
         self._reconciler = Reconciler(fleet, catalog.only)
-        self._restoring = asyncio.Lock()
+        self._loading = asyncio.Lock()
 
     async def apply(
         self, model: str, release: Release, probation_s: float | None, say: Callable[[str], None]
@@ -88,18 +88,19 @@ class Rollouts:
                 for replica in replicas[1:] if has_held else ():
                     if replica.is_up:
                         await self._load(rollout, replica, release)
+                if has_held:
+                    await self._set_releases(model, [*earlier, release])
                 outcome = "kept" if has_held else "rolled back"
             except _FAILURES as error:
                 outcome, verdict = _OUTCOMES.get(type(error), "failed"), str(error)
             if outcome == "kept":
-                await self._set_releases(model, [*earlier, release])
                 self.history.recommended.pop(model, None)
             else:
                 verdict += (troubles := await self._put_back(rollout, before))
                 is_undone = not troubles and set(rollout.touched) <= set(self._fleet.up)
                 # A restart would pick up a version that was turned down, were the earlier one not pinned.
                 if is_undone and not releases.has_other_versions(release, before):
-                    await self._set_releases(model, known)
+                    await self._tidy_releases(model, known)
             return await self._finish(rollout, "apply", outcome, verdict)
 
     async def roll_back(self, model: str, say: Callable[[str], None]) -> Entry:
@@ -114,13 +115,15 @@ class Rollouts:
             if len(known := self.history.releases(model)) < 2:
                 raise HeadwayError(f"'{model}' has no earlier config to go back to")
             rollout.name = known[-2].name
+            # Finds a full disk before anything is touched.
+            await self._set_releases(model, known)
             try:
                 for replica in self._serving(model):
                     await self._load_unless_lost(rollout, replica, known[-2])
+                await self._set_releases(model, known[:-1])
             except _FAILURES as error:
                 reason = str(error) + await self._put_back(rollout, known[-1])
                 return await self._finish(rollout, "rollback", "failed", reason)
-            await self._set_releases(model, known[:-1])
             return await self._finish(
                 rollout, "rollback", "restored", f"asked for, in place of {known[-1].name}"
             )
@@ -134,9 +137,7 @@ class Rollouts:
         """Gives the active config to each replica that starts or comes back without it."""
         while True:
             await self._exchange()
-            if self.current:
-                await self._lock()
-            elif due := await self._reconciler.due(self.history.active):
+            if not self.current and (due := await self._reconciler.due(self.history.active)):
                 await self._restore(due)
             await asyncio.sleep(_WATCH_S)
 
@@ -190,7 +191,7 @@ class Rollouts:
             Entry(rollout.model, kind, outcome, rollout.name, reason)
         )
         # Again, so that other gateways get the entry.
-        await self._set_releases(rollout.model, self.history.releases(rollout.model))
+        await self._tidy_releases(rollout.model, self.history.releases(rollout.model))
         return entry
 
     @contextlib.asynccontextmanager
@@ -199,16 +200,14 @@ class Rollouts:
             raise Busy(f"a rollout of '{self.current.model}' is under way: wait for it, or roll it back")
         self.current = rollout
         try:
-            async with self._restoring:
-                if not await self._lock():
+            async with self._locked() as is_ours:
+                if not is_ours:
                     raise Busy("another gateway has a rollout under way: wait for it, or roll it back there")
-                await self._exchange()
                 yield rollout
         finally:
             for replica in self._fleet.replicas:
                 replica.on_probation.discard(rollout.model)
             self.current = None
-            self._unlock()
             rollout.ended.set()
 
     def _serving(self, model: str) -> list[Replica]:
@@ -218,11 +217,9 @@ class Rollouts:
         return sorted(replicas, key=lambda replica: replica.pool)
 
     async def _restore(self, due: list[tuple[Replica, str]]) -> None:
-        async with self._restoring:
-            if not await self._lock():
+        async with self._locked() as is_ours:
+            if not is_ours:
                 return
-            # Another gateway may have just ended a rollout.
-            await self._exchange()
             await self._catalog.refresh()
             for replica, model in due:
                 release, info = self.history.active.get(model), replica.models.get(model)
@@ -239,11 +236,15 @@ class Rollouts:
                     outcome, reason = "failed", str(error)
                 await self._reloaded(model)
                 self.history.record(Entry(model, "restore", outcome, release.name, reason))
-            self._unlock()
 
     async def _set_releases(self, model: str, known: list[Release]) -> None:
-        self.history.set_releases(model, known, self._on_disk(model))
+        await asyncio.to_thread(lambda: self.history.set_releases(model, known, self._on_disk(model)))
         await self._exchange()
+
+    async def _tidy_releases(self, model: str, known: list[Release]) -> None:
+        """For where what is stored already says what is live."""
+        with contextlib.suppress(HeadwayError):
+            await self._set_releases(model, known)
 
     async def _exchange(self) -> None:
         if self._sharing and (
@@ -254,12 +255,16 @@ class Rollouts:
             except ValueError:
                 _log.debug("the history in Redis cannot be read")
 
-    async def _lock(self) -> bool:
-        return not self._sharing or await self._sharing.lock("rollout")
-
-    def _unlock(self) -> None:
-        if self._sharing:
-            self._sharing.unlock("rollout")
+    @contextlib.asynccontextmanager
+    async def _locked(self) -> AsyncIterator[bool]:
+        """Says whether this gateway is the one that may load models."""
+        async with (
+            self._loading,
+            self._sharing.locked("rollout") if self._sharing else contextlib.nullcontext(True) as is_ours,
+        ):
+            # Another gateway may have just ended a rollout.
+            await self._exchange()
+            yield is_ours
 
 
 async def _answers(replica: Replica) -> bool:

@@ -9,7 +9,8 @@ A flow is one class on one model. It yields to the more urgent flows, with a tar
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from control_plane.scheduling.admission.request import QueuedRequest
 from control_plane.scheduling.shares import GUARANTEED_SHARE
@@ -25,13 +26,14 @@ _GROWTH_PER_SECOND, _CUT, _CUT_EVERY_S = 0.02, 0.5, 0.5
 
 
 @dataclass(slots=True, eq=False)
-class _Flow:
+class Flow:
     model: str
     priority: int
     rows: int = 0
     unanswered: int = 0
     seen_at: float = -math.inf
     target_s: float = math.inf
+    untold_slo_ratio: float = 0.0  # the worst that the other workers have not heard of
     # As one that yields:
     share: float = 0.25  # low at first, until the urgent requests have shown that they have room
     judged_at: float = -math.inf
@@ -44,7 +46,23 @@ class _Flow:
 
 class Device:
     def __init__(self) -> None:
-        self._flows: dict[tuple[str, int], _Flow] = {}
+        self._flows: dict[tuple[str, int], Flow] = {}
+        self._elsewhere: Sequence[Flow] = ()
+
+    def tell(self) -> list[Flow]:
+        """Its flows, for the gateway's other workers to `hear`."""
+        told = [replace(flow) for flow in self._flows.values()]
+        for flow in self._flows.values():
+            flow.untold_slo_ratio = 0.0
+        return told
+
+    def hear(self, flows: Sequence[Flow], now: float) -> None:
+        for flow in flows:
+            self._judge_below(flow, flow.untold_slo_ratio, now)
+        self._elsewhere = flows
+
+    def yields(self, model: str, priority: int, now: float) -> bool:
+        return bool(self._above(self._flow(model, priority), now - _SLICED_FOR_S))
 
     def admits(self, model: str, request: QueuedRequest, now: float, stream_rows: int = 0) -> bool:
         """`stream_rows` is the in-flight limit of a model that streams."""
@@ -64,7 +82,7 @@ class Device:
         """For an engine that can rest: from which priority on its work yields, and its share of the time."""
         yielding = [
             flow
-            for flow in self._flows.values()
+            for flow in (*self._flows.values(), *self._elsewhere)
             if flow.model == model and flow.rows and self._above(flow, now - _PACED_FOR_S)
         ]
         first = min(yielding, key=lambda flow: flow.priority, default=None)
@@ -87,7 +105,7 @@ class Device:
         was_full = flow.rows + 1 > flow.slice_rows
         flow.rows -= request.rows
         flow.unanswered -= request.first_output_at is None
-        if not succeeded or len(self._flows) == 1:
+        if not succeeded or len(self._flows) + len(self._elsewhere) == 1:
             return
         flow.slice_s, flow.ended_at = now - request.sent_at, now
         if above := self._above(flow, now - _SLICED_FOR_S):
@@ -95,26 +113,30 @@ class Device:
                 flow.slice_rows = max(1.0, flow.slice_rows - 0.5 * request.rows)
             elif was_full:
                 flow.slice_rows += request.rows / 4
-        if (slo_ratio := request.slo_ratio(now)) > 0:
-            for other in self._flows.values():
-                if other.model != model and other.priority > flow.priority:
-                    _judge(other, slo_ratio, now)
+        slo_ratio = request.slo_ratio(now)
+        flow.untold_slo_ratio = max(flow.untold_slo_ratio, slo_ratio)
+        self._judge_below(flow, slo_ratio, now)
 
-    def _flow(self, model: str, priority: int) -> _Flow:
+    def _judge_below(self, urgent: Flow, slo_ratio: float, now: float) -> None:
+        for flow in self._flows.values() if slo_ratio else ():
+            if flow.model != urgent.model and flow.priority > urgent.priority:
+                _judge(flow, slo_ratio, now)
+
+    def _flow(self, model: str, priority: int) -> Flow:
         key = model, priority
-        return self._flows.get(key) or self._flows.setdefault(key, _Flow(model, priority))
+        return self._flows.get(key) or self._flows.setdefault(key, Flow(model, priority))
 
-    def _above(self, flow: _Flow, since: float) -> list[_Flow]:
+    def _above(self, flow: Flow, since: float) -> list[Flow]:
         return [
             other
-            for other in self._flows.values()
+            for other in (*self._flows.values(), *self._elsewhere)
             if other.priority < flow.priority
             and other.model != flow.model
             and (other.seen_at > since or (other.rows and other.target_s < math.inf))
         ]
 
 
-def _judge(flow: _Flow, urgent_slo_ratio: float, now: float) -> None:
+def _judge(flow: Flow, urgent_slo_ratio: float, now: float) -> None:
     # A flow that was not running has earned neither trust nor blame.
     if not flow.rows and now - flow.ended_at > _PACED_FOR_S:
         return

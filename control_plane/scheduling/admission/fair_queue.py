@@ -36,6 +36,10 @@ class FairQueue:
     def __len__(self) -> int:
         return self._count
 
+    @property
+    def waiting_weight(self) -> float:
+        return self._waiting_weight
+
     def held_by(self, tenant: str) -> tuple[int, int]:
         """Its requests and its bytes."""
         own = self._tenants[tenant]

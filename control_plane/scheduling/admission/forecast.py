@@ -14,6 +14,7 @@ class Forecast(ABC):
     def __init__(self, limit_rows: int, parallel_rows: float = math.inf) -> None:
         self.limit_rows, self._parallel_rows = limit_rows, parallel_rows
         self.rows = 0
+        self.rows_elsewhere = 0  # that other gateways have in flight on the same replicas
         self.work = 0.0
         self._now = 0.0
         self._row_seconds = 0.0  # of the rows that the model can work on at once
@@ -43,8 +44,11 @@ class Forecast(ABC):
         self.work -= request.work
 
     def _pass_time(self, now: float) -> None:
-        self._row_seconds += (now - self._now) * min(self.rows, self._parallel_rows)
+        self._row_seconds += (now - self._now) * self._busy_rows()
         self._now = now
+
+    def _busy_rows(self) -> float:
+        return self.rows
 
 
 class BatchForecast(Forecast):
@@ -90,6 +94,10 @@ class BatchForecast(Forecast):
         self._done_work = keep * self._done_work + request.work
         self._done += request.rows
 
+    def _busy_rows(self) -> float:
+        # With the others' rows counted, the rate that it learns is that of this gateway's own share.
+        return self.rows and min(self.rows + self.rows_elsewhere, self._parallel_rows)
+
     def _seconds_for(self, work: float) -> float:
         # A batch's time is known at its first answer, but its work only at its last.
         if self._done < self._parallel_rows and self.rows > 1:
@@ -123,7 +131,7 @@ class StreamForecast(Forecast):
         # Those ahead are taken to be like recent ones, whatever this one's own length.
         queued = queued_work / (self._charged_work or request.work)
         prefill_work = self._prefill_work + queued * self._prompt_work + request.prompt_work
-        slots_short = max(0.0, self.rows + queued + 1 - self.limit_rows)
+        slots_short = max(0.0, self.rows + self.rows_elsewhere + queued + 1 - self.limit_rows)
         slot_s = slots_short * self._stream_s / self.limit_rows
         return max(self._first_output.predict((1, prefill_work)), slot_s + self.alone_s(request))
 

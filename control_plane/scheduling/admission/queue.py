@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 
 from control_plane.scheduling.admission.fair_queue import FairQueue
 from control_plane.scheduling.admission.forecast import BatchForecast, Forecast, StreamForecast
+from control_plane.scheduling.admission.leases import Demand
 from control_plane.scheduling.admission.request import OUTPUT_TOKEN_WORK, QueuedRequest, Refusal, Stage
 from control_plane.scheduling.shares import earned
 
@@ -77,6 +78,18 @@ class AdmissionQueue:
 
     def queued_by_priority(self) -> dict[int, int]:
         return {priority: len(level.queue) for priority, level in self._levels.items()}
+
+    def backlog(self) -> list[Demand]:
+        """The most urgent first. A class's rows are judged by its next request."""
+        return [
+            Demand(priority, len(level.queue) * request.rows, request.rows, level.queue.waiting_weight)
+            for priority, level in self._levels.items()
+            if (request := level.queue.peek())
+        ]
+
+    def share_with(self, rows_elsewhere: int) -> None:
+        for level in self._levels.values():
+            level.forecast.rows_elsewhere = rows_elsewhere
 
     def offer(self, request: QueuedRequest) -> Refusal | None:
         """Queues the request, unless it is refused. Call `dispatch` next."""

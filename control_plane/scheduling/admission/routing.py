@@ -116,6 +116,6 @@ class RetryBudget:
     def earn(self, requests: int = 1) -> None:
         self._saved = min(self._saved + requests * _RETRY_SHARE, _MAX_SAVED_RETRIES)
 
-    def spend(self) -> None:
-        self._saved -= 1
-        self.spent += 1
+    def spend(self, requests: int = 1) -> None:
+        self._saved -= requests
+        self.spent += requests

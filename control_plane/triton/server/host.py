@@ -110,10 +110,11 @@ def check_port(host: str, port: int, flag: str) -> Check:
     return Check(f"port {port} on {host}", "free")
 
 
-def listen(host: str, port: int, flag: str) -> socket.socket:
+def listen(host: str, port: int, flag: str, *, is_shared: bool = False) -> socket.socket:
+    """The kernel spreads the connections of a shared port over those that listen on it."""
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        return socket.create_server(address, family=family, backlog=4096)
+        return socket.create_server(address, family=family, backlog=4096, reuse_port=is_shared)
     except socket.gaierror:
         check = Check(f"address {host}", "unknown", "give --host an address of this machine")
     except OSError as error:
@@ -122,15 +123,16 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
     raise CheckFailed(check)
 
 
-def reserve_port(stack: contextlib.ExitStack) -> int:
-    """A loopback port for a program that cannot pick its own.
+def reserve_port(stack: contextlib.ExitStack, host: str = "127.0.0.1", port: int = 0) -> int:
+    """A port for a program that cannot pick its own.
 
     The kernel gives a bound port to nobody who does not name it. Since this socket never listens, the program
     can still bind the port, as servers do, with SO_REUSEADDR.
     """
-    holder = stack.enter_context(socket.socket())
+    family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    holder = stack.enter_context(socket.socket(family))
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    holder.bind(("127.0.0.1", 0))
+    holder.bind(address)
     return int(holder.getsockname()[1])
 
 

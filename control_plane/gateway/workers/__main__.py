@@ -1,0 +1,3 @@
+from control_plane.gateway.workers.worker import main
+
+main()
