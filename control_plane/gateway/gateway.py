@@ -73,8 +73,8 @@ class Gateway:
         self.recent = RecentRequests()
         self.offload = Offload()
         self._tracer, self._stalls = Tracer(settings.file.tracing), Stalls()
-        telemetry = Telemetry(self.metrics, self.recent, self._tracer, record, self._stalls)
-        self.pipeline = Pipeline(settings, self.fleet, self.catalog, telemetry, self.sharing)
+        telemetry = Telemetry(self.metrics, self.recent, self._tracer, record)
+        self.pipeline = Pipeline(settings, self.fleet, self.catalog, telemetry, self._stalls, self.sharing)
         gauge = self.metrics.gauge
         gauge("settings_valid", "Whether the settings file was last read well", lambda: not settings.error)
         if sharing := self.sharing:

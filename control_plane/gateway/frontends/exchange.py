@@ -113,7 +113,7 @@ class Exchange:
             self._connection.transport.close()
 
     async def send_events(
-        self, events: AsyncIterator[bytes], headers: dict[str, str], error_body: ErrorBody
+        self, events: AsyncIterator[bytes], headers: Mapping[str, str], error_body: ErrorBody
     ) -> None:
         """An error after the first byte becomes the last event, so that a broken answer never looks whole."""
         self.responding, connection = True, self._connection

@@ -1,11 +1,10 @@
 """KServe v2 over gRPC, with health and reflection."""
 
 import asyncio
-import contextlib
 import functools
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from typing import Any, NoReturn, Protocol
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, NoReturn, Protocol, TypeVar
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -26,6 +25,7 @@ from control_plane.model_contract.error_tags import ErrorTag, tagged
 # Past this many unanswered requests, a stream is not read until some are answered.
 MAX_OPEN_ON_A_STREAM = 4096
 Context = Any
+Read = TypeVar("Read")
 
 
 class Service(Protocol):
@@ -97,8 +97,7 @@ class _Front:
     async def infer(self, raw: bytes, context: Context) -> bytes:
         try:
             arrival = _arrival(self._gateway, dict(context.invocation_metadata()), context)
-            with _counting_refusals(self._gateway, arrival):
-                name, request = protobuf.read_request(protobuf.parse_request(raw))
+            name, request = _counting_refusals(self._gateway, arrival, _read_request, raw)
             with await inference.submit(self._gateway, arrival, name, request, "ModelStreamInfer") as reply:
                 (chunk,) = await reply.collect()
         except RequestError as error:
@@ -144,13 +143,11 @@ class _Stream:
         """Requests are submitted here, one after another, so that they are queued in the order sent."""
         name, request, reply = "", TensorRequest(), None
         try:
-            with _counting_refusals(self._gateway, None):
-                message = protobuf.parse_request(raw)
+            message = _counting_refusals(self._gateway, None, protobuf.parse_request, raw)
             request.id = message.id
             # The key is checked for each request, since a stream can outlast it.
             arrival = _arrival(self._gateway, self._headers, self._context)
-            with _counting_refusals(self._gateway, arrival):
-                name, request = protobuf.read_request(message)
+            name, request = _counting_refusals(self._gateway, arrival, protobuf.read_request, message)
             reply = await inference.submit(self._gateway, arrival, name, request, None)
         except RequestError as error:
             # Neither its traceback nor its tensors are kept alive until the error is written.
@@ -212,16 +209,19 @@ class _Stream:
 
 
 def _arrival(gateway: Gateway, headers: dict[str, str], context: Context) -> Arrival:
-    with _counting_refusals(gateway, None):
-        return Arrival(
-            gateway.settings.auth.tenant(headers), headers, time.monotonic(), context.time_remaining()
-        )
+    tenant = _counting_refusals(gateway, None, gateway.settings.auth.tenant, headers)
+    return Arrival(tenant, headers, time.monotonic(), context.time_remaining())
 
 
-@contextlib.contextmanager
-def _counting_refusals(gateway: Gateway, arrival: Arrival | None) -> Iterator[None]:
+def _read_request(raw: bytes) -> tuple[str, TensorRequest]:
+    return protobuf.read_request(protobuf.parse_request(raw))
+
+
+def _counting_refusals(
+    gateway: Gateway, arrival: Arrival | None, read: Callable[[Any], Read], given: Any
+) -> Read:
     try:
-        yield
+        return read(given)
     except RequestError as error:
         raise gateway.pipeline.turned_away(error, arrival.tenant if arrival else None, "") from None
 

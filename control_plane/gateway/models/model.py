@@ -83,6 +83,7 @@ class Model:
     # In a primary, what its workers hold.
     elsewhere: Backlog = field(default_factory=lambda: Backlog(Counter(), 0))
     merges: bool = False
+    has_fallback: bool = False
     _layouts: dict[Hashable, _Layout] = field(default_factory=dict)
     _has_failed_to_merge: bool = False
     _terms: dict[str, ClassTerms] = field(default_factory=dict)
@@ -90,6 +91,7 @@ class Model:
     def configure(self, config: GatewayConfig) -> None:
         self.config, self._terms, self._layouts = config, {}, {}
         self.merges = self.merge_rows(self.info) > 1
+        self.has_fallback = bool(config.file.model(self.info.name).fallback)
 
     def merge_rows(self, info: ModelInfo) -> int:
         """The most in a merged call to a replica that has loaded it as `info` says."""

@@ -23,9 +23,9 @@ _MAX_RETRY_AFTER_S = 60
 _STALL_S = 0.5
 # While another model has the device, or other gateways the limit, this is how often the queue looks again.
 _YIELD_S = 0.01
-# A call costs what several requests do, and gRPC hands requests over one at a time. So while each instance
-# has one call running and one waiting, calls that can be merged are this far apart, unless one is answered.
-_CALL_SPACING_S = 0.004
+# A call costs what several requests do, and gRPC hands requests over one at a time. So a gateway that is
+# close to its own limit leaves this long between calls that can be merged, which saves more than it costs.
+_CALL_SPACING_S, _BUSY_SHARE, _BUSY_WINDOW_S = 0.004, 0.6, 0.1
 
 
 class ModelQueue:
@@ -38,6 +38,7 @@ class ModelQueue:
         self._is_due = False
         self._offers: list[Callable[[], None]] = []
         self._spacing: asyncio.TimerHandle | None = None
+        self._sent_at, self._is_busy, self._busy_window = 0.0, False, (time.monotonic(), time.thread_time())
         self._yielding: asyncio.TimerHandle | None = None
         # Since the last dispatch, each with how long it may wait.
         self._newcomers: list[tuple[PendingRequest, float | None]] = []
@@ -98,7 +99,7 @@ class ModelQueue:
             self._waker.answered(request, now)
         self.placement.release(request, now, succeeded=succeeded)
         self.admission.end(request, now, succeeded)
-        if not self._is_due and (self.admission.queued or self._offers):
+        if not self._is_due and self.admission.queued:
             self.dispatch_soon()
 
     def dispatch_soon(self) -> None:
@@ -114,6 +115,7 @@ class ModelQueue:
         self._is_due, now = False, time.monotonic()
         keep = int(bool(self._waker and self.admission.rows_in_flight) and not all_of_them)
         if leaving := self._release(now, keep):
+            self._sent_at = now
             leaving[0].send(leaving)
         newcomers, self._newcomers = self._newcomers, []
         for request, timeout_s in newcomers:
@@ -123,13 +125,13 @@ class ModelQueue:
             self._waker.watch()
 
     def _next_call_in_s(self, now: float) -> float:
-        sent_at = math.inf
-        for replica in self.placement.candidates(now) if self.admission.rows_in_flight else ():
-            info, load = replica.models[self._model], replica.loads[self._model]
-            if len(load.calls) < 2 * info.instances:
-                return 0.0
-            sent_at = min(sent_at, load.sent_at)
-        return sent_at + _CALL_SPACING_S - now if sent_at < math.inf else 0.0
+        since, cpu_before_s = self._busy_window
+        if now - since > _BUSY_WINDOW_S:
+            self._busy_window = now, (cpu_s := time.thread_time())
+            self._is_busy = cpu_s - cpu_before_s > _BUSY_SHARE * (now - since)
+        return (
+            self._sent_at + _CALL_SPACING_S - now if self._is_busy and self.admission.rows_in_flight else 0.0
+        )
 
     def _release(self, now: float, keep: int) -> list[PendingRequest]:
         placement, leaving = self.placement, []

@@ -16,7 +16,6 @@ from control_plane.gateway.telemetry.metrics import Metrics
 from control_plane.gateway.telemetry.recent import RecentRequests
 from control_plane.gateway.telemetry.recorder import Row
 from control_plane.gateway.telemetry.series import Histogram
-from control_plane.gateway.telemetry.stalls import Stalls
 from control_plane.gateway.telemetry.tracing import Tracer
 from control_plane.scheduling.admission.quota import Exceeded
 from control_plane.scheduling.control.observations import RequestRecord
@@ -34,7 +33,6 @@ class Telemetry:
     recent: RecentRequests
     tracer: Tracer
     record: Callable[[Row], None] | None  # in the trace
-    stalls: Stalls
 
 
 class Account:
@@ -142,7 +140,7 @@ class Account:
             reply.cache if self._cacheable else "",
             execution.replica if is_own and served_by == info.name else "",
             self._opened_at - arrived_at,
-            telemetry.stalls.between(sent_at, self._first_at) if sent_at and self._first_at else 0.0,
+            execution.stalled_s,
         )
         telemetry.recent.note(info.name, record)
         if self._span:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -26,6 +27,7 @@ from control_plane.gateway.models.sequences import SequenceState
 from control_plane.gateway.requests.execution import Execution
 from control_plane.gateway.requests.merging import MAX_MERGED_BYTES, joined, split
 from control_plane.gateway.requests.request import ResponseChunk, SubRequest
+from control_plane.gateway.telemetry.stalls import Stalls
 from control_plane.gateway.upstreams.replica import Replica
 from control_plane.gateway.upstreams.upstream import Call, Metadata
 from control_plane.model_contract.hints import SchedulingHints
@@ -70,6 +72,7 @@ class Outgoing(PendingRequest):
     model: Model
     terms: ClassTerms
     queue: ModelQueue
+    stalls: Stalls
     sequence: SequenceState | None = None
     call: "_UpstreamCall | None" = None
     tried: tuple[Replica, ...] = ()
@@ -171,6 +174,7 @@ class _UpstreamCall:
         self._open_calls = self._replica.loads[self._model.info.name].calls if self._replica else {}
         self._open_calls[self] = rows
         first.queue.placement.fleet.retries.earn(0 if first.tried else count)
+        self._stalled_before_s = first.stalls.total_s(sent_at)
         self._task = asyncio.get_running_loop().create_task(self._run(parts))
 
     def end_if_unwanted(self) -> None:
@@ -223,6 +227,8 @@ class _UpstreamCall:
 
         def receive(chunk: ResponseChunk) -> None:
             if part.on_end:
+                if not part.execution.answering:
+                    part.execution.stalled_s = self._stalled_s()
                 request.heard(chunk.tokens)
                 part.execution.publish(part.index, chunk)
 
@@ -252,11 +258,16 @@ class _UpstreamCall:
             return False
         for request in self._requests:
             request.heard()
+        stalled_s = self._stalled_s()
         for part, chunk in zip(parts, chunks, strict=True):
             if part.on_end:
+                part.execution.stalled_s = stalled_s
                 part.execution.publish(part.index, chunk)
                 part.end(None)
         return True
+
+    def _stalled_s(self) -> float:
+        return self._first.stalls.total_s(time.monotonic()) - self._stalled_before_s
 
     def _fail(self, replica: Replica, error: RequestError) -> None:
         if isinstance(error, ModelDied):

@@ -31,9 +31,6 @@ class FallbackChain:
         for upstream in self._remotes.values():
             await upstream.close()
 
-    def has_fallback(self, model: str) -> bool:
-        return bool(self._settings.file.model(model).fallback)
-
     async def run(
         self,
         execution: Execution,

@@ -16,10 +16,12 @@ from control_plane.gateway.pipeline.fallback import Builder, FallbackChain
 from control_plane.gateway.pipeline.queueing import Queueing
 from control_plane.gateway.redis.sharing import Sharing
 from control_plane.gateway.requests.cache import Cache, CacheKey
-from control_plane.gateway.requests.execution import Execution, Reply
+from control_plane.gateway.requests.execution import CacheResult, Execution, Reply
 from control_plane.gateway.requests.request import InferenceRequest
 from control_plane.gateway.settings import LiveSettings
+from control_plane.gateway.telemetry.stalls import Stalls
 from control_plane.gateway.upstreams.fleet import Fleet
+from control_plane.gateway.upstreams.upstream import Metadata
 from control_plane.scheduling.control.observations import RequestRecord
 
 # Hashing more than this goes to a thread, where it does not hold the GIL.
@@ -39,13 +41,14 @@ class Pipeline:
         fleet: Fleet,
         catalog: Catalog,
         telemetry: Telemetry,
+        stalls: Stalls,
         sharing: Sharing | None,
     ) -> None:
         self.draining = False
         self.elsewhere = Activity()  # in a primary, that of its workers
         self._settings, self._fleet, self._catalog = settings, fleet, catalog
         self._telemetry, self._sharing = telemetry, sharing
-        self._queueing = Queueing(fleet)
+        self._queueing = Queueing(fleet, stalls)
         self._fallbacks = FallbackChain(settings, catalog, self._queueing)
         self._cache: Cache | None = None
         self._last_request_at = -math.inf
@@ -84,8 +87,8 @@ class Pipeline:
 
     async def model(self, name: str) -> Model:
         # A model that has been unloaded is still known, and its fallbacks can stand in for it.
-        known = self._catalog.models.get(name) if self._fallbacks.has_fallback(name) else None
-        return known or await self._catalog.get(name)
+        known = self._catalog.models.get(name)
+        return known if known and known.has_fallback else await self._catalog.get(name)
 
     async def submit(self, arrival: Arrival, model: str, build: Builder, priority: object) -> Reply:
         """Raises if the request is refused before it is queued; later errors come from the reply."""
@@ -140,45 +143,66 @@ class Pipeline:
             request = await build(model, model)
         else:
             model, request = await self._build_in_time(caller, name, build)
-        has_fallback = self._fallbacks.has_fallback(name)
-        if request.too_long and not has_fallback:
+        if request.too_long and not model.has_fallback:
             raise request.too_long
+        if self._cache or self._sharing:
+            reply, account = await self._find_or_start(caller, model, request, build)
+        else:
+            account = Account(caller, model, request, self._telemetry, None, False)
+            execution = Execution(request.source(name), caller.sla.name)
+            reply = self._reply(execution, "miss", account)
+            self._start(execution, caller, model, request, build, account.trace)
+        if caller.deadline_at < math.inf and not reply.ended:
+            account.watch_deadline(reply)
+        return reply
+
+    async def _find_or_start(
+        self, caller: Caller, model: Model, request: InferenceRequest, build: Builder
+    ) -> tuple[Reply, Account]:
         key = await self._cache_key(caller, model, request) if self._cache else None
         epoch = found = lease = None
         if self._sharing:
             epoch, found = await self._sharing.cache.find(key) if key else (None, None)
             # Nothing may be awaited after this, or a cancelled request would keep its lease.
             lease = await self._sharing.quotas.take(caller.tenant, request.expected_tokens)
-        account = Account(caller, model, request, self._telemetry, lease, key is not None)
-        close = partial(self._close, account)
-        if self._cache and key and not found:
+        account, cache = Account(caller, model, request, self._telemetry, lease, key is not None), self._cache
+        if cache and key and not found:
             if epoch is not None:
                 # What it kept while Redis was away would not hear of another gateway's clear.
-                self._cache.forget_answers()
-            found = self._cache.find(key, now) or self._cache.find_in_flight(key, caller.sla.name)
+                cache.forget_answers()
+            found = cache.find(key, time.monotonic()) or cache.find_in_flight(key, caller.sla.name)
         if found:
-            self._open_replies.add(
-                reply := Reply(found, "hit" if found.ended else "shared", account.saw, close)
-            )
+            reply = self._reply(found, "hit" if found.ended else "shared", account)
             if found.ended:
                 reply.end(None)
-        else:
-            history_bytes = self._cache.max_bytes if self._cache and key else 0
-            execution = Execution(request.source(name), caller.sla.name, history_bytes)
-            self._open_replies.add(reply := Reply(execution, "miss", account.saw, close))
-            if self._cache and key:
-                self._cache.begin(key, execution)
-                execution.on_end = partial(self._keep, self._cache, key, execution, epoch)
-            if has_fallback or model.info.state_holder:
-                execution.run(self._fallbacks.run(execution, caller, model, request, build, account.trace))
-            else:
-                cancel = dispatch(
-                    self._queueing, execution, caller, model, request, account.trace, execution.finish
-                )
-                execution.cancel = None if execution.ended else cancel
-        if caller.deadline_at < math.inf and not reply.ended:
-            account.watch_deadline(reply)
+            return reply, account
+        history_bytes = cache.max_bytes if cache and key else 0
+        execution = Execution(request.source(model.info.name), caller.sla.name, history_bytes)
+        reply = self._reply(execution, "miss", account)
+        if cache and key:
+            cache.begin(key, execution)
+            execution.on_end = partial(self._keep, cache, key, execution, epoch)
+        self._start(execution, caller, model, request, build, account.trace)
+        return reply, account
+
+    def _reply(self, execution: Execution, cache: CacheResult, account: Account) -> Reply:
+        self._open_replies.add(reply := Reply(execution, cache, account.saw, partial(self._close, account)))
         return reply
+
+    def _start(
+        self,
+        execution: Execution,
+        caller: Caller,
+        model: Model,
+        request: InferenceRequest,
+        build: Builder,
+        trace: Metadata,
+    ) -> None:
+        if model.has_fallback or model.info.state_holder:
+            execution.run(self._fallbacks.run(execution, caller, model, request, build, trace))
+        else:
+            cancel = dispatch(self._queueing, execution, caller, model, request, trace, execution.finish)
+            execution.cancel = None if execution.ended else cancel
 
     async def _build_in_time(
         self, caller: Caller, name: str, build: Builder

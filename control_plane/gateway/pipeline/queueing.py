@@ -16,6 +16,7 @@ from control_plane.gateway.models.queue import ModelQueue
 from control_plane.gateway.models.sequences import SequenceState
 from control_plane.gateway.pipeline.calls import Outgoing, Part
 from control_plane.gateway.requests.merging import MAX_MERGED_BYTES
+from control_plane.gateway.telemetry.stalls import Stalls
 from control_plane.gateway.upstreams.fleet import Fleet
 from control_plane.gateway.upstreams.replica import SHARED
 
@@ -24,8 +25,8 @@ QUEUED_OVERHEAD_BYTES = 1000
 
 
 class Queueing:
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
+    def __init__(self, fleet: Fleet, stalls: Stalls) -> None:
+        self._fleet, self._stalls = fleet, stalls
         self._gathered: dict[Model, defaultdict[Hashable, list[Part]]] = {}
 
     def add(self, part: Part, model: Model, sequence: SequenceState | None) -> None:
@@ -121,6 +122,7 @@ class Queueing:
             model.urgent_target_s(terms, arrived_at) if terms.more_urgent else math.inf,
         )
         out.parts, out.merge_key, out.model, out.terms = parts, sub.merge_key, model, terms
+        out.stalls = self._stalls
         if terms.allowed_misses is not None:
             out.tpot_target_s = terms.tpot_s
             # A request's first part speaks for all: the others must not be refused for waiting behind it.

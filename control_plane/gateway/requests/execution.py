@@ -5,8 +5,9 @@ as any reply wants it.
 """
 
 import asyncio
+import functools
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from operator import itemgetter
 from typing import Any, Literal, Self
 
@@ -34,6 +35,7 @@ class Execution:
     answering = ended = False
     size_bytes = 0
     sent_at: float | None = None
+    stalled_s = 0.0  # the gateway, between the call and its first output
     replica = ""
     merged_requests = 1  # in the call that carried it
     # Told whether it succeeded.
@@ -104,8 +106,19 @@ def _error_of(task: asyncio.Task[None]) -> RequestError | None:
     return as_request_error(failure) if failure else None
 
 
+@functools.lru_cache(maxsize=1024)
+def _headers(cache: CacheResult, model: str, dropped_messages: int) -> Mapping[str, str]:
+    headers = {"x-headway-cache": cache, "x-headway-model": model.encode("ascii", "replace").decode()}
+    return headers | {"x-headway-dropped-messages": str(dropped_messages)} if dropped_messages else headers
+
+
 class Reply:
     """One caller's view of an answer. It ends exactly once; use it in a `with`, so that it always does."""
+
+    ended = _is_read_at_the_end = False
+    _unread_bytes = 0
+    _error: RequestError | None = None
+    _changed: asyncio.Future[None] | None = None
 
     def __init__(
         self,
@@ -114,26 +127,16 @@ class Reply:
         on_chunk: Callable[[ResponseChunk], None],
         on_end: Callable[["Reply", RequestError | None], None],
     ) -> None:
-        self.execution = execution
-        self.cache = cache
-        self.ended = False
-        self._on_chunk = on_chunk
-        self._on_end = on_end
+        self.execution, self.cache = execution, cache
+        self._on_chunk, self._on_end = on_chunk, on_end
         self._unread: deque[IndexedChunk] = deque()
-        self._unread_bytes = 0
-        self._error: RequestError | None = None
-        self._changed: asyncio.Future[None] | None = None
         execution.join(self)
 
     @property
-    def headers(self) -> dict[str, str]:
+    def headers(self) -> Mapping[str, str]:
         """Valid once the first chunk has come."""
         source = self.execution.source
-        name = source.model if source.model.isascii() else source.model.encode("ascii", "replace").decode()
-        headers = {"x-headway-cache": self.cache, "x-headway-model": name}
-        if source.dropped_messages:
-            headers["x-headway-dropped-messages"] = str(source.dropped_messages)
-        return headers
+        return _headers(self.cache, source.model, source.dropped_messages)
 
     def receive(self, index: int, chunk: ResponseChunk) -> None:
         if self.ended:
@@ -150,7 +153,8 @@ class Reply:
         self._on_chunk(chunk)
         self._unread.append((index, chunk))
         self._unread_bytes += chunk.size_bytes
-        self._wake()
+        if not self._is_read_at_the_end and (changed := self._changed) and not changed.done():
+            changed.set_result(None)
 
     def end(self, error: RequestError | None) -> None:
         if self.ended:
@@ -158,7 +162,8 @@ class Reply:
         self.ended, self._error = True, error
         self.execution.leave(self)
         self._on_end(self, error)
-        self._wake()
+        if (changed := self._changed) and not changed.done():
+            changed.set_result(None)
 
     async def ready(self) -> bool:
         """Waits for a chunk to read, or says that there will be none. Raises the reply's error."""
@@ -174,11 +179,13 @@ class Reply:
 
     async def collect(self) -> list[ResponseChunk]:
         """In the order of the sub-requests."""
-        pairs: list[IndexedChunk] = []
-        while (self._unread or not self.ended or self._error) and await self.ready():
-            pairs += self._unread
-            self._unread.clear()
-            self._unread_bytes = 0
+        self._is_read_at_the_end = True
+        if not self.ended:
+            self._changed = asyncio.get_running_loop().create_future()
+            await self._changed
+        if self._error:
+            raise self._error
+        pairs = self._unread
         return [pairs[0][1]] if len(pairs) == 1 else [chunk for _, chunk in sorted(pairs, key=itemgetter(0))]
 
     def __aiter__(self) -> Self:
@@ -195,12 +202,9 @@ class Reply:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close()
+        if not self.ended:
+            self.close()
 
     def close(self) -> None:
         if not self.ended:
             self.end(Cancelled("the client went away"))
-
-    def _wake(self) -> None:
-        if self._changed and not self._changed.done():
-            self._changed.set_result(None)

@@ -38,14 +38,14 @@ def parse_request(raw: bytes) -> Any:
 
 def read_request(message: Any) -> tuple[str, TensorRequest]:
     """With the name of its model."""
-    parts = len(message.inputs) + len(message.outputs) + len(message.parameters)
-    if parts <= MAX_REQUEST_PARTS:
-        parts += sum(len(tensor.parameters) for tensor in (*message.inputs, *message.outputs))
-    if parts > MAX_REQUEST_PARTS:
-        raise Invalid(f"the request has more than the limit of {MAX_REQUEST_PARTS:,} tensors and parameters")
+    tensors, asked = message.inputs, message.outputs
+    _require_few(parts := len(tensors) + len(asked) + len(message.parameters))
     inputs, raw_contents = [], iter(message.raw_input_contents)
-    for tensor in message.inputs:
-        parameters, data = read_parameters(tensor.parameters), None
+    for tensor in tensors:
+        parameters, data = {}, None
+        if given := tensor.parameters:
+            _require_few(parts := parts + len(given))
+            parameters = read_parameters(given)
         if tensor.HasField("contents"):
             if message.raw_input_contents:
                 raise Invalid(f"the input {brief(tensor.name)} has contents, beside raw_input_contents")
@@ -53,9 +53,17 @@ def read_request(message: Any) -> tuple[str, TensorRequest]:
         elif "shared_memory_region" not in parameters:
             data = next(raw_contents, b"")
         inputs.append(Tensor(tensor.name, tensor.datatype, tensor.shape[:], data, parameters))
-    outputs = {output.name: read_parameters(output.parameters) for output in message.outputs}
+    outputs = {}
+    for output in asked:
+        _require_few(parts := parts + len(output.parameters))
+        outputs[output.name] = read_parameters(output.parameters)
     parameters = read_parameters(message.parameters)
     return message.model_name, TensorRequest(inputs, outputs, parameters, message.model_version, message.id)
+
+
+def _require_few(parts: int) -> None:
+    if parts > MAX_REQUEST_PARTS:
+        raise Invalid(f"the request has more than the limit of {MAX_REQUEST_PARTS:,} tensors and parameters")
 
 
 def write_request(model: str, request: TensorRequest) -> bytes:

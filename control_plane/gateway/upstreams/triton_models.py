@@ -71,7 +71,6 @@ def model_info(
         batches=batches,
         max_rows=config.max_batch_size,
         batch_rows=batch_rows,
-        instances=max([instance_count(config), *(member.instances for member in members)]),
         can_merge=can_merge,
         safe_merge_rows=_safe_merge_rows(config, versions) if batches else 0,
         may_stall=configs.may_stall(config),

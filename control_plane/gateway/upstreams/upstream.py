@@ -54,7 +54,6 @@ class ModelInfo:
     # The most rows in a request, or 0 for a model without a batch dimension; and the rows of a full batch.
     max_rows: int = 0
     batch_rows: int = 1
-    instances: int = 1
     # Whether requests can be merged at all, and up to how many rows that is known to change no answer.
     can_merge: bool = False
     safe_merge_rows: int = 0

@@ -39,7 +39,7 @@ async def infer(exchange: Exchange) -> None:
     if not attached:
         exchange.respond(head, headers=reply.headers)
         return
-    headers = reply.headers | {_HEADER_LENGTH: str(len(head))}
+    headers = {**reply.headers, _HEADER_LENGTH: str(len(head))}
     exchange.respond(b"".join([head, *attached]), headers=headers, media_type="application/octet-stream")
 
 

@@ -87,7 +87,7 @@ def _read_input(written: Any, body: bytes, at: int, request: TensorRequest) -> i
     shape, datatype = written.get("shape"), written.get("datatype")
     if type(datatype) is not str or datatype not in VALUE_BYTES:
         datatype = checked_text(datatype, f"the datatype of '{name}'")
-    if type(shape) is not list or len(shape) > _MAX_DIMENSIONS or not _are_sizes(shape):
+    if not (type(shape) is list and len(shape) <= _MAX_DIMENSIONS and _are_sizes(shape)):
         raise Invalid(f"the input '{name}' needs a shape: a list of up to {_MAX_DIMENSIONS} sizes")
     parameters = _parameters(written, f"the input '{name}'") if "parameters" in written else {}
     size_bytes, raw = parameters.pop("binary_data_size", None), None
@@ -120,7 +120,8 @@ def _are_sizes(shape: list[Any]) -> bool:
 
 def encode_values(data: Any, datatype: str, name: str) -> tuple[bytes, int]:
     """The raw bytes of a JSON value or of lists of them, and how many values there are."""
-    values = _flattened(data, name)
+    is_flat = type(data) is list and data and type(data[0]) is not list
+    values = data if is_flat else _flattened(data, name)
     if datatype == "BYTES":
         if not all(isinstance(value, str) for value in values):
             raise Invalid(f"the input '{name}' takes strings")
