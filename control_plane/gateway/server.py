@@ -13,6 +13,7 @@ from pathlib import Path
 
 from google.protobuf import descriptor_pool
 
+from control_plane.errors import HeadwayError
 from control_plane.files import write_atomically
 from control_plane.gateway import running
 from control_plane.gateway.frontends.grpc import Service
@@ -62,12 +63,16 @@ async def serve(
         running.start_tasks(
             gateway, [reloading, *gateway.background_tasks(), *service.background_tasks()], stack
         )
-        host, ports = listeners.host, {"http": listeners.http.getsockname()[1]}
+        held = stack.enter_context(contextlib.ExitStack())
+        grpc_port = _reserved(held, listeners.host, listeners.grpc_port, "--grpc-port")
+        ports = {"http": listeners.http.getsockname()[1], "grpc": grpc_port}
         if listeners.workers > 1:
-            ports["grpc"] = await _start_workers(gateway, service, backend, listeners, stack)
+            listeners.http.close()
+            _reserved(held, listeners.host, ports["http"], "--http-port")
+            await _start_workers(gateway, service, backend, listeners, ports, stack)
         else:
-            ports["grpc"] = await open_ports(
-                gateway, service, listeners.http, host, listeners.grpc_port, listeners.tls, stack
+            await open_ports(
+                gateway, service, listeners.http, listeners.host, grpc_port, listeners.tls, stack
             )
         if listeners.metrics:
             await open_http(gateway, metrics_routes(), listeners.metrics, None, stack)
@@ -87,15 +92,17 @@ async def _start_workers(
     service: Service,
     backend: Backend,
     listeners: Listeners,
+    ports: dict[str, int],
     stack: contextlib.AsyncExitStack,
-) -> int:
+) -> None:
     """They take over the public ports, and this process listens on loopback for what they pass on."""
     from control_plane.gateway.workers.pool import Pool
     from control_plane.gateway.workers.relay import PrimaryPorts
     from control_plane.gateway.workers.worker import Setup
 
     own_http = stack.enter_context(listen(_LOOPBACK, 0, "--workers"))
-    own_grpc_port = await open_ports(gateway, service, own_http, _LOOPBACK, 0, None, stack)
+    own_grpc_port = reserve_port(stack.enter_context(contextlib.ExitStack()))
+    await open_ports(gateway, service, own_http, _LOOPBACK, own_grpc_port, None, stack)
     primary = PrimaryPorts(
         local_address(_LOOPBACK, own_http.getsockname()[1]),
         local_address(_LOOPBACK, own_grpc_port),
@@ -103,16 +110,12 @@ async def _start_workers(
         service.name,
         descriptor_pool.Default().FindServiceByName(service.name).file.serialized_pb,
     )
-    held, http_port = stack.enter_context(contextlib.ExitStack()), listeners.http.getsockname()[1]
-    listeners.http.close()
-    reserve_port(held, listeners.host, http_port)
-    grpc_port = reserve_port(held, listeners.host, listeners.grpc_port)
     setup = functools.partial(
         Setup,
         backend=replace(backend, supervisor=None),
         host=listeners.host,
-        http_port=http_port,
-        grpc_port=grpc_port,
+        http_port=ports["http"],
+        grpc_port=ports["grpc"],
         tls=listeners.tls,
         records_trace=gateway.record is not None,
         primary=primary,
@@ -120,7 +123,13 @@ async def _start_workers(
     pool = gateway.peers = Pool(gateway, listeners.workers, setup)
     stack.push_async_callback(pool.close)
     await pool.start()
-    return grpc_port
+
+
+def _reserved(stack: contextlib.ExitStack, host: str, port: int, flag: str) -> int:
+    try:
+        return reserve_port(stack, host, port)
+    except OSError:
+        raise HeadwayError(f"port {port} on {host} is in use: choose another with {flag}") from None
 
 
 def _announce(

@@ -44,7 +44,7 @@ class Service(Protocol):
         """Ends its work, while Triton is still there."""
 
 
-def grpc_server(gateway: Gateway, service: Service, *, shares_port: bool) -> grpc.aio.Server:
+def grpc_server(gateway: Gateway, service: Service) -> grpc.aio.Server:
     front = _Front(gateway)
     handlers = {
         method.name: grpc.unary_unary_rpc_method_handler(functools.partial(front.control, method.name))
@@ -56,8 +56,7 @@ def grpc_server(gateway: Gateway, service: Service, *, shares_port: bool) -> grp
         options=[
             ("grpc.max_receive_message_length", gateway.settings.file.limits.max_body),
             ("grpc.max_send_message_length", -1),
-            # Or a second gateway on the same port would silently take half the calls.
-            ("grpc.so_reuseport", int(shares_port)),
+            ("grpc.so_reuseport", 1),
             # gRPC's own queue would cancel part of a large burst before the gateway saw it.
             ("grpc.server.max_pending_requests", 100_000),
             ("grpc.server.max_pending_requests_hard_limit", 100_000),

@@ -1,9 +1,11 @@
 """Opens a gateway's ports."""
 
+import asyncio
 import contextlib
 import socket
 
-from control_plane.errors import HeadwayError
+import grpc
+
 from control_plane.gateway.frontends.exchange import Routes
 from control_plane.gateway.frontends.grpc import Service, grpc_server
 from control_plane.gateway.frontends.http import Router, http_routes
@@ -14,6 +16,8 @@ from control_plane.triton.connection import Address
 
 # For answers that are complete, but that their clients have yet to read.
 _FLUSH_S = 3
+# A server accepts one call in a turn of the loop. Spread over several, calls cost a third less.
+_GRPC_SERVERS = 8
 
 
 async def open_ports(
@@ -24,23 +28,20 @@ async def open_ports(
     grpc_port: int,
     tls: ServerTls | None,
     stack: contextlib.AsyncExitStack,
-    *,
-    is_shared: bool = False,
-) -> int:
-    """Returns the gRPC port, which is any that is free if 0 is asked for."""
-    server, target = grpc_server(gateway, service, shares_port=is_shared), Address(host, grpc_port).target
-    try:
-        port = (
+) -> None:
+    """The gRPC port must have been reserved, since whoever else listens on it would share its calls."""
+    servers: list[grpc.aio.Server] = []
+    target = Address(host, grpc_port).target
+    stack.push_async_callback(lambda: asyncio.gather(*(server.stop(_FLUSH_S) for server in servers)))
+    for _ in range(_GRPC_SERVERS):
+        server = grpc_server(gateway, service)
+        if tls:
             server.add_secure_port(target, tls.grpc_credentials())
-            if tls
-            else server.add_insecure_port(target)
-        )
-    except RuntimeError:
-        raise HeadwayError(f"port {grpc_port} on {host} is in use: choose another with --grpc-port") from None
-    await server.start()
-    stack.push_async_callback(server.stop, _FLUSH_S)
+        else:
+            server.add_insecure_port(target)
+        await server.start()
+        servers.append(server)
     await open_http(gateway, http_routes(service.routes()), http, tls, stack)
-    return int(port)
 
 
 async def open_http(
