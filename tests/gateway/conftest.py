@@ -45,6 +45,9 @@ def backend(tiny_repository, tmp_path_factory):
     models.add_python_model(
         root, "stateful", more="sequence_batching { max_sequence_idle_microseconds: 60000000 }"
     )
+    models.add_python_model(root, "rowwise", models.ROWWISE, config=models.ROWWISE_CONFIG)
+    pooling = models.ROWWISE.replace("x.cumsum(axis=1)", "x.sum(axis=0, keepdims=True)")
+    models.add_python_model(root, "pooling", pooling, config=models.ROWWISE_CONFIG)
     levels = "dynamic_batching { priority_levels: 2 default_priority_level: 2 }"
     models.add_python_model(root, "levelled", rows=4, more=levels)
     (root / "chain/1").mkdir(parents=True)

@@ -130,3 +130,35 @@ class TritonPythonModel:
         sender = request.get_response_sender()
         sender.send(pb_utils.InferenceResponse([text]), pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
 """
+ROWWISE = """
+import pathlib, time
+import numpy as np
+import triton_python_backend_utils as pb_utils
+
+class TritonPythonModel:
+    '''A tag that is a path holds the model until that file exists.'''
+
+    def execute(self, requests):
+        return [self.answer(request) for request in requests]
+
+    def answer(self, request):
+        x, tag = (pb_utils.get_input_tensor_by_name(request, name).as_numpy() for name in ("x", "tag"))
+        for path in (pathlib.Path(text.decode()) for text in tag.flat if text.startswith(b"/")):
+            path.with_suffix(".began").touch()
+            while not path.exists():
+                time.sleep(0.005)
+        if x.min() < 0:
+            problem = f"{tag[x.min(axis=1).argmin(), 0].decode()} is negative"
+            return pb_utils.InferenceResponse([], pb_utils.TritonError(problem))
+        outputs = {"y": x.cumsum(axis=1), "label": tag + b"!", "together": np.full((len(x), 1), len(x))}
+        return pb_utils.InferenceResponse([pb_utils.Tensor(*output) for output in outputs.items()])
+"""
+ROWWISE_CONFIG = """
+backend: "python"
+max_batch_size: 16
+dynamic_batching {}
+input [{ name: "x" data_type: TYPE_FP32 dims: [-1] }, { name: "tag" data_type: TYPE_STRING dims: [1] }]
+output [{ name: "y" data_type: TYPE_FP32 dims: [-1] }, { name: "label" data_type: TYPE_STRING dims: [1] }]
+output [{ name: "together" data_type: TYPE_INT64 dims: [1] }]
+instance_group [{ count: 1 kind: KIND_CPU }]
+"""

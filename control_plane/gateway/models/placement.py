@@ -55,7 +55,7 @@ class Placement:
         load, share = replica.loads[self._model], 1.0
         if self._leases:
             lease = self._leases.of(replica, self._model, request.priority, self.waiter, now)
-            if not lease.admits(request.rows, load.limit_rows):
+            if not lease.admits(request.priority, request.rows, load.limit_rows):
                 return False
             share = lease.granted_rows / load.limit_rows
         if self.max_calls and len(load.calls) >= max(1, round(self.max_calls * share)):
