@@ -78,9 +78,7 @@ def threads(holds):
     executor.shutdown(wait=False)
 
 
-def test_a_replica_gets_one_limit_from_all_workers(
-    pool, backend, holds, threads
-):
+def test_a_replica_gets_one_limit_from_all_workers(pool, backend, holds, threads):
     def hold(worker, path, sla="patient"):
         return threads.submit(ask, pool, worker, "holder", {"path": str(path)}, sla=sla)
 

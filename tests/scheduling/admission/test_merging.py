@@ -18,7 +18,9 @@ def batches_of(calls, batch_rows):
 
 
 @given(ROWS, ROWS.filter(bool), st.integers(8, 20), st.integers(1, 20))
-def test_merged_calls_make_the_batches_that_the_requests_would_have(in_flight, requests, batch_rows, max_rows):
+def test_merged_calls_make_the_batches_that_the_requests_would_have(
+    in_flight, requests, batch_rows, max_rows
+):
     cuts = cut_into_calls(requests, open_batch_rows(in_flight, batch_rows), batch_rows, max_rows)
     calls = [requests[cut] for cut in cuts]
     assert [rows for call in calls for rows in call] == requests
