@@ -12,7 +12,7 @@ import pytest
 
 from tests.support.clients import eventually, tensor
 from tests.support.commands import assert_refused, descendants, headway, wait_until_gone
-from tests.support.gateway import Answer, fetch
+from tests.support.gateway import Answer, waiting_in_triton
 from tests.support.programs import redis_server
 
 CONFIG = {
@@ -56,12 +56,6 @@ def ask(gateway, worker, model, body, key="free", sla="patient"):
 
 def sleep(gateway, worker, key="free"):
     return ask(gateway, worker, "sleeper", {"seconds": 0}, key).status
-
-
-def waiting_in_triton(backend):
-    lines = fetch(backend.metrics_url).body.decode().splitlines()
-    wanted = 'nv_inference_pending_request_count{model="holder"'
-    return next(int(line.split()[-1]) for line in lines if line.startswith(wanted))
 
 
 @pytest.fixture(scope="module")
@@ -126,7 +120,7 @@ def test_metrics_status_and_the_dashboard_speak_for_all(pool):
     status = headway("status", "--server", pool.grpc_address, env={"HEADWAY_ADMIN_KEY": "admin"})
     assert "sleeper" in status.stdout, status.stderr
     assert_refused(headway("status", "--server", pool.grpc_address, env={}), 1, "HEADWAY_ADMIN_KEY")
-    assert pool.request("/dashboard").status == 200
+    assert pool.request("/headway/dashboard", key="admin").status == 200
 
 
 def test_a_sequence_belongs_to_its_tenant_in_every_worker(pool):

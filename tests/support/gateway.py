@@ -99,3 +99,9 @@ def serving(folder, *arguments, config=None):
         process.kill()
         process.wait()
         wait_until_gone(children)
+
+
+def waiting_in_triton(backend, model="holder"):
+    lines = fetch(backend.metrics_url).body.decode().splitlines()
+    wanted = f'nv_inference_pending_request_count{{model="{model}"'
+    return next(int(line.split()[-1]) for line in lines if line.startswith(wanted))

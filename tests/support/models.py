@@ -147,6 +147,8 @@ class TritonPythonModel:
             path.with_suffix(".began").touch()
             while not path.exists():
                 time.sleep(0.005)
+        if x.min() == -np.inf:
+            raise ValueError("the whole batch fails")
         if x.min() < 0:
             problem = f"{tag[x.min(axis=1).argmin(), 0].decode()} is negative"
             return pb_utils.InferenceResponse([], pb_utils.TritonError(problem))

@@ -200,26 +200,42 @@ class _UpstreamCall:
             request.end(error)
 
     async def _answer(self, replica: Replica, parts: list[Part]) -> RequestError | None:
-        """Ends each part, and returns any error that one got. Raises those that are the replica's."""
-        if not (parts := [part for part in parts if part.on_end]):
+        """Ends each part, and returns any error that one got."""
+        had_company = len(self._open_calls) > 1
+        if not (error := await self._try(replica, parts)):
             return None
-        try:
-            if len(parts) == 1:
-                await self._answer_alone(replica, parts[0])
-                return None
-            if await self._answer_merged(replica, parts):
-                return None
-        except RequestError as error:
-            if not (isinstance(error, Invalid | TooLarge) or type(error) is Failed):
-                raise
-            if len(parts) == 1:
-                parts[0].end(error)
-                return error
-        # One half after the other, or Triton would put them in one batch again. A tenant's stay together.
+        # Triton batches calls too, and may fail a whole batch. So even a lone part may not be at fault.
+        if len(parts) == 1 and not (self._first.merge_key and (had_company or len(self._open_calls) > 1)):
+            parts[0].end(error)
+            return error
+        async with replica.retrying[self._model.info.name]:
+            return await self._try_halves(replica, parts)
+
+    async def _try_halves(self, replica: Replica, parts: list[Part]) -> RequestError | None:
+        """One after the other, or Triton would put them in one batch again. A tenant's stay together."""
         parts.sort(key=lambda part: part.caller.tenant.name)
-        middle = len(parts) // 2
-        errors = await self._answer(replica, parts[:middle]), await self._answer(replica, parts[middle:])
-        return errors[0] or errors[1]
+        middle, first_error = len(parts) // 2, None
+        for half in (parts[:middle], parts[middle:]):
+            if (error := await self._try(replica, half)) and len(half) > 1:
+                error = await self._try_halves(replica, half)
+            elif error:
+                half[0].end(error)
+            first_error = first_error or error
+        return first_error
+
+    async def _try(self, replica: Replica, parts: list[Part]) -> RequestError | None:
+        """Answers them all, or returns an error that one of them may have caused. Raises the replica's."""
+        parts = [part for part in parts if part.on_end]
+        try:
+            if len(parts) > 1:
+                await self._answer_merged(replica, parts)
+            elif parts:
+                await self._answer_alone(replica, parts[0])
+        except RequestError as error:
+            if isinstance(error, Invalid | TooLarge) or type(error) is Failed:
+                return error
+            raise
+        return None
 
     async def _answer_alone(self, replica: Replica, part: Part) -> None:
         request = part.outgoing
@@ -238,12 +254,11 @@ class _UpstreamCall:
         )
         part.end(None)
 
-    async def _answer_merged(self, replica: Replica, parts: list[Part]) -> bool:
-        """False if they cannot go together after all."""
+    async def _answer_merged(self, replica: Replica, parts: list[Part]) -> None:
         first, model, info = self._first, self._model, self._model.info
         rows = [part.sub.rows for part in parts]
         if sum(rows) > model.merge_rows(replica.models.get(info.name, info)):
-            return False
+            raise TooLarge("they cannot go together after all")
         tensors = joined([part.sub.tensors for part in parts if part.sub.tensors], sum(rows))
         answers: list[ResponseChunk] = []
         merged, is_retry = SubRequest(tensors, None, sum(rows), 0), bool(first.tried)
@@ -255,7 +270,7 @@ class _UpstreamCall:
             if model.merges:
                 _log.warning("%s: its answers lack a row for each row sent, so it is not merged", info.name)
                 model.stop_merging()
-            return False
+            raise Failed("their answer cannot be split")
         for request in self._requests:
             request.heard()
         stalled_s = self._stalled_s()
@@ -264,7 +279,6 @@ class _UpstreamCall:
                 part.execution.stalled_s = stalled_s
                 part.execution.publish(part.index, chunk)
                 part.end(None)
-        return True
 
     def _stalled_s(self) -> float:
         return self._first.stalls.total_s(time.monotonic()) - self._stalled_before_s

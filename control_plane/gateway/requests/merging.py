@@ -8,6 +8,7 @@ import itertools
 import math
 from collections.abc import Hashable, Sequence
 
+from control_plane.gateway.errors import Invalid
 from control_plane.gateway.requests.request import ResponseChunk
 from control_plane.gateway.requests.tensors import VALUE_BYTES, Tensor, TensorRequest, string_offsets
 
@@ -25,8 +26,11 @@ def merge_key(request: TensorRequest, rows: int) -> Hashable | None:
             return None
         count = math.prod(shape)
         if datatype == "BYTES":
-            if count > _MAX_STRINGS or not string_offsets(data, count):
+            if count > _MAX_STRINGS:
                 return None
+            # Even sent alone, it would fail the whole batch that Triton put it in.
+            if not string_offsets(data, count):
+                raise Invalid(f"the data of the input '{name}' is not the {count} strings of its shape")
         elif len(data) != count * VALUE_BYTES.get(datatype, -1):
             return None
         key += (name, *shape[1:])

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from http.client import HTTPException
 
@@ -46,6 +46,8 @@ class Replica:
         self.overdue_elsewhere = Counter[str]()
         self.on_probation: set[str] = set()
         self.inspecting = asyncio.Lock()
+        # By model. Failed calls are sent again one at a time, so that a bad one cannot fail another twice.
+        self.retrying = defaultdict[str, asyncio.Lock](asyncio.Lock)
         # Set to have it probed at once.
         self.suspected = asyncio.Event()
 

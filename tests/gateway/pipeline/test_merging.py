@@ -11,6 +11,7 @@ from tritonclient.grpc import InferResult, service_pb2, service_pb2_grpc
 from tritonclient.utils import serialize_byte_tensor
 
 from tests.support.clients import eventually
+from tests.support.gateway import waiting_in_triton
 
 LIMIT_ROWS = 16
 TENANTS = {name: {"key": name} for name in "abc"} | {"few": {"key": "few", "requests_per_minute": 3}}
@@ -117,7 +118,10 @@ def test_each_merged_answer_equals_the_lone_one(merging, holds, seed):
             return await asyncio.gather(*calls, return_exceptions=True)
 
     lone = asyncio.run(one_by_one())
-    waited = from_one_backlog(merging, holds.path(), requests, keys, cancelled)
+    # Broken strings are refused before the queue.
+    refused = {index for index, answer in enumerate(lone) if "strings of its shape" in answer}
+    cancelled = [index for index in cancelled if index not in refused]
+    waited = from_one_backlog(merging, holds.path(), requests, keys, cancelled, len(refused))
     for answers in (waited, asyncio.run(all_at_once())):
         kept = [index for index in range(60) if index not in cancelled]
         assert [essence(answers[index]) for index in kept] == [lone[index] for index in kept]
@@ -132,6 +136,24 @@ def test_a_bad_request_fails_alone_and_nobody_hears_of_anothers(merging, holds):
     answers = from_one_backlog(merging, holds.path(), requests, "abcabcab")
     for n, answer in enumerate(answers):
         assert f"r{n}.0 is negative" in answer.details() if n in (2, 5) else values(answer, "y") == [[n]]
+
+
+def test_a_bad_request_fails_alone_when_it_is_triton_that_batches_it(merging, backend, holds):
+    async def run(path):
+        async with sender(merging.grpc_address) as send:
+            calls = [send(message(str(path), [0]))]
+            await asyncio.to_thread(eventually, path.with_suffix(".began").exists)
+            for count, value in enumerate([1, -np.inf, 3], 1):
+                calls.append(send(message("r", [value])))
+                await asyncio.to_thread(
+                    eventually, lambda n=count: waiting_in_triton(backend, "rowwise") == n
+                )
+            path.touch()
+            return await asyncio.gather(*calls)
+
+    _, before, bad, after = asyncio.run(run(holds.path()))
+    assert "the whole batch fails" in bad.details()
+    assert [values(before, "y"), values(after, "y")] == [[[1]], [[3]]]
 
 
 def test_only_requests_of_one_shape_version_parameters_and_outputs_go_together(merging, holds):

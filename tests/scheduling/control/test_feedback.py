@@ -114,6 +114,16 @@ def test_the_in_flight_limit_moves_by_where_the_time_goes(queue_share, after):
     assert (change and change.after) == after
 
 
+@pytest.mark.parametrize("delay", ["preparing_s", "stalled_s"])
+def test_the_model_is_not_blamed_for_the_gateways_own_delay(delay):
+    def change(seconds):
+        late = served(20, 1.5)._replace(**{delay: seconds})
+        return Feedback({"max_in_flight": 16}, 0).observe(20, [late] * 40, None)
+
+    assert change(0.0)
+    assert not change(0.7)
+
+
 def test_a_full_cache_that_evicts_lowers_the_cap():
     feedback = Feedback({"step_token_budget": 256, "max_running_requests": 30}, 0)
     change = feedback.observe(10, [served(10, 2)] * 9, EngineReading(0.05, 1, 30, 0.99, 4))
