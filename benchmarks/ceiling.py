@@ -31,6 +31,10 @@ VALUES = [0.25 * n for n in range(16)]
 _UNITS_MS = {"us": 1e-3, "ms": 1.0, "s": 1e3}
 
 
+def baseline_command() -> str | None:
+    return os.environ.get("HEADWAY_BASELINE")
+
+
 def run_tool(*command: str) -> str:
     if not shutil.which(command[0]):
         sys.exit(f"this benchmark needs {command[0]}: on Debian, install wrk and nghttp2-client")
@@ -45,14 +49,20 @@ def wrk(address: str, callers: int, seconds: int, key: str = KEY, model: str = "
         f"-c{callers}",
         f"-d{seconds}s",
         "--latency",
+        "--timeout=60s",
         f"-s{script}",
         f"-Hauthorization: Bearer {key}",
     ]
     said = run_tool("wrk", *load, f"http://{address}/v2/models/{model}/infer")
     refused = int(found[1]) if (found := re.search(r"Non-2xx or 3xx responses: (\d+)", said)) else 0
-    value, unit = re.search(r"50%\s+([\d.]+)(\w+)", said).groups()
     answered = int(re.search(r"(\d+) requests in", said)[1]) - refused
-    return {"answered": answered, "refused": refused, "median_ms": float(value) * _UNITS_MS[unit]}
+
+    def time_ms(before: str) -> float:
+        value, unit = re.search(before + r"\s+([\d.]+)(\w+)", said).groups()
+        return float(value) * _UNITS_MS[unit]
+
+    times = {"median_ms": time_ms("50%"), "longest_ms": time_ms(r"Latency\s+\S+\s+\S+")}
+    return {"answered": answered, "refused": refused, **times}
 
 
 def h2load(address: str, callers: int, seconds: int) -> Row:
@@ -102,7 +112,7 @@ def ceiling() -> Iterator[Row]:
     with ExitStack() as stack:
         server = stack.enter_context(triton("quick"))
         fronts: dict[str, Started | None] = {"bare": None}
-        if baseline := os.environ.get("HEADWAY_BASELINE"):
+        if baseline := baseline_command():
             fronts["baseline"] = stack.enter_context(
                 gateway(behind=server, config=SETTINGS, command=baseline)
             )

@@ -41,6 +41,7 @@ Row = dict[str, Any]
 SLEEP_S, SLEEPER_ROWS = 0.05, 8
 # What `slow` can do: batches of 4, each in 100 ms.
 SLOW_RPS = 40
+IMAGE_SHAPE = [3, 640, 640]
 _SLEEPER = """
 import time
 import triton_python_backend_utils as pb_utils
@@ -63,8 +64,8 @@ backend: "python"
 max_batch_size: {rows}
 dynamic_batching {{ {batching} }}
 instance_group [{{ count: 1 kind: KIND_CPU }}]
-input [{{ name: "x" data_type: TYPE_FP32 dims: [16] }}]
-output [{{ name: "y" data_type: TYPE_FP32 dims: [16] }}]
+input [{{ name: "x" data_type: TYPE_FP32 dims: {dims} }}]
+output [{{ name: "y" data_type: TYPE_FP32 dims: {dims} }}]
 """
 
 
@@ -77,6 +78,8 @@ def repository() -> Repository:
         ("sleeper", f"time.sleep({SLEEP_S})", SLEEPER_ROWS, ""),
         ("slow", "time.sleep(0.1)", 4, ""),
         ("quick", "time.sleep(max(0, began_at + 0.002 - time.monotonic()))", 128, ""),
+        ("gathering", "pass", 128, "max_queue_delay_microseconds: 5000"),
+        ("image", "pass", 1, ""),
         ("noop", "pass", 32, ""),
         ("costly", "burn(0.03 + 0.002 * len(requests))", 8, ""),
         ("plain", "time.sleep(0.02)", 4, ""),
@@ -84,7 +87,9 @@ def repository() -> Repository:
     ):
         (REPOSITORY / name / "1").mkdir(parents=True, exist_ok=True)
         (REPOSITORY / name / "1/model.py").write_text(_SLEEPER.format(work=work))
-        (REPOSITORY / name / "config.pbtxt").write_text(_SLEEPER_CONFIG.format(rows=rows, batching=batching))
+        dims = IMAGE_SHAPE if name == "image" else [16]
+        config = _SLEEPER_CONFIG.format(rows=rows, batching=batching, dims=dims)
+        (REPOSITORY / name / "config.pbtxt").write_text(config)
     return Repository(REPOSITORY)
 
 

@@ -13,6 +13,8 @@ from control_plane.load.statistics import Timings, driver_trouble
 # Until a flood is in its steady state.
 WARM_S = {"chat": 12, "embed": 2, "sleeper": 2}
 RUN_S = {"chat": 40, "embed": 15, "sleeper": 15}
+# `embed` is merged without being asked.
+MERGING = {"models": {"sleeper": {"merge_requests": True}}}
 
 
 def runs_at_once(model: str) -> int:
@@ -71,7 +73,7 @@ def overload() -> Iterator[Row]:
     # The sleeper's capacity is exact, and no goodput can be higher.
     for model, goodput_rps in (("chat", tuned("chat")["goodput_rps"]), ("sleeper", SLEEPER_ROWS / SLEEP_S)):
         traffic = Traffic(model)
-        with triton(model) as server, gateway(behind=server) as front:
+        with triton(model) as server, gateway(behind=server, config=MERGING) as front:
             for through, address, seconds in (
                 ("gateway", front.address, 2 * RUN_S[model]),
                 ("bare", server.grpc_address, RUN_S[model] / 2),
@@ -128,7 +130,7 @@ async def _two_tenants(traffic: Traffic, address: str, seconds: float) -> float:
 
 
 def fairness() -> Iterator[Row]:
-    config = {"tenants": {"two": {"key": "two", "weight": 2}, "one": {"key": "one"}}}
+    config = MERGING | {"tenants": {"two": {"key": "two", "weight": 2}, "one": {"key": "one"}}}
     for model in ("chat", "sleeper"):
         traffic = Traffic(model)
         with triton(model) as server, gateway(behind=server, config=config) as front:
