@@ -13,6 +13,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 from benchmarks import (
     any_model,
     ceiling,
+    chaos,
     feedback,
     fleet,
     goodput,
@@ -55,6 +56,7 @@ BENCHMARKS = {
     "shared-quota": fleet.shared_quota,
     "routing": routing.routing,
     "fleet-soak": soak.fleet_soak,
+    "chaos": chaos.chaos,
     "ceiling": ceiling.ceiling,
     "large-json": neighbours.large_json,
     "workers": neighbours.workers,

@@ -71,11 +71,12 @@ def stall() -> Iterator[Row]:
                 calls = Traffic(model).draw(20, metadata=ANALYTICS)[1]
                 bursts_s = [
                     uvloop.run(closed_loop(Server(address), calls, 20, send_s=0, limit_s=30)).seconds
-                    for _ in range(11)
+                    for _ in range(41)
                 ][1:]
                 yield {
                     "model": model,
                     "through": through,
                     "median_s": median(bursts_s),
                     "longest_s": max(bursts_s),
+                    "stalled": sum(seconds > 0.5 for seconds in bursts_s),
                 }

@@ -1,8 +1,8 @@
-"""Stands between Headway and each of its children: `keeper.py LIFELINE GRACE_S SCRATCH COMMAND...`.
+"""Stands between Headway and each of its children: `keeper.py LIFELINE LOG GRACE_S SCRATCH COMMAND...`.
 
 It runs the command until the pipe LIFELINE closes, which the kernel sees to however Headway ends. Then it
 stops the command's whole process group, and removes the scratch folder and the shared memory named after it.
-It runs without site-packages, so that it starts quickly.
+Meanwhile it frees the older part of the open file LOG. It runs without site-packages, so that it starts quickly.
 """
 
 import contextlib
@@ -16,7 +16,9 @@ import sys
 from pathlib import Path
 
 AT_ONCE = b"!"
+KEPT_LOG_BYTES = 4 * 2**20
 _PR_SET_PDEATHSIG = 1
+_PUNCH_HOLE_KEEP_SIZE = 3
 
 
 def die_with_parent() -> None:
@@ -30,13 +32,23 @@ def clean_up(scratch: Path) -> None:
     shutil.rmtree(scratch, ignore_errors=True)
 
 
-def main(lifeline: int, grace_s: float, scratch: str, command: list[str]) -> int:
+def trim(log: int) -> None:
+    """A hole takes no space, and keeps the positions of whoever is reading."""
+    status = os.fstat(log)
+    if status.st_blocks * 512 > 4 * KEPT_LOG_BYTES:
+        # With room to spare for a read that has begun.
+        length = ctypes.c_int64(status.st_size - 2 * KEPT_LOG_BYTES)
+        ctypes.CDLL(None).fallocate(log, _PUNCH_HOLE_KEEP_SIZE, ctypes.c_int64(0), length)
+
+
+def main(lifeline: int, log: int, grace_s: float, scratch: str, command: list[str]) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     child = subprocess.Popen(command, process_group=0, preexec_fn=die_with_parent)
     try:
         at_once = False
         with contextlib.suppress(KeyboardInterrupt):
             while child.poll() is None:
+                trim(log)
                 if select.select([lifeline], [], [], 0.1)[0]:
                     at_once = os.read(lifeline, 1) == AT_ONCE
                     break
@@ -54,4 +66,4 @@ def main(lifeline: int, grace_s: float, scratch: str, command: list[str]) -> int
 
 
 if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1]), float(sys.argv[2]), sys.argv[3], sys.argv[4:]))
+    sys.exit(main(int(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3]), sys.argv[4], sys.argv[5:]))

@@ -38,13 +38,13 @@ class Child(subprocess.Popen[Any]):
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         keepers_end, own_end = os.pipe()
         self._lifeline = os.fdopen(own_end, "wb", buffering=0)
-        settings = str(keepers_end), str(grace_s), scratch or ""
+        settings = str(keepers_end), str(self._log.fileno()), str(grace_s), scratch or ""
         streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": self._log, "stderr": self._log}
         try:
             # No `preexec_fn`: it needs a full fork, in which gRPC's handlers can abort.
             super().__init__(
                 [sys.executable, "-I", "-S", keeper.__file__, *settings, *command],
-                pass_fds=[keepers_end],
+                pass_fds=[keepers_end, self._log.fileno()],
                 # Ctrl-C then reaches Headway alone, which stops its children in order.
                 start_new_session="process_group" not in options,
                 **streams | options,
@@ -71,8 +71,18 @@ class Child(subprocess.Popen[Any]):
         raise psutil.NoSuchProcess(self.pid)
 
     def output(self, start: int = 0) -> bytes:
+        return self.output_from(start)[1]
+
+    def output_from(self, start: int) -> tuple[int, bytes]:
+        """With where it really starts, since only its last few megabytes are kept."""
+        end = self.output_end
+        start = max(start, end - keeper.KEPT_LOG_BYTES)
         # It moves no file position, since several threads may read at once.
-        return os.pread(self._log.fileno(), os.fstat(self._log.fileno()).st_size - start, start)
+        return start, os.pread(self._log.fileno(), end - start, start)
+
+    @property
+    def output_end(self) -> int:
+        return os.fstat(self._log.fileno()).st_size
 
     def ending(self, cause: str = "") -> str:
         """How it ended, in words that follow its name. The cause is its last line, unless one is given."""

@@ -157,12 +157,17 @@ def _lines(fields: dict[str, Any]) -> list[str]:
         lines.append(f"warning: the earlier settings are still in force: {fields['settings_error']}")
     if fields.get("redis_up") is False:
         lines.append("warning: Redis is not reachable, so this gateway is using its own limits and cache")
+    if fields["history_error"]:
+        lines.append(f"warning: {fields['history_error']}")
+    if fields["restarts"]:
+        lines.append("warning: restarts of Triton: {restarts}; the last at {last_restart}".format(**fields))
     if rollout := fields.get("rollout"):
         lines.append("rolling out {name} to {model}: {progress}".format(**rollout))
     lines += ["", "Models"]
     for served in fields["models"]:
         facts = [
-            f"version {', '.join(served['versions'])}" if served["ready"] else "not loaded",
+            f"version {', '.join(served['versions'])}" if served["ready"] else "not ready",
+            *filter(None, [served["trouble"]]),
             f"config: {served['applied'] or served['tuned_sla'] or 'its own'}",
             f"{served['in_flight']} of {served['max_in_flight']} in flight, {served['queued']} queued",
             *(f"{sla} {percent(share)}" for sla, share in served["attainment"].items()),
@@ -178,6 +183,7 @@ def _lines(fields: dict[str, Any]) -> list[str]:
     lines += ["", "Changes, the newest first"] if fields["changes"] else []
     lines += [
         "  {at:.19} {model} {kind}: {summary}: {outcome} ({reason})".format(**change)
+        + (f"; {change['changed']}" if change["changed"] else "")
         for change in fields["changes"]
     ]
     return [printable(line) for line in lines]

@@ -73,6 +73,9 @@ def export_encoder(source: Path, folder: Path, precision: Precision) -> Exported
     tokenizer = save_tokenizer(source, folder)
     encoder = load_weights(transformers.AutoModel, source, attn_implementation="eager")
     model, max_tokens = _Pooled(encoder, *_pooling_of(source)), token_limit(encoder, tokenizer)
+    # sentence-transformers cuts texts there, and the model was not trained on longer ones.
+    stated = read_json(source / "sentence_bert_config.json", {}).get("max_seq_length")
+    max_tokens = min(max_tokens, stated) if type(stated) is int and stated > 2 else max_tokens
     # An output named "embedding" collides with a node's name, and makes the graph invalid.
     answers = _trace_and_answer(model, "sentence_embedding", tokenizer, folder, (2, max_tokens))
     if not (cosine := np.min([_cosine(*pair) for pair in answers])) >= MIN_COSINE:

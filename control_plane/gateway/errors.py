@@ -1,7 +1,9 @@
 """Why a request was not answered. Each error knows its status in both protocols."""
 
+import logging
 import math
 import re
+import time
 import traceback
 
 import grpc
@@ -9,6 +11,9 @@ import grpc
 from control_plane.errors import BadInput
 
 Code = grpc.StatusCode
+_REPEAT_S = 10.0
+_logged_at: dict[str, float] = {}
+_log = logging.getLogger(__name__)
 
 
 class RequestError(Exception):
@@ -95,6 +100,10 @@ class ModelDied(Unavailable):
     """Triton itself is well."""
 
 
+class Abandoned(Unavailable):
+    """The gateway has stopped waiting for a server that is silent."""
+
+
 class DeadlinePassed(Failed):
     http_status, grpc_code, reason = 504, Code.DEADLINE_EXCEEDED, "deadline"
 
@@ -109,10 +118,24 @@ def frames_of(error: BaseException) -> str:
     return f"{type(error).__name__}{places}"
 
 
+def log_unexpected(error: BaseException) -> None:
+    """One that every request meets is told only now and then."""
+    now, frames = time.monotonic(), frames_of(error)
+    if now - _logged_at.get(frames, -math.inf) > _REPEAT_S:
+        _logged_at[frames] = now
+        _log.error("an unexpected error, which is a bug in Headway: %s", frames)
+
+
+def drop_frames(error: BaseException) -> None:
+    """They hold the request's body, and often the error too, so only a full collection would free them."""
+    error.__traceback__ = error.__context__ = error.__cause__ = None
+
+
 def as_request_error(error: BaseException) -> RequestError:
     if isinstance(error, RequestError):
         return error
     if isinstance(error, BadInput):
         return Invalid(str(error))
+    log_unexpected(error)
     # Only the kind is told: the message could hold another tenant's text.
     return Failed(f"the gateway failed with {type(error).__name__}")

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
@@ -25,6 +26,9 @@ from control_plane.gateway.telemetry.tracing import Tracer
 from control_plane.gateway.upstreams.fleet import Fleet
 from control_plane.gateway.upstreams.replica import ReplicaAddress
 from control_plane.triton.server.supervisor import Supervisor
+
+# Within the usual timeout of a probe, and of the dashboard's polls.
+_READY_TIMEOUT_S = 3
 
 
 @dataclass(frozen=True)
@@ -77,6 +81,7 @@ class Gateway:
         self.pipeline = Pipeline(settings, self.fleet, self.catalog, telemetry, self._stalls, self.sharing)
         gauge = self.metrics.gauge
         gauge("settings_valid", "Whether the settings file was last read well", lambda: not settings.error)
+        self.restarts, self.last_restart = 0, ""  # of its own Triton
         if sharing := self.sharing:
             gauge("redis_up", "Whether quotas and the cache are being shared", lambda: sharing.is_up)
 
@@ -92,9 +97,14 @@ class Gateway:
             self._stalls.keep_watching,
             self.fleet.keep_current,
             self.catalog.keep_current,
+            self.catalog.keep_reading_tokenizers,
             *([self._leases.keep_current] if self._leases else []),
             *([self.sharing.keep_alive] if self.sharing else []),
-            *([partial(keep_alive, supervisor, self.fleet, self.catalog)] if supervisor else []),
+            *(
+                [partial(keep_alive, supervisor, self.fleet, self.catalog, self._restarted)]
+                if supervisor
+                else []
+            ),
         ]
 
     async def close(self) -> None:
@@ -105,12 +115,20 @@ class Gateway:
             await self.sharing.close()
         await asyncio.to_thread(self._tracer.close)
 
+    def _restarted(self, trouble: str) -> None:
+        self.restarts += 1
+        self.last_restart = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%S}: {trouble}"
+        self.metrics.restarts.inc()
+
     async def is_ready(self) -> bool:
+        if self.pipeline.draining or any(map(self.catalog.is_out_of_order, self.catalog.names())):
+            return False
         ready: set[str] = set()
-        for replica in () if self.pipeline.draining else self.fleet.up:
+        for replica in self.fleet.up:
             # Triton itself says no for as long as any model that once failed or was unloaded is listed.
-            with contextlib.suppress(RequestError):
-                ready |= await replica.upstream.models()
+            with contextlib.suppress(RequestError, TimeoutError):
+                async with asyncio.timeout(_READY_TIMEOUT_S):
+                    ready |= await replica.upstream.models()
             if ready and self.catalog.only <= ready:
                 return True
         return False

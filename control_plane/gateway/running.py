@@ -8,8 +8,9 @@ import logging
 import resource
 import time
 from collections.abc import Awaitable, Callable, Iterable
+from typing import Any
 
-from control_plane.gateway.errors import frames_of
+from control_plane.gateway.errors import RequestError, frames_of, log_unexpected
 from control_plane.gateway.gateway import Gateway
 
 _YOUNG_OBJECTS = 5000
@@ -29,9 +30,17 @@ def raise_file_limit() -> None:
 
 
 def start_tasks(gateway: Gateway, tasks: Iterable[Task], stack: contextlib.AsyncExitStack) -> None:
+    asyncio.get_running_loop().set_exception_handler(_log_lost_error)
     garbage: Task = functools.partial(_pace_garbage_collection, gateway)
     for task in (*tasks, garbage):
         stack.callback(asyncio.create_task(keep_running(task)).cancel)
+
+
+def _log_lost_error(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """Of a callback or a task that nobody awaits. The loop's own handler would print users' text."""
+    # A client's broken connection or handshake is no fault of the gateway's.
+    if (error := context.get("exception")) and not isinstance(error, OSError | RequestError):
+        log_unexpected(error)
 
 
 async def keep_running(task: Task) -> None:

@@ -23,7 +23,7 @@ async def status_of(gateway: Gateway, operations: Operations, max_changes: int) 
     return {
         "version": _VERSION,
         "ready": await gateway.is_ready(),
-        "models": [_model(operations, model) for model in gateway.catalog.models.values()],
+        "models": [_model(gateway, operations, model) for model in gateway.catalog.models.values()],
         "classes": [_class(sla, config.default_class) for sla in config.classes.values()],
         "config_name": operations.started.config_name,
         "open_requests": gateway.pipeline.open_requests,
@@ -34,16 +34,20 @@ async def status_of(gateway: Gateway, operations: Operations, max_changes: int) 
         "changes": [asdict(entry) for entry in reversed(operations.history.entries[-max_changes:])],
         "redis_up": sharing.is_up if sharing else None,
         "settings_error": gateway.settings.error,
+        "restarts": gateway.restarts,
+        "last_restart": gateway.last_restart,
+        "history_error": operations.history.error,
     }
 
 
-def _model(operations: Operations, model: Model) -> Json:
+def _model(gateway: Gateway, operations: Operations, model: Model) -> Json:
     name, config, history = model.info.name, model.info.config, operations.history
     latest = operations.sampler.samples[-1]["models"].get(name) if operations.sampler.samples else None
     classes = latest["classes"] if latest else {}
     return {
         "name": name,
-        "ready": model.loaded,
+        "ready": model.loaded and not gateway.catalog.is_out_of_order(name),
+        "trouble": "it has hung" if gateway.catalog.has_hung(name) else model.codec_trouble,
         "max_in_flight": min(model.limit_rows, 2**64 - 1),
         "in_flight": model.rows_in_flight,
         "queued": model.queued,
@@ -70,11 +74,12 @@ def _class(sla: Sla, default: Sla) -> Json:
 
 def _replica(replica: Replica, file: GatewayFile) -> Json:
     reservation = file.reserved[replica.pool - 1] if replica.pool else None
-    hung = f"{', '.join(replica.hung)} has hung" if replica.hung else ""
+    troubles = [f"{model} has hung" for model in replica.models if replica.has_hung(model)]
+    troubles += ["its name no longer resolves to it"] * replica.is_leaving
     return {
         "address": replica.name,
         "up": replica.is_up,
-        "trouble": replica.trouble or ("its name no longer resolves to it" if replica.is_leaving else hung),
+        "trouble": replica.trouble or "; ".join(filter(None, [*troubles, replica.metrics_trouble])),
         "models": list(replica.models),
         "in_flight": sum(load.rows for load in replica.loads.values()),
         "reserved_for": [*(reservation.slas or ()), *(reservation.tenants or ())] if reservation else [],

@@ -183,6 +183,8 @@ class GatewayFile(Settings):
     slas: Annotated[tuple[str, ...], BeforeValidator(one_or_many)] = ()
     models: Annotated[dict[str, ModelSettings], BeforeValidator(_named)] = Field(default_factory=dict)
     limits: Limits = Limits()
+    # The metrics name every tenant. With "metrics_port", they are open there, and the admin's elsewhere.
+    metrics_access: Literal["anyone", "metrics_port", "admin"] = "anyone"
     tracing: Tracing | None = None
     record_trace: Annotated[str, Field(pattern=r"^[^\x00]+$")] | None = None
     redis: Annotated[SecretStr, BeforeValidator(_redis_url)] | None = None

@@ -1,5 +1,6 @@
 """`history.json`: the configs that were applied to each model, and a record of every change."""
 
+import contextlib
 import logging
 import secrets
 import threading
@@ -47,6 +48,7 @@ class Entry:
     reason: str
     at: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="milliseconds"))
     identity: str = field(default_factory=lambda: secrets.token_hex(4))
+    changed: str = ""  # the settings that an apply or a rollback changed, or would have
 
 
 @dataclass
@@ -68,6 +70,7 @@ class History:
     def __init__(self, folder: Path) -> None:
         self.path = folder / FILE
         self.on_entry: Callable[[Entry], None] = lambda _: None
+        self.error = ""  # of the last save
         self._document = self._read()
         # Saving waits for the disk, which requests must not.
         self._writer, self._saving = ThreadPoolExecutor(1), threading.Lock()
@@ -146,17 +149,15 @@ class History:
     def _write(self, document: _Document) -> None:
         try:
             write_atomically(self.path, _ADAPTER.dump_json(document, indent=1).decode())
+            self.error = ""
         except OSError as error:
-            raise HeadwayError(
-                f"cannot write {self.path}: {error.strerror}; choose a folder with --state"
-            ) from None
+            self.error = f"cannot write {self.path}: {error.strerror}; choose a folder with --state"
+            _log.warning("%s", self.error)
+            raise HeadwayError(self.error) from None
 
     def _save_if_possible(self) -> None:
-        try:
-            with self._saving:
-                self._write(self._document)
-        except HeadwayError as error:
-            _log.warning("%s", error)
+        with contextlib.suppress(HeadwayError), self._saving:
+            self._write(self._document)
 
     def _read(self) -> _Document:
         try:

@@ -18,13 +18,20 @@ def layout_fault(folder: Path, config: ModelConfig | None) -> str | None:
             return f"{model}/ has no version folder: move {_shown(found, folder)} into {model}/1/"
         return f"{model}/ has no version folder: create {model}/1/, which even an ensemble needs"
     # Triton does not survive the load of a Python model without its file.
-    if config is not None and config.backend == "python" and not config.platform:
-        name = config.default_model_filename or _PYTHON_FILE
-        if not any((version / name).exists() for version in versions):
-            found = next(iter(sorted([*folder.glob("*.py"), *folder.glob("*/**/*.py")])), None)
-            fix = f"move {_shown(found, folder)} there, if that is the model" if found else "add it"
-            return f"{_shown(versions[-1] / name, folder)} is missing: {fix}"
+    if config is not None and (name := python_file(config)):
+        for version in _served(versions, config):
+            if not (version / name).is_file():
+                found = next(iter(sorted([*folder.glob("*.py"), *folder.glob("*/**/*.py")])), None)
+                fix = f"move {_shown(found, folder)} there, if that is the model" if found else "add it"
+                return f"{model}/{version.name}/{name[:100]} is missing: {fix}"
     return None
+
+
+def python_file(config: ModelConfig) -> str | None:
+    """That the Python backend runs, if it is the model's."""
+    name = str(config.default_model_filename)
+    is_python = config.backend == "python" or (not config.backend and name.endswith(".py"))
+    return name or _PYTHON_FILE if is_python and not config.platform else None
 
 
 def misplaced_config(folder: Path) -> str | None:
@@ -56,6 +63,13 @@ def _needs_config(folder: Path, versions: list[Path]) -> str | None:
     if versions and not files:
         return f"{folder.name}/{CONFIG_FILE} is missing, and there is no model file to make one from: add it"
     return None
+
+
+def _served(versions: list[Path], config: ModelConfig) -> list[Path]:
+    policy = config.version_policy
+    if policy.HasField("specific"):
+        return [version for version in versions if int(version.name) in policy.specific.versions]
+    return versions if policy.HasField("all") else versions[-(policy.latest.num_versions or 1) :]
 
 
 def _versions(folder: Path) -> list[Path]:

@@ -6,6 +6,7 @@ import urllib.request
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from http.client import HTTPException
 from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -14,11 +15,27 @@ from prometheus_client.samples import Sample
 from control_plane.triton.connection import Triton
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+_MAX_PAGE_BYTES = 64 * 2**20
+_LINE = re.compile(
+    r"(#.*|[a-zA-Z_:][\w:]*(\{.*\})? [-+]?([\d.]+(e[-+]?\d+)?|inf|nan)( -?\d+)?)?", re.IGNORECASE
+)
 
 
-def read_page(url: str) -> str:
-    with _DIRECT.open(url, timeout=5) as response:
-        return str(response.read().decode())
+def read_page(url: str, timeout_s: float = 5) -> str:
+    """Raises an `OSError` for anything but a whole page."""
+    try:
+        with _DIRECT.open(url, timeout=timeout_s) as response:
+            content, lacking = response.read(_MAX_PAGE_BYTES + 1), response.length
+        page = str(content.decode())
+    except (HTTPException, ValueError) as error:
+        raise OSError(f"the page is broken: {type(error).__name__}") from None
+    if len(content) > _MAX_PAGE_BYTES:
+        raise OSError(f"the page is larger than the limit of {_MAX_PAGE_BYTES >> 20} MB")
+    if lacking or (page and not page.endswith("\n")):
+        raise OSError("the page is cut short")
+    if not all(map(_LINE.fullmatch, page.split("\n"))):
+        raise OSError("the page is not in Prometheus's format")
+    return page
 
 
 def samples(page: str, prefix: str | tuple[str, ...]) -> Iterator[Sample]:

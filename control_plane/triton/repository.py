@@ -131,6 +131,10 @@ class Repository:
         path = self.root / model / CONFIG_FILE
         if config_name and self.tuned_path(model, config_name).exists():
             path = self.tuned_path(model, config_name)
+            # Triton would load it, and serve a model without inputs.
+            if not (config := read_config(path)).ByteSize():
+                raise BadInput(f"{path} is empty: delete it, or tune again with --fresh")
+            return config
         return read_config(path) if path.exists() else parse_config("", path)
 
     def tuned_path(self, model: str, config_name: str) -> Path:

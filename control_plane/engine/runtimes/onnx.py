@@ -89,6 +89,8 @@ class OnnxRuntime:
     def run(self, decodes: Sequence[SequenceChunk], chunks: Sequence[SequenceChunk]) -> NDArray[np.float32]:
         tokens = [decode.tokens[0] for decode in decodes]
         logit_rows = list(range(len(decodes)))
+        # The operator asks that an idle entry keep the last position that it has.
+        idle_positions = np.maximum(np.array(self._lengths, np.int32) - 1, 0)
 
         slots = [self._slot(decode.owner, decode.position + 1) for decode in decodes]
         first = min(slots, default=0)
@@ -96,7 +98,7 @@ class OnnxRuntime:
         # Where each packed token lies among the lanes' outputs, laid end to end.
         attention_rows = [slot - first for slot in slots]
         rows = np.zeros((span, 1), np.int64)
-        last_positions, counts = np.zeros(span, np.int32), np.zeros(span, np.int32)
+        last_positions, counts = idle_positions[first : first + span].copy(), np.zeros(span, np.int32)
         rows[attention_rows, 0] = logit_rows
         last_positions[attention_rows] = [decode.position for decode in decodes]
         counts[attention_rows] = 1
@@ -118,8 +120,9 @@ class OnnxRuntime:
             if chunk.wants_logits:
                 logit_rows.append(len(tokens) - 1)
         for lane in range(len(chunks) + 1, self._shape.chunk_lanes + 1):
-            idle, bound = np.zeros(1, np.int32), self._bound_spans.get(lane, (0, 1))
-            inputs |= self._lane(lane, bound, np.zeros((1, 1), np.int64), idle, idle)
+            bound = self._bound_spans.get(lane, (0, 1))
+            last = idle_positions[bound[0] : bound[0] + 1]
+            inputs |= self._lane(lane, bound, np.zeros((1, 1), np.int64), last, np.zeros(1, np.int32))
 
         inputs["input_ids"] = np.array(tokens, np.int64)
         inputs["attention_rows"] = np.array(attention_rows, np.int64)
@@ -137,6 +140,7 @@ class OnnxRuntime:
     def release(self, owner: Hashable) -> None:
         if (slot := self._slots.pop(owner, None)) is not None:
             self._pool.give_back(slot, keep_pages=self._lengths[slot] <= self._warm_tokens)
+            self._lengths[slot] = 0
 
     def save_block(self, owner: Hashable, index: int, recycled: KvBlock | None = None) -> KvBlock:
         dims = 2 * self._shape.layers, self._shape.kv_heads, BLOCK_TOKENS, self._shape.head_size

@@ -1,5 +1,6 @@
 """ONNX Runtime sessions that share their cores politely."""
 
+import os
 from pathlib import Path
 
 import onnxruntime
@@ -24,6 +25,8 @@ def open_session(
     options.enable_mem_pattern = False
     if gpu is None:
         return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+    # On Hopper, cuDNN's attention would build a graph for each new shape of a step, which stalls that step.
+    os.environ.setdefault("ORT_ENABLE_CUDNN_FLASH_ATTENTION", "0")
     # CUDA's libraries may have come from pip, where the loader does not look.
     onnxruntime.preload_dlls()
     # Its default would search for the best convolution anew at every batch size, and stall each first use.

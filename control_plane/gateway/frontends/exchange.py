@@ -24,6 +24,7 @@ from control_plane.gateway.gateway import Gateway
 _UPLOADS_AT_ONCE = 8
 # An upload slower than this, over its whole length, counts as stalled.
 _MIN_UPLOAD_BYTES_PER_SECOND = 10_000
+_INFLATED_PIECE_BYTES = 2**22
 ErrorBody = Callable[[RequestError], dict[str, Any]]
 Parsed = TypeVar("Parsed")
 
@@ -108,6 +109,7 @@ class Exchange:
             headers["www-authenticate"] = "Bearer"
         if has_stalled := isinstance(error, UploadStalled):
             self.request.keeps_alive = False
+        self.request.chunks.clear()
         self.respond(to_json(error_body(error)), error.http_status, headers)
         if has_stalled:
             self._connection.transport.close()
@@ -158,16 +160,25 @@ class Exchange:
             return raw
         if encoding not in ("gzip", "deflate"):
             raise Invalid(f"the content-encoding {brief(encoding)} is not supported: use gzip or deflate")
-        inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
+        inflater, pieces, size_bytes = zlib.decompressobj(zlib.MAX_WBITS | 32), [], 0
         try:
-            raw = await asyncio.to_thread(inflater.decompress, raw, limit + 1)
+            # A piece at a time, so that a small body that grows large counts among the uploads as it does.
+            while not inflater.eof:
+                if not (piece := await asyncio.to_thread(inflater.decompress, raw, _INFLATED_PIECE_BYTES)):
+                    break
+                raw, size_bytes = inflater.unconsumed_tail, size_bytes + len(piece)
+                self._uploads.size_bytes += len(piece)
+                if size_bytes > limit:
+                    raise _too_large(limit)
+                self._require_room(size_bytes)
+                pieces.append(piece)
         except zlib.error:
             raise Invalid(f"the body is not valid {encoding} data") from None
-        if len(raw) > limit:
-            raise _too_large(limit)
+        finally:
+            self._uploads.size_bytes -= size_bytes
         if not inflater.eof:
             raise Invalid(f"the body's {encoding} data is cut short")
-        return raw
+        return b"".join(pieces)
 
 
 def _too_large(limit: int) -> TooLarge:

@@ -12,8 +12,9 @@ from grpc_reflection.v1alpha import reflection
 from tritonclient.grpc import service_pb2
 
 from control_plane.gateway.auth import Arrival
-from control_plane.gateway.errors import RequestError, Shed, TooLong, as_request_error
+from control_plane.gateway.errors import RequestError, Shed, TooLong, as_request_error, drop_frames
 from control_plane.gateway.frontends.exchange import Routes
+from control_plane.gateway.frontends.http_server import IDLE_S
 from control_plane.gateway.frontends.kserve import control, inference
 from control_plane.gateway.gateway import Gateway
 from control_plane.gateway.requests.execution import Reply
@@ -57,6 +58,8 @@ def grpc_server(gateway: Gateway, service: Service) -> grpc.aio.Server:
             ("grpc.max_receive_message_length", gateway.settings.file.limits.max_body),
             ("grpc.max_send_message_length", -1),
             ("grpc.so_reuseport", 1),
+            # Clients connect again by themselves.
+            ("grpc.max_connection_idle_ms", 1000 * IDLE_S),
             # gRPC's own queue would cancel part of a large burst before the gateway saw it.
             ("grpc.server.max_pending_requests", 100_000),
             ("grpc.server.max_pending_requests_hard_limit", 100_000),
@@ -90,8 +93,8 @@ class _Front:
         try:
             control.authorize(self._gateway, method, dict(context.invocation_metadata()))
             return await control.forward(self._gateway, method, request)
-        except RequestError as error:
-            await _abort(context, error)
+        except Exception as error:
+            await _abort(context, as_request_error(error))
 
     async def infer(self, raw: bytes, context: Context) -> bytes:
         try:
@@ -99,14 +102,14 @@ class _Front:
             name, request = _counting_refusals(self._gateway, arrival, _read_request, raw)
             with await inference.submit(self._gateway, arrival, name, request, "ModelStreamInfer") as reply:
                 (chunk,) = await reply.collect()
-        except RequestError as error:
-            await _abort(context, error)
+            protobuf.write_response(response := service_pb2.ModelInferResponse(), chunk, request.id)
+        except Exception as error:
+            await _abort(context, as_request_error(error))
         metadata = tuple(reply.headers.items())
         # Initial metadata costs a write of its own, so it is sent only where there is something to tell.
         if self._gateway.settings.file.cache or reply.execution.source.model != name:
             await context.send_initial_metadata(metadata)
         context.set_trailing_metadata(metadata)
-        protobuf.write_response(response := service_pb2.ModelInferResponse(), chunk, request.id)
         return bytes(response.SerializeToString())
 
     async def stream(self, requests: AsyncIterator[bytes], context: Context) -> None:
@@ -221,7 +224,7 @@ def _counting_refusals(
 ) -> Read:
     try:
         return read(given)
-    except RequestError as error:
+    except Exception as error:
         raise gateway.pipeline.turned_away(error, arrival.tenant if arrival else None, "") from None
 
 
@@ -232,5 +235,6 @@ def _with_tag(message: str, error: RequestError) -> str:
 
 async def _abort(context: Context, error: RequestError) -> NoReturn:
     metadata = (("retry-after", error.retry_after),) if error.retry_after else ()
+    drop_frames(error)
     await context.abort(error.grpc_code, _with_tag(str(error), error), metadata)
     raise AssertionError("abort does not return")

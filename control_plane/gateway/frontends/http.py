@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl, unquote
 import prometheus_client
 
 from control_plane.errors import brief
-from control_plane.gateway.errors import Invalid, NotFound
+from control_plane.gateway.errors import Invalid, NotFound, RequestError, drop_frames, log_unexpected
 from control_plane.gateway.frontends.exchange import ErrorBody, Exchange, Handler, Routes, Uploads
 from control_plane.gateway.frontends.http_server import Connection, HttpRequest
 from control_plane.gateway.frontends.json_text import parse_json_object, to_json
@@ -48,13 +48,13 @@ def http_routes(more: Routes) -> Routes:
 def whole_gateway_routes() -> Routes:
     """Those that concern all its workers."""
     return [
-        ("GET", "/metrics", partial(_metrics, with_tritons=False)),
+        ("GET", "/metrics", partial(_metrics, is_metrics_port=False)),
         ("POST", "/headway/cache/clear", _clear_cache),
     ]
 
 
 def metrics_routes() -> Routes:
-    return [("GET", "/metrics", partial(_metrics, with_tritons=True))]
+    return [("GET", "/metrics", partial(_metrics, is_metrics_port=True))]
 
 
 class Router:
@@ -74,9 +74,12 @@ class Router:
             await handler(exchange)
         except Exception as failure:
             if exchange.responding:
+                if not isinstance(failure, RequestError):
+                    log_unexpected(failure)
                 connection.transport.close()
             else:
                 exchange.refuse(failure, error_body)
+            drop_frames(failure)
 
     def _find(self, method: bytes, url: bytes) -> tuple[Handler, Mapping[str, str], ErrorBody]:
         written = url.decode("latin-1").partition("?")[0]
@@ -116,9 +119,12 @@ async def _clear_cache(exchange: Exchange) -> None:
     exchange.respond(to_json({"cleared": cleared}))
 
 
-async def _metrics(exchange: Exchange, *, with_tritons: bool) -> None:
+async def _metrics(exchange: Exchange, *, is_metrics_port: bool) -> None:
+    access = exchange.gateway.settings.file.metrics_access
+    if access == "admin" or (access == "metrics_port" and not is_metrics_port):
+        exchange.require_admin("reading the metrics")
     await exchange.gateway.peers.sync()
-    page = await exchange.gateway.metrics.page(with_tritons=with_tritons)
+    page = await exchange.gateway.metrics.page(with_tritons=is_metrics_port)
     exchange.respond(page, media_type=prometheus_client.CONTENT_TYPE_PLAIN_0_0_4)
 
 

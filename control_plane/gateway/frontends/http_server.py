@@ -7,6 +7,10 @@ task, which answers its requests in order, and a small answer is one write.
 import asyncio
 import contextlib
 import email.utils
+import heapq
+import logging
+import os
+import resource
 import socket
 import ssl
 import time
@@ -19,12 +23,15 @@ import httptools
 
 MAX_HEAD_BYTES = 64 * 1024
 # Longer than clients keep an idle connection, or they would reuse one as it closes.
-_IDLE_S = 120
+IDLE_S = 120
+# Past this share of the open-file limit, idle connections make way for new ones.
+_CROWDED_SHARE, _COMPLAINT_S = 0.9, 60
 # So much of a body is taken in before its handler has checked the key and asked for it.
 _UNASKED_BYTES = 256 * 1024
 _ONE_WRITE_BYTES = 64 * 1024
 _LINGER_S, _BACKLOG = 5, 4096
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n" for status in HTTPStatus}
+_log = logging.getLogger(__name__)
 
 
 class HttpRequest:
@@ -46,6 +53,7 @@ class HttpServer:
         self.answer = answer
         self.connections: set[Connection] = set()
         self.date = email.utils.formatdate(usegmt=True)
+        self._max_files, self._complains_at = resource.getrlimit(resource.RLIMIT_NOFILE)[0], 0.0
 
     @contextlib.asynccontextmanager
     async def serving(
@@ -54,7 +62,7 @@ class HttpServer:
         """On leaving it, clients have `flush_s` to read what they have been sent."""
         loop = asyncio.get_running_loop()
         server = await loop.create_server(lambda: Connection(self), sock=listener, ssl=tls, backlog=_BACKLOG)
-        ticking = asyncio.create_task(self._keep_ticking())
+        ticking = asyncio.create_task(self._keep_ticking(listener))
         try:
             yield
         finally:
@@ -67,11 +75,33 @@ class HttpServer:
             for connection in list(self.connections):
                 connection.transport.abort()
 
-    async def _keep_ticking(self) -> None:
+    async def _keep_ticking(self, listener: socket.socket) -> None:
         while True:
             await asyncio.sleep(1)
             self.date = email.utils.formatdate(usegmt=True)
-            self._close_idle(_IDLE_S)
+            self._close_idle(IDLE_S)
+            self._max_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+            # gRPC's connections take files too.
+            try:
+                os.close(lowest_free := os.dup(listener.fileno()))
+            except OSError:
+                lowest_free = self._max_files
+            self.make_room(lowest_free)
+
+    def make_room(self, newest_file: int) -> None:
+        """The kernel gives out the lowest number that is free, so it says how many files are open."""
+        if newest_file < _CROWDED_SHARE * self._max_files:
+            return
+        if (now := time.monotonic()) > self._complains_at:
+            self._complains_at = now + _COMPLAINT_S
+            _log.warning(
+                "nearly all of the %d files that may be open are: idle connections are being closed, and "
+                "new ones may fail; raise the limit (ulimit -n)",
+                self._max_files,
+            )
+        idle = [one for one in self.connections if not (one.requests or one.transport.is_closing())]
+        for connection in heapq.nsmallest(len(idle) // 4, idle, key=lambda one: one.used_at):
+            connection.transport.close()
 
     def _close_idle(self, idle_s: float) -> None:
         since = time.monotonic() - idle_s
@@ -137,6 +167,7 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast("asyncio.Transport", transport)
+        self._server.make_room(transport.get_extra_info("socket").fileno())
         self._server.connections.add(self)
         self._task = self._loop.create_task(self._answer_all())
 

@@ -25,6 +25,7 @@ from control_plane.spec.gateway import GatewayConfig
 
 REFRESH_S = 2.0
 _REPLICAS_PER_REFRESH = 8
+_MAX_TOKENIZER_PAUSE_S = 30.0
 _log = logging.getLogger(__name__)
 
 
@@ -62,7 +63,15 @@ class Catalog:
         raise NotFound(f"unknown model {brief(name)}: {suggest(name, self.names())}", parameter="model")
 
     def names(self) -> list[str]:
-        return [name for name, model in self.models.items() if model.loaded]
+        return [name for name, model in list(self.models.items()) if model.loaded]
+
+    def has_hung(self, name: str) -> bool:
+        return self._fleet.has_hung(name)
+
+    def is_out_of_order(self, name: str) -> bool:
+        """Though Triton says that it is ready. Only an LLM's main routes need the gateway's tokenizer."""
+        model = self.models.get(name)
+        return self.has_hung(name) or bool(model and model.codec_trouble and model.info.generates)
 
     async def reconfigure(self, config: GatewayConfig) -> None:
         earlier, self._config = self._config.file, config
@@ -98,6 +107,20 @@ class Catalog:
         while True:
             await asyncio.sleep(REFRESH_S * max(1, math.ceil(len(self._fleet.up) / _REPLICAS_PER_REFRESH)))
             await self.refresh()
+
+    async def keep_reading_tokenizers(self) -> None:
+        """Those that have failed. A download may take long, so it holds up no refresh."""
+        pause_s = REFRESH_S
+        while True:
+            await asyncio.sleep(pause_s)
+            lacking = [model for model in self.models.values() if model.loaded and model.codec_trouble]
+            pause_s = min(2 * pause_s, _MAX_TOKENIZER_PAUSE_S) if lacking else REFRESH_S
+            for model in lacking:
+                model.codec, _, model.codec_trouble = await asyncio.to_thread(
+                    read_codec_and_context, model.info, self._config, self.repository, None
+                )
+                if not model.codec_trouble:
+                    _log.info("%s: its tokenizer has been read", model.info.name)
 
     def resize(self) -> None:
         for model in self.models.values():
@@ -190,6 +213,8 @@ class Catalog:
             read_codec_and_context, info, self._config, self.repository, replica.metrics_url
         )
         model = Model(info, *facts, self.sequences(info.state_holder or name), self._config)
+        if model.codec_trouble:
+            _log.warning("%s: %s; trying again until it can be", name, model.codec_trouble)
         for pool, queue in earlier.queues.items() if earlier else ():
             # A queue's forecasts were learnt under its config. A busy one stays, for its count of rows.
             is_busy = queue.admission.queued or queue.admission.rows_in_flight

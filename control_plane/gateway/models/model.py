@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from control_plane.gateway.errors import Invalid, TooLong
+from control_plane.gateway.errors import Invalid, TooLong, Unavailable
 from control_plane.gateway.models.queue import ModelQueue
 from control_plane.gateway.models.sequences import Sequences
 from control_plane.gateway.models.tokenizer import BYTES_PER_TOKEN, TextCodec
@@ -70,6 +70,7 @@ class Model:
     info: ModelInfo
     codec: TextCodec | None
     context_tokens: int | None
+    codec_trouble: str
     sequences: Sequences
     config: GatewayConfig
     queues: dict[int, ModelQueue] = field(default_factory=dict)
@@ -123,6 +124,9 @@ class Model:
 
     @property
     def required_codec(self) -> TextCodec:
+        if self.codec_trouble:
+            # The cause names a path, which is for the log and the admin.
+            raise Unavailable(f"the tokenizer of '{self.info.name}' cannot be read yet", retry_after_s=2)
         if self.codec is None:
             name = self.info.name
             raise Invalid(

@@ -1,7 +1,8 @@
-"""Starts the gateway's own Triton again if it dies."""
+"""Starts the gateway's own Triton again if it dies, freezes or hangs."""
 
 import asyncio
 import logging
+from collections.abc import Callable
 
 from control_plane.errors import HeadwayError
 from control_plane.gateway.models.catalog import Catalog
@@ -20,18 +21,33 @@ def address_of(server: TritonServer) -> ReplicaAddress:
     return ReplicaAddress(Address.parse(server.grpc_address), server.metrics_url)
 
 
-async def keep_alive(supervisor: Supervisor, fleet: Fleet, catalog: Catalog) -> None:
+async def keep_alive(
+    supervisor: Supervisor, fleet: Fleet, catalog: Catalog, on_restart: Callable[[str], None]
+) -> None:
     while True:
         await asyncio.sleep(_WATCH_S)
-        if await asyncio.to_thread(lambda: supervisor.server and supervisor.server.healthy):
+        if not (trouble := await _trouble(supervisor, fleet)):
             continue
-        _log.warning("Triton or one of its models has died; starting it again")
+        _log.warning("%s; starting it again", trouble)
+        on_restart(trouble)
         # Killing what is left of it fails every waiting call at once.
         await asyncio.to_thread(supervisor.stop, at_once=True)
         supervisor.keep_only(catalog.names())
         await fleet.replace(address_of(await _start_again(supervisor)))
         await catalog.refresh()
         _log.info("Triton is serving again")
+
+
+async def _trouble(supervisor: Supervisor, fleet: Fleet) -> str:
+    if not await asyncio.to_thread(lambda: supervisor.server and supervisor.server.healthy):
+        return "Triton or one of its models has died"
+    for replica in fleet.replicas:
+        if replica.is_frozen:
+            return "Triton is frozen"
+        # Unloading it would wait for the hung call for ever.
+        if hung := [model for model, is_awaited in replica.silent.items() if not is_awaited]:
+            return f"Triton's model '{hung[0]}' has hung"
+    return ""
 
 
 async def _start_again(supervisor: Supervisor) -> TritonServer:

@@ -20,7 +20,7 @@ class PendingRequest(QueuedRequest):
 
     replica: Replica | None = None
     lease: Lease | None = None
-    is_on_device = False
+    is_on_device = is_abandoned = False
     timer: TimerHandle | None = None
 
     def send(self, requests: Sequence[Self]) -> None:
@@ -117,7 +117,7 @@ class Placement:
     def release(self, request: PendingRequest, now: float, *, succeeded: bool) -> None:
         if replica := request.replica:
             request.replica = None
-            replica.loads[self._model].remove(request)
+            replica.loads[self._model].remove(request, now if request.is_abandoned else None)
             if request.lease:
                 request.lease.ended(request.priority, request.rows)
             if request.is_on_device:

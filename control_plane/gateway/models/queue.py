@@ -42,7 +42,7 @@ class ModelQueue:
         self._yielding: asyncio.TimerHandle | None = None
         # Since the last dispatch, each with how long it may wait.
         self._newcomers: list[tuple[PendingRequest, float | None]] = []
-        self._waker = _Waker(self) if info.may_stall else None
+        self._waker = _Waker(self, info.batch_rows) if info.may_stall else None
 
     def suits(self, info: ModelInfo) -> bool:
         return _traits_of(info) == self._traits
@@ -106,15 +106,14 @@ class ModelQueue:
         self._is_due = True
         self._loop.call_soon(self.dispatch)
 
-    def dispatch(self, *, all_of_them: bool = False) -> None:
+    def dispatch(self) -> None:
         if self._spacing:
             self._spacing.cancel()
         self._is_due, self._spacing = True, None
         while self._offers:
             self._offers.pop(0)()
         self._is_due, now = False, time.monotonic()
-        keep = int(bool(self._waker and self.admission.rows_in_flight) and not all_of_them)
-        if leaving := self._release(now, keep):
+        if leaving := self._release(now):
             self._sent_at = now
             leaving[0].send(leaving)
         newcomers, self._newcomers = self._newcomers, []
@@ -133,13 +132,15 @@ class ModelQueue:
             self._sent_at + _CALL_SPACING_S - now if self._is_busy and self.admission.rows_in_flight else 0.0
         )
 
-    def _release(self, now: float, keep: int) -> list[PendingRequest]:
+    def _release(self, now: float) -> list[PendingRequest]:
         placement, leaving = self.placement, []
         candidates = placement.candidates(now)
         willing: list[Replica] = []
 
         def admits(request: QueuedRequest) -> bool:
             nonlocal willing
+            if self._waker and self._waker.holds_back(request, is_first=not leaving):
+                return False
             willing = [replica for replica in candidates if placement.admits(replica, request, now)]
             # With no replica at all it must go on, to be told so.
             if willing or not candidates:
@@ -147,7 +148,7 @@ class ModelQueue:
             self._yielding = self._yielding or self._loop.call_later(_YIELD_S, self._look_again)
             return False
 
-        for released in self.admission.release(now, keep, admits):
+        for released in self.admission.release(now, admits):
             leaving.append(request := cast("PendingRequest", released))
             if request.timer:
                 request.timer.cancel()
@@ -193,12 +194,22 @@ def _traits_of(info: ModelInfo) -> tuple[bool, ...]:
 
 class _Waker:
     """Triton's batcher, given priority levels or a queue policy, can sleep on queued work until a new
-    request wakes it. So the last request of a backlog is kept back, and sent when Triton goes quiet."""
+    request wakes it. So the end of a backlog is kept back, and one of it is sent whenever Triton goes quiet.
+    """
 
-    def __init__(self, queue: ModelQueue) -> None:
-        self._queue = queue
+    def __init__(self, queue: ModelQueue, batch_rows: int) -> None:
+        self._queue, self._batch_rows, self._is_waking = queue, batch_rows, False
         self._timer: asyncio.TimerHandle | None = None
         self._latencies_s: deque[float] = deque(maxlen=32)
+
+    def holds_back(self, request: QueuedRequest, *, is_first: bool) -> bool:
+        """It can sleep before every batch, and a request that wakes it takes a row of the next."""
+        admission = self._queue.admission
+        if not admission.rows_in_flight or (self._is_waking and is_first):
+            return False
+        # At least a row is being computed, and all the others may be waiting.
+        waiting_rows = admission.rows_in_flight + request.rows - 1
+        return admission.queued - 1 < math.ceil(waiting_rows / max(self._batch_rows - 1, 1))
 
     def answered(self, request: QueuedRequest, now: float) -> None:
         self._latencies_s.append(now - request.sent_at)
@@ -212,5 +223,8 @@ class _Waker:
             self._timer = asyncio.get_running_loop().call_later(quiet_s, self._wake)
 
     def _wake(self) -> None:
-        self._timer = None
-        self._queue.dispatch(all_of_them=True)
+        self._timer, self._is_waking = None, True
+        try:
+            self._queue.dispatch()
+        finally:
+            self._is_waking = False

@@ -5,7 +5,6 @@ import contextlib
 import functools
 import itertools
 import json
-import logging
 import re
 from collections.abc import Sequence
 from datetime import datetime
@@ -37,7 +36,6 @@ _INLINE_CHARACTERS = 2000
 _INLINE_TEMPLATE_CHARACTERS = 20_000
 # A noncharacter, which Unicode keeps for internal use. It breaks up a special token in a user's text.
 _BREAK = "\ufdd0"
-_log = logging.getLogger(__name__)
 
 
 class TextCodec:
@@ -173,7 +171,8 @@ def _read_tokenizer(file: Path, modified_ns: int) -> Any:
 
 def read_codec_and_context(
     info: ModelInfo, config: GatewayConfig, repository: Path | None, metrics_url: str | None
-) -> tuple[TextCodec | None, int | None]:
+) -> tuple[TextCodec | None, int | None, str]:
+    """The last is why the tokenizer could not be read, if it could not."""
     source = config.file.model(info.name).tokenizer
     limits = []
     if repository:
@@ -188,14 +187,14 @@ def read_codec_and_context(
             limits.append(
                 int(model_metrics(metrics_url or "", info.name)[f"{LLM_METRIC_PREFIX}context_tokens"])
             )
-    codec = None
+    codec, trouble = None, ""
     if source := source or (parameter(info.config, "checkpoint") if info.reads_text else ""):
         try:
             codec = TextCodec.find(source, config.folder)
         except HeadwayError as error:
-            _log.warning("%s: %s", info.name, error)
+            trouble = str(error)
     limited = info.generates or (Task.RERANK in info.tasks and not truncates(parameters(info.config)))
-    return codec, min(filter(None, limits), default=None) if limited else None
+    return codec, min(filter(None, limits), default=None) if limited else None, trouble
 
 
 def characters(text: Text) -> int:

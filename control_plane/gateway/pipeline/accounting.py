@@ -10,7 +10,7 @@ from control_plane.gateway.auth import Caller, Tenant
 from control_plane.gateway.errors import Cancelled, DeadlinePassed, OverQuota, RequestError, TooLarge
 from control_plane.gateway.models.model import Model
 from control_plane.gateway.redis.quotas import Lease
-from control_plane.gateway.requests.execution import Reply
+from control_plane.gateway.requests.execution import Execution, Reply
 from control_plane.gateway.requests.request import InferenceRequest, ResponseChunk
 from control_plane.gateway.telemetry.metrics import Metrics
 from control_plane.gateway.telemetry.recent import RecentRequests
@@ -19,7 +19,13 @@ from control_plane.gateway.telemetry.series import Histogram
 from control_plane.gateway.telemetry.tracing import Tracer
 from control_plane.scheduling.admission.quota import Exceeded
 from control_plane.scheduling.control.observations import RequestRecord
-from control_plane.scheduling.sla import is_met, share_of_target, time_per_token_s, unstreamed_slo_ratio
+from control_plane.scheduling.sla import (
+    is_met,
+    share_of_target,
+    slo_ratio,
+    time_per_token_s,
+    unstreamed_slo_ratio,
+)
 
 # A gRPC client cancels at its deadline, which the gateway then sees a moment before its own timer.
 _DEADLINE_SLACK_S = 0.01
@@ -119,8 +125,9 @@ class Account:
                 series.histograms, now, len(execution.source.prompt_tokens)
             )
         met = error is None and is_met(first_output_ratio) and is_met(tpot_ratio)
-        # A client's own mistake or change of mind says nothing of the service.
-        if is_judged := error is None or error.http_status >= 500 or (error.http_status == 429 and refused):
+        # A client's own mistake or change of mind says nothing of the service, unless it was kept waiting.
+        is_judged = error is None or error.http_status >= 500 or (error.http_status == 429 and refused)
+        if is_judged := is_judged or (isinstance(error, Cancelled) and self._has_missed(now, execution)):
             series.judge(met)
         record = RequestRecord(
             arrived_at,
@@ -141,6 +148,7 @@ class Account:
             execution.replica if is_own and served_by == info.name else "",
             self._opened_at - arrived_at,
             execution.stalled_s,
+            0.0 if error else now - arrived_at,
         )
         telemetry.recent.note(info.name, record)
         if self._span:
@@ -151,6 +159,16 @@ class Account:
             facts |= {"served_by": served_by, "merged_requests": execution.merged_requests}
             facts |= {"prompt_tokens": prompt_tokens, "output_tokens": output_tokens}
             telemetry.tracer.end(self._span, stages, facts, error.reason if error else None)
+
+    def _has_missed(self, now: float, execution: Execution) -> bool:
+        """Even if all that it lacks had come just now."""
+        terms, waited_s = self._terms, (self._first_at or now) - self._caller.arrived_at
+        choices = len(execution.source.prompt_tokens)
+        if self._info.streams and not self._streams:
+            tokens = (self._taken_tokens - self._prompt_tokens) / choices
+            return not is_met(unstreamed_slo_ratio(waited_s, tokens, terms.first_output_s, terms.tpot_s))
+        tpot_s = time_per_token_s(now - (self._first_at or now), self._output_tokens / choices + 1)
+        return not is_met(slo_ratio(waited_s, tpot_s, terms.first_output_s, terms.tpot_s))
 
     def _record(self, outcome: str) -> None:
         if not (record := self._telemetry.record):

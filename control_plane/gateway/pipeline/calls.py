@@ -9,6 +9,7 @@ from typing import Self
 
 from control_plane.gateway.auth import Caller
 from control_plane.gateway.errors import (
+    Abandoned,
     Cancelled,
     Failed,
     Invalid,
@@ -94,6 +95,7 @@ class Outgoing(PendingRequest):
 
     def end(self, error: RequestError | None) -> None:
         parts, self.parts, self.call = self.parts, [], None
+        self.is_abandoned = isinstance(error, Cancelled | Abandoned)
         self.queue.leave(self, succeeded=error is None)
         for part in parts:
             part.outgoing = None
@@ -290,6 +292,8 @@ class _UpstreamCall:
         elif isinstance(error, Unavailable):
             replica.suspected.set()
         may_move = isinstance(error, Unavailable | NotFound | QueueFull)
+        for request in self._requests:
+            request.is_abandoned = isinstance(error, Abandoned)
         if moved := dict.fromkeys(one for one in self._requests if may_move and one.move(replica)):
             self._requests = [request for request in self._requests if request not in moved]
             self._first.send(list(moved))

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 
 from control_plane.gateway.auth import Caller
-from control_plane.gateway.errors import Invalid, NotFound, RequestError
+from control_plane.gateway.errors import Invalid, NotFound, RequestError, Unavailable
 from control_plane.gateway.models.catalog import Catalog
 from control_plane.gateway.models.model import Model
 from control_plane.gateway.pipeline.dispatch import run_to_end
@@ -51,6 +51,8 @@ class FallbackChain:
                 if candidate.url:
                     await self._run_remotely(execution, candidate, asked, request, trace)
                     return
+                if self._catalog.has_hung(candidate.model):
+                    raise Unavailable(f"the model '{candidate.model}' has hung", retry_after_s=1)
                 try:
                     model = await self._catalog.get(candidate.model)
                     rebuilt = request if candidate.model == asked.info.name else await build(model, asked)

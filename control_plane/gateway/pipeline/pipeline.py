@@ -102,16 +102,22 @@ class Pipeline:
     def turned_away(
         self, failure: Exception, tenant: Tenant | None, model: str, sla: str = ""
     ) -> RequestError:
-        """Counts a request that was refused before it had a reply."""
+        """Counts a request that ended before it had a reply."""
         error = as_request_error(failure)
         known_model = model if model in self._catalog.models else ""
-        labels = (known_model, sla, tenant.name if tenant else "")
-        counters = self._telemetry.metrics.series[labels].counters
-        counters["refusals"][error.reason] += 1
-        counters["requests"]["refused"] += 1
-        if known_model and error.http_status == 400:
-            now = time.monotonic()
-            self._telemetry.recent.note(model, RequestRecord(now, now, sla, error.reason, None))
+        series = self._telemetry.metrics.series[known_model, sla, tenant.name if tenant else ""]
+        if error.refused:
+            series.counters["refusals"][error.reason] += 1
+        series.counters["requests"]["refused" if error.refused else error.reason] += 1
+        if known_model:
+            # One that was refused before its headers were read is shown under the default class.
+            named = self._settings.config.classes.get(sla.lower(), self._settings.config.default_class)
+            terms, now = self._catalog.models[model].terms(named), time.monotonic()
+            if is_miss := error.http_status >= 500:
+                series.judge(False)
+            met, allowed = (False, terms.allowed_misses) if is_miss else (None, None)
+            record = RequestRecord(now, now, named.name, error.reason, met, allowed)
+            self._telemetry.recent.note(model, record)
         return error
 
     async def drain(self, timeout_s: float) -> None:

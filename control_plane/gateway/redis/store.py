@@ -10,7 +10,7 @@ import redis.asyncio
 from redis.backoff import NoBackoff
 from redis.exceptions import RedisError
 
-# The digit is the version of what is stored. The braces keep a cluster's keys together.
+# The digit is the version of what is stored.
 _NAMESPACE = "{headway:1}:"
 _TIMEOUT_S = 1.0
 _log = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from control_plane.gateway.errors import RequestError
 from control_plane.gateway.models.catalog import Catalog
 from control_plane.gateway.telemetry.series import BUCKETS_S, COUNTERS, HISTOGRAMS, Labels, Series
 from control_plane.gateway.upstreams.fleet import Fleet
-from control_plane.gateway.upstreams.replica import Replica
+from control_plane.gateway.upstreams.replica import METRICS_TIMEOUT_S, Replica
 from control_plane.model_contract.metrics import LLM_METRIC_PREFIX
 from control_plane.triton.metrics import merged_pages
 
@@ -32,6 +32,7 @@ class Metrics:
         self.changes = Counter(
             "headway_changes_total", "Entries of the history", ("model", "kind", "outcome"), registry=registry
         )
+        self.restarts = Counter("headway_triton_restarts_total", "Of its own Triton", registry=registry)
         self._batches: collections.Counter[tuple[str, str, int]] = collections.Counter()
         self.worker_ids: dict[int, int] = {}  # the process of each
         registry.register(self)
@@ -70,8 +71,9 @@ class Metrics:
         counts: collections.Counter[tuple[str, str, int]] = collections.Counter()
 
         async def add(replica: Replica) -> None:
-            with contextlib.suppress(RequestError):
-                counts.update(await replica.upstream.batches())
+            with contextlib.suppress(RequestError, TimeoutError):
+                async with asyncio.timeout(METRICS_TIMEOUT_S):
+                    counts.update(await replica.upstream.batches())
 
         await asyncio.gather(*map(add, self._fleet.up))
         return counts
@@ -94,9 +96,20 @@ class Metrics:
         for (name, version, size), count in self._batches.items():
             batches.add_metric((name, version, str(size)), count)
         up = GaugeMetricFamily("headway_replica_up", "Whether a replica gets requests", labels=("replica",))
+        read = GaugeMetricFamily(
+            "headway_replica_metrics_up", "Whether they can be read", labels=("replica",)
+        )
         for replica in self._fleet.replicas:
             up.add_metric((replica.name,), replica.is_up)
-        yield from (queued, in_flight, limit, batches, up)
+            if replica.metrics_url:
+                read.add_metric((replica.name,), replica.is_up and not replica.metrics_trouble)
+        works = GaugeMetricFamily(
+            "headway_model_up", "Whether a replica can answer for it", labels=("model",)
+        )
+        for name in self._catalog.names():
+            is_served = any(name in replica.models for replica in self._fleet.up)
+            works.add_metric((name,), is_served and not self._catalog.is_out_of_order(name))
+        yield from (queued, in_flight, limit, batches, up, read, works)
         yield CounterMetricFamily(
             "headway_retries", "Calls moved to another replica", self._fleet.retries.spent
         )

@@ -11,6 +11,7 @@ from dataclasses import replace
 from urllib.parse import urlsplit
 
 from control_plane.gateway.errors import DeadlinePassed, RequestError, Unavailable
+from control_plane.gateway.upstreams.hangs import HangFinder
 from control_plane.gateway.upstreams.replica import SHARED, Replica, ReplicaAddress
 from control_plane.scheduling.admission.routing import RetryBudget
 from control_plane.spec.gateway import GatewayFile
@@ -41,6 +42,8 @@ class Fleet:
         # Called before a replica takes requests, to learn what it serves; and after any change.
         self.inspect: Callable[[Replica], Awaitable[None]] | None = None
         self.changed: Callable[[], None] = lambda: None
+        # None in a primary, which is told by its workers.
+        self.hang_finder: HangFinder | None = HangFinder()
         self.named, self._file, self._resolve = list(addresses), file, resolve
         self._watches: dict[Replica, asyncio.Task[None]] = {}
 
@@ -67,6 +70,11 @@ class Fleet:
             return [SHARED]
         return [*(n for n, pool in enumerate(self._file.reserved, 1) if pool.covers(tenant, sla)), SHARED]
 
+    def has_hung(self, model: str) -> bool:
+        """On every replica that has it."""
+        holders = [replica for replica in self.replicas if replica.is_up and model in replica.models]
+        return bool(holders) and all(replica.has_hung(model) for replica in holders)
+
     def leave_out(self, replica: Replica, model: str, trouble: str) -> bool:
         """Until a request that is sent to try it succeeds. Not if its requests have nowhere else to go."""
         others = [
@@ -75,7 +83,7 @@ class Fleet:
         if not any(other.serves(model) for other in others):
             return False
         if model not in replica.hung:
-            _log.warning("%s on %s %s", model, replica.name, trouble)
+            _log.warning("%s on %s %s, so the other replicas get its requests", model, replica.name, trouble)
         replica.hung[model] = time.monotonic() + self._file.limits.hang_timeout
         self.changed()
         return True
@@ -105,10 +113,15 @@ class Fleet:
                     self._watches[replica] = asyncio.create_task(self._watch(replica))
                 elif self._watches[replica].done():
                     self._watches[replica].result()
-                self._find_hung_models(replica)
+            if self.hang_finder:
+                if self.hang_finder.look(self.replicas, self._file.limits.hang_timeout):
+                    self.changed()
+                self._leave_out_silent_models()
             await asyncio.sleep(_PROBE_S)
 
     async def close(self) -> None:
+        if self.hang_finder:
+            self.hang_finder.close()
         for replica in self.replicas.copy():
             await self._drop(replica)
 
@@ -178,8 +191,8 @@ class Fleet:
         if replica.joins:
             _log.info("the Triton at %s answers again", replica.name)
         replica.trouble, replica.is_frozen, replica.joins = "", False, replica.joins + 1
-        replica.hung.clear()
-        for load in replica.loads.values():
+        for model, load in replica.loads.items():
+            replica.forget_hang(model)
             load.forget_prefixes()
         self.changed()
 
@@ -189,15 +202,15 @@ class Fleet:
             _log.warning("the Triton at %s gets no more requests: %s", replica.name, trouble)
             self.changed()
 
-    def _find_hung_models(self, replica: Replica) -> None:
-        """Triton goes on answering probes when a model's process hangs or dies."""
-        now, timeout_s = time.monotonic(), self._file.limits.hang_timeout
-        for model, load in replica.loads.items():
-            if not replica.is_silent_since(model, now - timeout_s):
-                continue
-            if self.leave_out(replica, model, f"has answered nothing for {timeout_s:g}s"):
-                load.heard_at = now
-                if not self.retries.is_spent:
+    def _leave_out_silent_models(self) -> None:
+        since = time.monotonic() - self._file.limits.hang_timeout
+        for replica in self.replicas:
+            for model in replica.silent:
+                if model in replica.hung and not replica.loads[model].rows:
+                    continue
+                # The request that tries it again has a whole timeout of its own, and puts off the next.
+                is_due = model not in replica.hung or replica.is_silent_since(model, since)
+                if self.leave_out(replica, model, "has hung") and is_due and not self.retries.is_spent:
                     replica.upstream.abandon(model)
 
 

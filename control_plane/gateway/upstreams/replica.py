@@ -1,10 +1,10 @@
 """One server behind the gateway: whether it is well, what it has loaded, and what is in flight on it."""
 
 import asyncio
-import contextlib
+import logging
+import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass
-from http.client import HTTPException
 
 from control_plane.gateway.upstreams.triton import TritonUpstream
 from control_plane.gateway.upstreams.upstream import ModelInfo, Upstream
@@ -15,6 +15,9 @@ from control_plane.triton.metrics import read_page
 
 # The pool of the replicas that are reserved for nobody.
 SHARED = 0
+# A replica that is well answers in milliseconds, and a scrape must not wait for one that is not.
+METRICS_TIMEOUT_S = 2.0
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,11 @@ class Replica:
         self.device = Device()
         # Models that hung on it, each with the time from which one request may try it again.
         self.hung: dict[str, float] = {}
+        # Models that answer nothing, left out or not, each with whether a client still waits patiently.
+        self.silent: dict[str, bool] = {}
+        self.silent_elsewhere: set[str] = set()  # in other workers
+        self.metrics_trouble = ""
+        self._reading_metrics: asyncio.Task[str] | None = None
         # By model, the calls that it failed and that another replica was given.
         self.moved_off = Counter[str]()
         # In a primary, by model, how many its workers have overdue.
@@ -62,6 +70,15 @@ class Replica:
     def serves(self, model: str) -> bool:
         return self.is_up and model in self.models and model not in self.hung
 
+    def has_hung(self, model: str) -> bool:
+        return model in self.hung or model in self.silent or model in self.silent_elsewhere
+
+    def forget_hang(self, model: str) -> None:
+        self.hung.pop(model, None)
+        self.silent.pop(model, None)
+        if model in self.loads:
+            self.loads[model].hear(time.monotonic())
+
     def takes(self, model: str, now: float) -> bool:
         if model in self.hung:
             is_due = now >= self.hung[model] and not self.loads[model].rows
@@ -80,7 +97,23 @@ class Replica:
         return bool(self.loads[model].rows) and self.loads[model].heard_at < since
 
     async def metrics_page(self) -> str:
-        with contextlib.suppress(OSError, ValueError, HTTPException):
-            if self.metrics_url:
-                return await asyncio.to_thread(read_page, self.metrics_url)
-        return ""
+        """Empty if it cannot be read. One that has failed is tried again, but nobody waits for that."""
+        if not self.metrics_url:
+            return ""
+        if not self._reading_metrics or self._reading_metrics.done():
+            self._reading_metrics = asyncio.create_task(self._read_metrics(self.metrics_url))
+        return "" if self.metrics_trouble else await asyncio.shield(self._reading_metrics)
+
+    async def _read_metrics(self, url: str) -> str:
+        page = trouble = ""
+        try:
+            async with asyncio.timeout(METRICS_TIMEOUT_S):
+                page = await asyncio.to_thread(read_page, url, METRICS_TIMEOUT_S)
+        except OSError as error:
+            trouble = f"its metrics cannot be read ({str(error)[:200] or 'timed out'})"
+        if trouble and not self.metrics_trouble:
+            _log.warning("the Triton at %s: %s", self.name, trouble)
+        elif self.metrics_trouble and not trouble:
+            _log.info("the Triton at %s: its metrics can be read again", self.name)
+        self.metrics_trouble = trouble
+        return page

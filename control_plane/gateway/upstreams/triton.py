@@ -13,18 +13,19 @@ from tritonclient.grpc import service_pb2
 
 from control_plane.gateway import errors
 from control_plane.gateway.errors import Code, Failed, RequestError, Unavailable
-from control_plane.gateway.requests.request import Generation, ResponseChunk
+from control_plane.gateway.requests.request import Generation, ResponseChunk, SubRequest
 from control_plane.gateway.requests.tensors import Tensor, TensorRequest, first_string
 from control_plane.gateway.upstreams import protobuf
 from control_plane.gateway.upstreams.protobuf import FINAL_PARAMETER, SERVICE
 from control_plane.gateway.upstreams.triton_models import model_info
 from control_plane.gateway.upstreams.upstream import Call, Metadata, ModelInfo, Upstream
 from control_plane.model_contract.error_tags import ErrorTag, split_tag
-from control_plane.model_contract.hints import Adjustment
+from control_plane.model_contract.hints import Adjustment, SchedulingHints
 from control_plane.triton.configs import ModelConfig, config_json
 from control_plane.triton.connection import Address, model_error
 
 _CONTROL_TIMEOUT_S, _LOAD_TIMEOUT_S = 10, 600
+_STATISTICS_POLL_S = 0.25
 # vLLM's backend fails on a null max_tokens, and gives 16 tokens for none.
 _TO_THE_CONTEXTS_END = 2**24
 _OUTPUT_COUNT = "num_output_tokens"
@@ -104,6 +105,24 @@ class TritonUpstream(Upstream):
         versions = (await self._ask("ModelMetadata", name=model)).versions
         members = [await self.describe(step.model_name) for step in config.ensemble_scheduling.step]
         return model_info(model, config, tuple(versions), members)
+
+    async def sign_of_life(self, model: ModelInfo) -> None:
+        if model.generates:
+            # It batches continuously, so one token comes at once, however long the other answers take.
+            request = SubRequest(None, Generation(b"a", None, {"max_tokens": 1}), 1, 1, 1, streams=True)
+            await self.infer(Call(model, request, SchedulingHints(), (), lambda _: None, is_retry=True))
+        elif model.streams:
+            # Triton counts its work as done once it has been handed over, so only an answer can tell.
+            await asyncio.Event().wait()
+        else:
+            before = await self._executions(model.name)
+            while await self._executions(model.name) == before:
+                await asyncio.sleep(_STATISTICS_POLL_S)
+
+    async def _executions(self, model: str) -> int:
+        return sum(
+            one.execution_count for one in (await self._ask("ModelStatistics", name=model)).model_stats
+        )
 
     def abandon(self, model: str | None = None) -> None:
         for rpc in [rpc for rpc, tag in self._open_calls.items() if model in (None, tag)]:
@@ -195,7 +214,9 @@ class TritonUpstream(Upstream):
         except asyncio.CancelledError:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
-            raise Unavailable("Triton is not available: it has stopped answering", retry_after_s=1) from None
+            raise errors.Abandoned(
+                "Triton is not available: it has stopped answering", retry_after_s=1
+            ) from None
         finally:
             del self._open_calls[rpc]
             rpc.cancel()

@@ -170,6 +170,10 @@ class Upstream(abc.ABC):
     async def describe(self, model: str) -> ModelInfo:
         self._lacks("describe a model")
 
+    async def sign_of_life(self, model: ModelInfo) -> None:
+        """Returns once the model is seen to work, for anyone. Of a hung one, it never does."""
+        self._lacks("watch a model")
+
     def abandon(self, model: str | None = None) -> None:
         """Ends the open calls with `Unavailable`: all of them, or a model's first tries."""
         self._lacks("abandon calls")

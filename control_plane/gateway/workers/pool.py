@@ -50,6 +50,7 @@ class Pool(Peers):
         self._serving: dict[int, _Process] = {}
         self._slots: list[asyncio.Task[None]] = []
         self._is_stopping = False
+        gateway.fleet.hang_finder = None
         gateway.metrics.gauge("workers", "Worker processes that are serving", lambda: len(self._serving))
         repeats = _Repeats()
         for handler in logging.getLogger("control_plane").handlers:

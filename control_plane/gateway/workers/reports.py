@@ -26,6 +26,7 @@ from control_plane.spec.gateway import GatewayConfig
 class LoadReport(NamedTuple):
     rows: int
     heard_at: float
+    alive_at: float
     overdue: int
 
 
@@ -33,6 +34,7 @@ class LoadReport(NamedTuple):
 class ReplicaReport:
     loads: dict[str, LoadReport]
     hung: dict[str, float]
+    silent: dict[str, bool]
     flows: list[Flow]
     moved_off: Counter[str]
 
@@ -82,10 +84,10 @@ def make_report(gateway: Gateway, trace_rows: list[Row], *, with_series: bool) -
 def _replica_report(replica: Replica, now: float) -> ReplicaReport:
     moved_off, replica.moved_off = replica.moved_off, Counter()
     loads = {
-        model: LoadReport(load.rows, load.heard_at, replica.overdue(model, now))
+        model: LoadReport(load.rows, load.heard_at, load.alive_at, replica.overdue(model, now))
         for model, load in replica.loads.items()
     }
-    return ReplicaReport(loads, replica.hung, replica.device.tell(), moved_off)
+    return ReplicaReport(loads, replica.hung, replica.silent, replica.device.tell(), moved_off)
 
 
 def count_in(gateway: Gateway, report: Report) -> None:
@@ -115,12 +117,18 @@ def sum_up(gateway: Gateway, reports: Collection[Report]) -> None:
         backlogs = [report.backlogs[name] for report in reports if name in report.backlogs]
         queued = sum((backlog.queued for backlog in backlogs), Counter[int]())
         model.elsewhere = Backlog(queued, sum(backlog.rows_in_flight for backlog in backlogs))
+        for report in reports:
+            model.class_seen_at |= report.class_seen_at.get(name, {})
     for replica in gateway.fleet.replicas:
         own = _hear(replica, [report.replicas for report in reports])
         for name, load in replica.loads.items():
             loads = [report.loads[name] for report in own if name in report.loads]
             load.rows = sum(one.rows for one in loads)
+            load.heard_at = max([load.heard_at, *(one.heard_at for one in loads)])
             replica.overdue_elsewhere[name] = sum(one.overdue for one in loads)
+        replica.silent = {
+            model: any(other.silent.get(model) for other in own) for report in own for model in report.silent
+        }
         hung = {model: until for report in own for model, until in report.hung.items()}
         has_changed, replica.hung = hung.keys() != replica.hung.keys(), hung
         if has_changed:
@@ -149,7 +157,8 @@ async def follow(gateway: Gateway, directions: Directions) -> None:
         await catalog.refresh()
     for replica in fleet.replicas:
         replica.on_probation = directions.on_probation.get(replica.name, set())
-        _hear(replica, directions.replicas)
+        others = _hear(replica, directions.replicas)
+        replica.silent_elsewhere = {model for report in others for model in report.silent}
     for name, model in catalog.models.items():
         for seen in directions.class_seen_at:
             for sla, at in seen.get(name, {}).items():
@@ -163,5 +172,5 @@ def _hear(replica: Replica, reports: Sequence[dict[str, ReplicaReport]]) -> list
     own = [report[replica.name] for report in reports if replica.name in report]
     replica.device.hear([flow for report in own for flow in report.flows], time.monotonic())
     for name, load in replica.loads.items():
-        load.heard_at = max([load.heard_at, *(one.loads[name].heard_at for one in own if name in one.loads)])
+        load.hear(max((one.loads[name].alive_at for one in own if name in one.loads), default=0.0))
     return own

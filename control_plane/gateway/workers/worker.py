@@ -80,7 +80,7 @@ class _Worker(Peers):
 
     async def forget(self, name: str) -> None:
         for replica in self._gateway.fleet.replicas:
-            replica.hung.pop(name, None)
+            replica.forget_hang(name)
         await self._gateway.catalog.refresh(reloaded=name)
 
     async def clear_own_cache(self, model: str | None, tenant: str | None) -> int:

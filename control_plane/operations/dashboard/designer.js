@@ -6,8 +6,12 @@ const ladder = (least, most) =>
 const TOKENS = [4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024];
 let sliders;
 let designs = [];
+let offered = "";
 let asking = false;
 let hasMoved = false;
+let wasUnanswered = false;
+// Each machine has its own price, so each has its own slider.
+const prices = new Map();
 
 function slider(id, label, values, value, write) {
   const stops = [...new Set([...values, value])].sort((a, b) => a - b);
@@ -23,7 +27,9 @@ function slider(id, label, values, value, write) {
 }
 
 function question() {
-  const { model, streams } = designs[byId("design-model").selectedIndex];
+  const { model, streams, price_per_hour } = designs[byId("design-model").selectedIndex];
+  if (!prices.has(price_per_hour)) prices.set(price_per_hour, slider(prices.size ? `price-${prices.size}` : "price", "Price of a replica-hour", ladder(0.01, 100), price_per_hour, dollars));
+  for (const [price, { box }] of prices) box.hidden = price !== price_per_hour;
   sliders.tpot.box.hidden = sliders.output.box.hidden = !streams;
   const first = `${sliders.first.value}ms`;
   const spread = (median) => ({ median, p95: 2 * median });
@@ -31,22 +37,36 @@ function question() {
     model,
     sla: { attainment: sliders.attainment.value, ...(streams ? { ttft: first, tpot: `${sliders.tpot.value}ms` } : { latency: first }) },
     workload: { arrivals: byId("design-arrivals").value, prompt_tokens: spread(sliders.prompt.value), output_tokens: spread(sliders.output.value) },
-    price_per_hour: sliders.price.value, daily_requests: sliders.daily.value, peak_factor: sliders.peak.value,
+    price_per_hour: prices.get(price_per_hour).value, daily_requests: sliders.daily.value, peak_factor: sliders.peak.value,
   };
 }
 
-function show({ goodput_rps, cost, settings, configs }) {
+function offer({ file, base64, command }) {
+  const content = new Blob([Uint8Array.from(atob(base64), (letter) => letter.charCodeAt(0))]);
+  const link = Object.assign(element("a", `Download ${file}`), { href: URL.createObjectURL(content), download: file });
+  return [link, command ? element("code", command) : element("p", "It is for an A100, and not for this gateway's replicas.", "note")];
+}
+
+function inForce({ measured_rps, measured_sla, measured_tokens, download }, present_rps) {
+  const lengths = measured_tokens ? `, at ${measured_tokens.filter(Boolean).map(amount).join(" + ")} tokens` : "";
+  const tiles = element("div", "", "tiles");
+  tiles.append(
+    tile("Predicted goodput", amount(present_rps), "for the targets above"),
+    tile("Measured goodput", amount(measured_rps), measured_rps ? `by its tune, for ${measured_sla}${lengths}` : "it has not been tuned"),
+  );
+  return [element("h2", "The config in force"), tiles, ...offer(download)];
+}
+
+function show({ goodput_rps, present_rps, cost, settings, download, in_force }) {
   byId("design-error").textContent = cost ? "" : "No config is predicted to meet these targets, even when idle.";
   byId("design-tiles").replaceChildren(...(cost ? [
     tile("Predicted goodput", amount(goodput_rps), "requests/s a replica"),
     tile("Predicted cost", dollars(cost.bill.per_month), `a month, for ${amount(cost.replicas)} replica${cost.replicas > 1 ? "s" : ""}`),
   ] : []));
   byId("design-settings").replaceChildren(...Object.entries(cost ? settings : {}).map(([key, value]) => element("li", `${key} ${value}`)));
-  for (const link of byId("downloads").children) URL.revokeObjectURL(link.href);
-  byId("downloads").replaceChildren(...Object.entries(cost ? configs : {}).reverse().map(([model, text]) => {
-    const file = new Blob(["# Predicted by Headway's designer, and not proven under load.\n", text]);
-    return Object.assign(element("a", `Download ${model}.pbtxt`), { href: URL.createObjectURL(file), download: `${model}.pbtxt` });
-  }));
+  for (const link of byId("design").querySelectorAll("a")) URL.revokeObjectURL(link.href);
+  byId("downloads").replaceChildren(...(download ? offer(download) : []));
+  byId("in-force").replaceChildren(...(in_force ? inForce(in_force, present_rps) : []));
 }
 
 async function predict() {
@@ -55,12 +75,14 @@ async function predict() {
   asking = true;
   byId("design").ariaBusy = "true";
   while (hasMoved) {
-    hasMoved = false;
+    hasMoved = wasUnanswered = false;
     try {
       show(await ask("design", question()));
     } catch (error) {
       show({});
-      byId("design-error").textContent = error.message;
+      byId("design-error").textContent = error.status ? error.message : "The gateway did not answer.";
+      // Only a refusal of the question itself would come again.
+      wasUnanswered = error.status !== 400;
     }
   }
   byId("design").ariaBusy = "false";
@@ -68,10 +90,14 @@ async function predict() {
 }
 
 export function offerDesigns(figures) {
-  if (JSON.stringify(figures.designs) === JSON.stringify(designs)) return;
+  const asked = JSON.stringify([figures.designs, figures.models.map(({ applied }) => applied)]);
+  if (asked === offered) return wasUnanswered && predict();
+  offered = asked;
+  const chosen = designs[byId("design-model").selectedIndex]?.model;
   designs = figures.designs;
   const label = ({ model }) => (figures.models.some(({ name }) => name === model) ? model : `${model} (an estimate)`);
   byId("design-model").replaceChildren(...designs.map((each) => element("option", label(each))));
+  byId("design-model").selectedIndex = Math.max(0, designs.findIndex(({ model }) => model === chosen));
   if (!sliders) {
     const { attainment, targets_s } = figures.classes.find((each) => each.is_default);
     sliders = {
@@ -82,7 +108,6 @@ export function offerDesigns(figures) {
       output: slider("output", "Median output tokens", TOKENS.slice(0, -4), 24, amount),
       daily: slider("daily", "Requests a day", ladder(1e3, 1e9), 1e6, amount),
       peak: slider("peak", "Peak over the mean rate", [1, 1.5, 2, 3, 5, 10], 2, (n) => `${n}×`),
-      price: slider("price", "Price of a replica-hour", ladder(0.01, 100), figures.price_per_hour, dollars),
     };
     for (const id of ["design-model", "design-arrivals"]) byId(id).addEventListener("change", predict);
   }

@@ -3,6 +3,9 @@ import { showLive } from "./live.js";
 import { offerDesigns } from "./designer.js";
 
 const POLL_MS = 2000;
+// A frozen gateway accepts connections, and never answers.
+const POLL_TIMEOUT_MS = 8000;
+const DESIGN_TIMEOUT_MS = 120000;
 const SAMPLES_KEPT = 300;
 let samples = [];
 
@@ -31,10 +34,16 @@ export async function ask(path, body) {
     method: body ? "POST" : "GET",
     body: body && JSON.stringify(body),
     headers: key ? { authorization: `Bearer ${key}` } : {},
+    signal: AbortSignal.timeout(body ? DESIGN_TIMEOUT_MS : POLL_TIMEOUT_MS),
   });
   const answer = await response.json();
   if (!response.ok) throw Object.assign(new Error(answer.error), { status: response.status });
   return answer;
+}
+
+function showOutage(isOut) {
+  byId("notice").hidden = !isOut;
+  document.querySelector("main").classList.toggle("old", isOut);
 }
 
 async function poll() {
@@ -43,17 +52,21 @@ async function poll() {
     samples = [...samples, ...figures.samples].slice(-SAMPLES_KEPT);
     byId("login").hidden = true;
     document.querySelector("main").hidden = false;
-    byId("state").textContent = `${figures.version} · ${figures.ready ? "ready" : "not ready"} · ${new Date().toLocaleTimeString()}`;
+    showOutage(false);
+    const state = figures.ready ? element("span", "ready") : element("b", "not ready", "bad");
+    byId("state").replaceChildren(`${figures.version} · `, state, ` · ${new Date().toLocaleTimeString()}`);
     showLive(figures, samples);
     offerDesigns(figures);
   } catch (error) {
     if (error.status === 401 || error.status === 403) {
       byId("login-error").textContent = sessionStorage.getItem("headway-key") ? "That is not the admin key." : "";
       byId("login").hidden = false;
+      showOutage(false);
       document.querySelector("main").hidden = true;
       return;
     }
-    byId("state").replaceChildren(element("b", "The gateway does not answer, so these figures are old.", "bad"));
+    showOutage(true);
+    byId("state").replaceChildren(element("b", "no answer", "bad"));
   }
   setTimeout(poll, POLL_MS);
 }

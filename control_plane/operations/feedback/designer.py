@@ -12,13 +12,15 @@ from control_plane.gateway.upstreams.fleet import Fleet
 from control_plane.processes import Worker, WorkerDied
 from control_plane.spec.mix import SlaMix
 from control_plane.spec.workload import Workload
-from control_plane.triton.configs import CONFIG_FILE, config_text
+from control_plane.triton.configs import CONFIG_FILE, ModelConfig, config_text
 from control_plane.triton.repository import PROFILE_PATH, bundled_root
 
 if TYPE_CHECKING:
     from control_plane.tuning.commands.what_if import Design
 
 BUNDLED = "a100-7b"
+# Assumed, for its one GPU.
+BUNDLED_PRICE_PER_HOUR = 2.0
 MAX_WAITING = 4
 
 
@@ -38,18 +40,27 @@ class Designer:
     async def design(
         self, model: str, sla_mix: SlaMix, workload: Workload, thoroughness: int = 1
     ) -> "Design":
-        if model == BUNDLED and model not in self._catalog.models:
+        if self.is_estimate(model):
             question = "chat", BUNDLED, {"chat": (bundled_root() / "chat" / CONFIG_FILE).read_text()}
             return await self._ask(*question, sla_mix, workload, thoroughness)
-        info = (await self._catalog.get(model)).info
+        await self._catalog.get(model)
         if model not in self.profiled():
             raise HeadwayError(f"'{model}' has no profile to simulate it by: run 'headway tune'")
+        configs = {name: config_text(config) for name, config in (await self.in_force(model)).items()}
+        return await self._ask(model, self._profile(model), configs, sla_mix, workload, thoroughness)
+
+    async def in_force(self, model: str) -> dict[str, ModelConfig]:
+        """The configs of the models that it calls, and then its own."""
+        info = (await self._catalog.get(model)).info
         replica = next((replica for replica in self._fleet.up if model in replica.models), None)
         if not replica:
             raise HeadwayError(f"no replica is serving '{model}'")
-        configs = {name: config_text((await replica.upstream.describe(name)).config) for name in info.needs}
-        configs[model] = config_text(info.config)
-        return await self._ask(model, self._profile(model), configs, sla_mix, workload, thoroughness)
+        configs = {name: (await replica.upstream.describe(name)).config for name in info.needs}
+        return configs | {model: info.config}
+
+    def is_estimate(self, model: str) -> bool:
+        """Of a machine that the gateway does not have."""
+        return model == BUNDLED and model not in self._catalog.models
 
     def close(self) -> None:
         if self._worker:

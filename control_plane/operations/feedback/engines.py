@@ -27,13 +27,11 @@ class Engines:
         self._told: dict[tuple[Replica, str], tuple[Adjustment, float]] = {}
 
     async def read(self) -> None:
-        replicas = [
-            replica for replica in self._fleet.up if any(m.adjustable for m in replica.models.values())
-        ]
+        """Every replica's page is read, so that one that is broken shows without a scrape."""
+        replicas = self._fleet.up
+        pages = await asyncio.gather(*map(Replica.metrics_page, replicas))
         earlier, self._readings = self._readings, defaultdict(dict)
-        for replica, page in zip(
-            replicas, await asyncio.gather(*map(Replica.metrics_page, replicas)), strict=True
-        ):
+        for replica, page in zip(replicas, pages, strict=True):
             found: defaultdict[str, Counter[str]] = defaultdict(Counter)
             for sample in samples(page, LLM_METRIC_PREFIX):
                 found[sample.labels["model"]].update(

@@ -23,6 +23,13 @@ WINDOW_S = 30.0
 SAMPLES_KEPT = 300
 # Looking at more would hold requests up. Above about 70 a second, the window is shorter instead.
 _MAX_LOOKED_AT = 2000
+# Any other is the client's mistake.
+_OUTCOMES = {
+    "ok": "ok",
+    **dict.fromkeys(("failed", "unavailable", "deadline", "unsupported"), "failed"),
+    **dict.fromkeys(("would_miss", "queue_full", "over_quota"), "refused"),
+    **dict.fromkeys(("cancelled", "slow_reader"), "cancelled"),
+}
 Json = dict[str, Any]
 
 
@@ -56,7 +63,8 @@ class Sampler:
         if self._sharing:
             demand = await self._sharing.total("demand", demand)
         self.replicas_needed = max(1, math.ceil(demand))
-        fleet = {"up": len(self._fleet.up), "needed": self.replicas_needed}
+        working = [replica for replica in self._fleet.up if not any(map(replica.has_hung, replica.models))]
+        fleet = {"up": len(working), "needed": self.replicas_needed}
         self.samples.append({"at": time.time(), "models": models, "replicas": fleet})
 
     def _sample(self, model: Model, now: float, batches: Counter[tuple[str, str, int]]) -> Json:
@@ -77,9 +85,16 @@ class Sampler:
             rows, runs = sum(size * count for size, count in sizes), sum(count for _, count in sizes)
         queued, classes = model.queued_by_priority(), {}
         for sla in self._settings.config.classes.values():
-            if own := [record for record in recent if record.sla == sla.name]:
-                classes[sla.name] = _summary(own, window_s) | {"queued": queued[sla.priority]}
+            own = [record for record in recent if record.sla == sla.name]
+            if own or (queued[sla.priority] and sla.name in model.class_seen_at):
+                targets = model.terms(sla).targets
+                classes[sla.name] = _summary(own, window_s) | {
+                    "queued": queued[sla.priority],
+                    "first_target_ms": _ms(targets.first_output_s),
+                    "tpot_target_ms": _ms(targets.tpot_s),
+                }
         return {
+            "streams": info.streams,
             "classes": classes,
             "queued": model.queued,
             "in_flight": model.rows_in_flight,
@@ -89,13 +104,23 @@ class Sampler:
         }
 
 
+def _ms(target_s: float | None) -> float | None:
+    return 1e3 * target_s if target_s and target_s < math.inf else None
+
+
 def _summary(served: list[RequestRecord], window_s: float) -> Json:
     judged = [record.met for record in served if record.met is not None]
     cacheable = [record.cache != "miss" for record in served if record.cache]
     first_s = [record.first_output_s for record in served if record.first_output_s]
     tpots_s = [record.tpot_s for record in served if record.tpot_s]
     work = [e.prompt_tokens + OUTPUT_TOKEN_WORK * e.output_tokens or e.rows for e in served if e.was_computed]
+    whole_s = [record.latency_s for record in served if record.latency_s]
+    outcomes = Counter(_OUTCOMES.get(record.outcome, "invalid") for record in served)
     return {
+        "requests": len(served),
+        **{kind: outcomes[kind] for kind in ("failed", "refused", "invalid", "cancelled")},
+        "latency_p50_ms": 1e3 * percentile(whole_s, 0.5) if whole_s else None,
+        "latency_p95_ms": 1e3 * percentile(whole_s, 0.95) if whole_s else None,
         "rate_rps": len(served) / window_s,
         "attainment": mean(judged) if judged else None,
         "first_p50_ms": 1e3 * percentile(first_s, 0.5) if first_s else None,

@@ -19,8 +19,11 @@ from control_plane.triton.configs import (
     set_parameters,
 )
 from control_plane.triton.history import Release
-from control_plane.triton.provenance import APPLIED_PARAMETER, portable
+from control_plane.triton.provenance import APPLIED_PARAMETER, portable, without_provenance
 from control_plane.triton.server.devices import placed_like
+
+_COMPLETED = ("instance_count", "versions", "default_model_filename")
+_MAX_NAMED = 12
 
 
 def new_release(name: str, info: ModelInfo, configs: dict[str, ModelConfig], version: int | None) -> Release:
@@ -28,6 +31,8 @@ def new_release(name: str, info: ModelInfo, configs: dict[str, ModelConfig], ver
         raise BadInput(f"'{info.name}' does not call '{min(strangers)}': apply that model's config by itself")
     identity, texts = secrets.token_hex(4), {}
     for model in sorted(configs, key=lambda name: name == info.name):
+        if not configs[model].ByteSize():
+            raise BadInput(f"the config for '{model}' is empty")
         config = copy_of(moved_to_gateway(configs[model]))
         if config.name not in ("", model):
             raise BadInput(
@@ -70,6 +75,41 @@ def has_other_versions(release: Release, pinned: Release) -> bool:
     )
 
 
+def changed_settings(before: Release, after: Release) -> str:
+    earlier, changes = before.parsed(), []
+    for model, config in after.parsed().items():
+        old, new = _settings(earlier.get(model, config)), _settings(config)
+        # A config that leaves these out has them filled in by Triton.
+        keys = [key for key in {**old, **new} if key in new or key not in _COMPLETED]
+        prefix = f"{model}'s " if len(after.configs) > 1 else ""
+        changes += (
+            f"{prefix}{key} from {old.get(key, 'none')} to {new.get(key, 'none')}"
+            for key in keys
+            if old.get(key) != new.get(key)
+        )
+    return ", ".join(changes[:_MAX_NAMED]) + f", and {len(changes) - _MAX_NAMED} more" * (
+        len(changes) > _MAX_NAMED
+    )
+
+
+def _settings(config: ModelConfig) -> dict[str, str]:
+    """Those that people tune, by the names that a tune gives them."""
+    batching, settings = config.dynamic_batching, dict[str, object]()
+    settings["max_batch_size"] = config.max_batch_size
+    if config.HasField("dynamic_batching"):
+        settings["preferred_batch_size"] = list(batching.preferred_batch_size) or [config.max_batch_size]
+        settings["max_queue_delay_microseconds"] = batching.max_queue_delay_microseconds
+        settings["priority_levels"] = batching.priority_levels
+    if config.instance_group:
+        settings["instance_count"] = sum(group.count or 1 for group in config.instance_group)
+    if config.version_policy.HasField("specific"):
+        settings["versions"] = list(config.version_policy.specific.versions)
+    if config.default_model_filename:
+        settings["default_model_filename"] = config.default_model_filename
+    settings |= sorted(parameters(without_provenance(config)).items())
+    return {key[:60]: str(value)[:60] for key, value in settings.items()}
+
+
 def is_loaded(info: ModelInfo, release: Release) -> bool:
     if parameter(info.config, APPLIED_PARAMETER) != release.identity:
         return False
@@ -87,7 +127,7 @@ async def load(replica: Replica, release: Release, timeout_s: float) -> None:
             await replica.upstream.load(model, as_placed_on(replica, model, config), timeout_s)
         except RequestError as error:
             raise HeadwayError(f"'{model}' failed to load on {replica.name}: {error}") from None
-        replica.hung.pop(model, None)
+        replica.forget_hang(model)
 
 
 def as_placed_on(replica: Replica, model: str, config: ModelConfig) -> ModelConfig:

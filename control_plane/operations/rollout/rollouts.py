@@ -15,6 +15,7 @@ from control_plane.gateway.upstreams.fleet import Fleet
 from control_plane.gateway.upstreams.replica import Replica
 from control_plane.operations.rollout import releases
 from control_plane.operations.rollout.canary import CalledOff, Canary
+from control_plane.operations.rollout.file_check import UnsafeConfig, require_checkable, require_files
 from control_plane.operations.rollout.memory_check import NotEnoughMemory, require_memory
 from control_plane.operations.rollout.reconcile import Reconciler
 from control_plane.triton.history import Entry, History, Kind, Release
@@ -22,7 +23,11 @@ from control_plane.triton.history import Entry, History, Kind, Release
 LOAD_TIMEOUT_S = 300.0
 _WATCH_S = 0.5
 _FAILURES = (HeadwayError, RequestError)
-_OUTCOMES: dict[type[Exception], str] = {NotEnoughMemory: "refused", CalledOff: "called off"}
+_OUTCOMES: dict[type[Exception], str] = {
+    NotEnoughMemory: "refused",
+    UnsafeConfig: "refused",
+    CalledOff: "called off",
+}
 _log = logging.getLogger(__name__)
 
 
@@ -36,6 +41,7 @@ class Rollout:
     name: str
     say: Callable[[str], None]
     progress: str = ""
+    changed: str = ""  # its settings, in words
     # Set, with the reason, to have it rolled back.
     called_off: str = ""
     touched: list[Replica] = field(default_factory=list)
@@ -81,6 +87,7 @@ class Rollouts:
                 if active.identity:
                     before = Release(active.name, {**before.configs, **active.configs}, active.identity)
             earlier = [*earlier, before]
+            rollout.changed = releases.changed_settings(before, release)
             # First, so that a gateway that dies from here on puts this back when it starts.
             await self._set_releases(model, earlier)
             try:
@@ -114,7 +121,7 @@ class Rollouts:
         async with self._alone(rollout := Rollout(model, "", say)):
             if len(known := self.history.releases(model)) < 2:
                 raise HeadwayError(f"'{model}' has no earlier config to go back to")
-            rollout.name = known[-2].name
+            rollout.name, rollout.changed = known[-2].name, releases.changed_settings(known[-1], known[-2])
             # Finds a full disk before anything is touched.
             await self._set_releases(model, known)
             try:
@@ -145,6 +152,7 @@ class Rollouts:
         self, rollout: Rollout, release: Release, first: Replica, probation_s: float | None
     ) -> tuple[Release, bool, str]:
         began_at = time.monotonic()
+        require_checkable(first, release.parsed(), self._catalog.repository)
         first.on_probation.add(rollout.model)
         await self._load(rollout, first, release)
         release = await releases.with_versions_of(first, release)
@@ -157,6 +165,7 @@ class Rollouts:
         return release, *verdict
 
     async def _load(self, rollout: Rollout, replica: Replica, release: Release) -> None:
+        await asyncio.to_thread(require_files, release.parsed(), self._catalog.repository)
         rollout.report(await require_memory(replica, release.parsed(), self._catalog.repository))
         rollout.report(f"loading {release.name} on {replica.name}")
         rollout.touched.append(replica)
@@ -188,7 +197,7 @@ class Rollouts:
             replica.on_probation.discard(rollout.model)
         await self._reloaded(rollout.model)
         entry = rollout.result = self.history.record(
-            Entry(rollout.model, kind, outcome, rollout.name, reason)
+            Entry(rollout.model, kind, outcome, rollout.name, reason, changed=rollout.changed)
         )
         # Again, so that other gateways get the entry.
         await self._tidy_releases(rollout.model, self.history.releases(rollout.model))
@@ -230,6 +239,7 @@ class Rollouts:
                 if self.history.drop_if_superseded(model, self._on_disk(model)):
                     continue
                 try:
+                    await asyncio.to_thread(require_files, release.parsed(), self._catalog.repository)
                     await releases.load(replica, release, LOAD_TIMEOUT_S)
                     outcome, reason = "restored", f"{replica.name} came without it"
                 except HeadwayError as error:

@@ -1,4 +1,8 @@
-"""Predicts a request's wait from those of recent ones. What it has not seen, it assumes is fast."""
+"""Predicts a request's wait from those of recent ones. What it has not seen, it assumes is fast.
+
+A forecast outlives the backlog that it was learnt in, and a few slow requests can spoil it. So a request is
+refused only on the share of it that has been borne out since the model was last idle.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -30,6 +34,15 @@ class Forecast(ABC):
     @abstractmethod
     def resize(self, limit_rows: int, parallel_rows: int) -> None: ...
 
+    @property
+    @abstractmethod
+    def confirmed_share(self) -> float:
+        """From 0 to 1."""
+
+    @abstractmethod
+    def doubt(self) -> None:
+        """The model has been idle."""
+
     def sent(self, request: QueuedRequest, now: float) -> None:
         self._pass_time(now)
         self.rows += request.rows
@@ -58,6 +71,16 @@ class BatchForecast(Forecast):
         super().__init__(limit_rows, parallel_rows)
         self._done_work = self._busy_s = self._done = 0.0
         self._alone = OnlineFit(features=2, memory=20)
+        self.doubt()
+
+    def doubt(self) -> None:
+        self._fresh_work = self._fresh_busy_s = self._fresh_rows = 0.0
+
+    @property
+    def confirmed_share(self) -> float:
+        if self._fresh_rows < self._parallel_rows or not (self._busy_s and self._fresh_work):
+            return 0.0
+        return min(self._fresh_busy_s / self._fresh_work * self._done_work / self._busy_s, 1.0)
 
     @property
     def floor_s(self) -> float:
@@ -73,6 +96,7 @@ class BatchForecast(Forecast):
     def resize(self, limit_rows: int, parallel_rows: int) -> None:
         # Half the replicas take twice the time.
         self._busy_s *= self._parallel_rows / parallel_rows
+        self._fresh_busy_s *= self._parallel_rows / parallel_rows
         self._row_seconds *= parallel_rows / self._parallel_rows
         self.limit_rows, self._parallel_rows = limit_rows, parallel_rows
 
@@ -93,6 +117,9 @@ class BatchForecast(Forecast):
         self._busy_s = keep * self._busy_s + spent_s
         self._done_work = keep * self._done_work + request.work
         self._done += request.rows
+        self._fresh_busy_s = keep * self._fresh_busy_s + spent_s
+        self._fresh_work = keep * self._fresh_work + request.work
+        self._fresh_rows += request.rows
 
     def _busy_rows(self) -> float:
         # With the others' rows counted, the rate that it learns is that of this gateway's own share.
@@ -123,6 +150,21 @@ class StreamForecast(Forecast):
         self._prefill_work = 0.0
         self._first_output = OnlineFit(features=2, memory=50)
         self._stream_s = self._charged_work = self._prompt_work = 0.0
+        self.doubt()
+
+    def doubt(self) -> None:
+        self._measured_s = self._expected_s = self._fresh_share = 0.0
+
+    @property
+    def confirmed_share(self) -> float:
+        borne_out = min(self._measured_s / self._expected_s, 1.0) if self._expected_s else 0.0
+        return max(borne_out, self._fresh_share)
+
+    def _check(self, measured_s: float, expected_s: float) -> None:
+        self._measured_s += measured_s
+        self._expected_s += expected_s or measured_s
+        # Of the forecast itself, which forgets at about this pace.
+        self._fresh_share += 0.1 * (1 - self._fresh_share)
 
     def alone_s(self, request: QueuedRequest) -> float:
         return self._first_output.predict((1, request.prompt_work))
@@ -151,6 +193,7 @@ class StreamForecast(Forecast):
     def first_output(self, request: QueuedRequest, now: float) -> None:
         super().first_output(request, now)
         self._prefill_work -= request.prompt_work
+        self._check(now - request.sent_at, self._first_output.predict((1, request.work_ahead)))
         self._first_output.observe((1, request.work_ahead), now - request.sent_at)
 
     def ended(self, request: QueuedRequest, now: float, succeeded: bool) -> None:
@@ -159,6 +202,7 @@ class StreamForecast(Forecast):
             self._prefill_work -= request.prompt_work
         if not succeeded or now <= request.sent_at:
             return
+        self._check(now - request.sent_at, self._stream_s)
         self._stream_s = blend(self._stream_s, now - request.sent_at)
         if request.produced_tokens > 1 and request.tpot_target_s < math.inf:
             began_at = request.first_output_at or request.sent_at + self.alone_s(request)

@@ -95,6 +95,9 @@ class AdmissionQueue:
         """Queues the request, unless it is refused. Call `dispatch` next."""
         level = self._level(request.priority)
         refusal = None
+        if not (self.queued or self.rows_in_flight):
+            for other in self._levels.values():
+                other.forecast.doubt()
         if not self._has_room(level.queue, request):
             refusal = Refusal.QUEUE_FULL
         elif request.first_output_target_s < math.inf and self._would_miss(level, request):
@@ -117,20 +120,18 @@ class AdmissionQueue:
 
     def send_by(self, request: QueuedRequest) -> float:
         """When a request still queued can no longer meet its target; never, if it never could."""
-        alone_s = self._levels[request.priority].forecast.alone_s(request)
-        if alone_s >= request.first_output_target_s:
+        forecast = self._levels[request.priority].forecast
+        if (alone_s := forecast.alone_s(request)) >= request.first_output_target_s:
             return math.inf
-        return request.arrived_at + request.first_output_target_s - alone_s
+        return request.arrived_at + request.first_output_target_s - forecast.confirmed_share * alone_s
 
     def dispatch(self, now: float) -> list[QueuedRequest]:
         """The requests to send now."""
-        return list(self.release(now, 0, lambda _: True))
+        return list(self.release(now, lambda _: True))
 
-    def release(
-        self, now: float, keep: int, admits: Callable[[QueuedRequest], bool]
-    ) -> Iterator[QueuedRequest]:
-        """As `dispatch`, but leaves `keep` queued. Each request is the last that `admits` was asked about."""
-        while self.queued > keep and (request := self._next(admits)):
+    def release(self, now: float, admits: Callable[[QueuedRequest], bool]) -> Iterator[QueuedRequest]:
+        """As `dispatch`. Each request is the last that `admits` was asked about."""
+        while self.queued and (request := self._next(admits)):
             self.send(request, now)
             yield request
 
@@ -190,9 +191,10 @@ class AdmissionQueue:
     def _would_miss(self, level: _Level, request: QueuedRequest) -> bool:
         if not self.queued and not self.rows_in_flight:
             return False
-        alone_s = level.forecast.alone_s(request)
-        spare_s = request.first_output_target_s - alone_s
-        return spare_s > 0 and self.wait_s(request) > alone_s + _PROMISED_SHARE * spare_s
+        target_s, share = request.first_output_target_s, level.forecast.confirmed_share
+        if not share or (alone_s := level.forecast.alone_s(request)) >= target_s:
+            return False
+        return share * self.wait_s(request) > share * alone_s + _PROMISED_SHARE * (target_s - share * alone_s)
 
     def _next(self, admits: Callable[[QueuedRequest], bool]) -> QueuedRequest | None:
         first, starved = None, None

@@ -30,6 +30,8 @@ class ReplicaLoad:
         self.sent_at = -math.inf
         # When it last answered, or was last given work while idle.
         self.heard_at = 0.0
+        # When it last showed that it works, and for how long it had left requests waiting before `heard_at`.
+        self.alive_at = self._abandoned_s = 0.0
         self.unanswered: dict[QueuedRequest, None] = {}  # an ordered set
         self.calls: dict[object, int] = {}  # each with its rows, in the order sent
         self._owed_work_per_s = 0.0
@@ -52,9 +54,19 @@ class ReplicaLoad:
 
     def answered(self, request: QueuedRequest, now: float) -> None:
         self.unanswered.pop(request, None)
-        self.heard_at = now
+        self.hear(now)
 
-    def remove(self, request: QueuedRequest) -> None:
+    def hear(self, at: float) -> None:
+        if at > self.alive_at:
+            self.alive_at, self._abandoned_s = at, 0.0
+            if at > self.heard_at:
+                self.heard_at = at
+
+    def silent_s(self, now: float) -> float:
+        """For how long requests have waited on it since it last answered."""
+        return self._abandoned_s + (now - self.heard_at if self.rows else 0.0)
+
+    def remove(self, request: QueuedRequest, abandoned_at: float | None = None) -> None:
         self.unanswered.pop(request, None)
         self.rows -= request.rows
         self.work -= request.work
@@ -62,6 +74,7 @@ class ReplicaLoad:
         if not self.rows:
             # Rounding must not break a tie between idle replicas.
             self.work = self._owed_work_per_s = 0.0
+            self._abandoned_s = self._abandoned_s + abandoned_at - self.heard_at if abandoned_at else 0.0
 
     def forget_prefixes(self) -> None:
         self._blocks.clear()

@@ -29,6 +29,7 @@ class RequestRecord(NamedTuple):
     # The gateway's own delays: in reading and tokenizing it, and in stalls while its first output was due.
     preparing_s: float = 0.0
     stalled_s: float = 0.0
+    latency_s: float = 0.0  # to the whole answer, or 0 if none came
 
     def without_gateway_delay(self) -> "RequestRecord":
         """As it would have gone, for judging the model's settings."""

@@ -2,7 +2,9 @@
 
 import os
 import shutil
+import site
 import sys
+import venv
 from pathlib import Path
 
 from control_plane.errors import BadInput
@@ -47,6 +49,22 @@ def supply_missing_backends(backends: Path) -> None:
             (backends / name / "model.py").write_text(code)
 
 
+def _utf8_environment(folder: Path, version: str) -> Path:
+    """One with this environment's packages, whose Python defaults to UTF-8. Returns its programs' folder.
+
+    The stub's Python ignores the locale and every PYTHON variable, but it does run `.pth` files.
+    """
+    venv.create(folder, symlinks=True)
+    own = [path for path in sys.path if path in (*site.getsitepackages(), site.getusersitepackages())]
+    lines = [
+        "import locale; locale.setlocale(locale.LC_CTYPE, 'C.UTF-8')",
+        "import sys; [stream.reconfigure(encoding='utf-8') for stream in (sys.stdout, sys.stderr)]",
+        *(f"import site; site.addsitedir({path!a})" for path in own),
+    ]
+    (folder / f"lib/python{version}/site-packages/headway.pth").write_text("\n".join(lines) + "\n")
+    return folder / "bin"
+
+
 def prepare(requested: Path | None, scratch: Path) -> tuple[list[str], dict[str, str]]:
     """The command, and its environment."""
     environment = {**os.environ, "TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1"}
@@ -69,8 +87,8 @@ def prepare(requested: Path | None, scratch: Path) -> tuple[list[str], dict[str,
     stub = host.triton_files / "python_backend_stubs" / host.python / "triton_python_backend_stub"
     shutil.copy(stub, backends / "python")
     supply_missing_backends(backends)
-    # The stub's interpreter finds this environment through the first python3 on the PATH.
-    prepend("PATH", Path(sys.executable).parent)
+    # The stub's interpreter finds its environment through the first python3 on the PATH.
+    prepend("PATH", _utf8_environment(scratch / "python", host.python), Path(sys.executable).parent)
     prepend(
         "LD_LIBRARY_PATH", host.libpython.parent, host.triton_files.parent.parent / "nvidia_pytriton.libs"
     )

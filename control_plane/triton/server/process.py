@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from http.client import HTTPException
 from pathlib import Path
 from typing import Self
 
@@ -25,6 +24,7 @@ from control_plane.triton.metrics import read_page
 from control_plane.triton.repository import Repository
 from control_plane.triton.server.host import local_address, reserve_port
 from control_plane.triton.server.launch import prepare
+from control_plane.triton.server.stubs import StubCounter
 
 START_TIMEOUT_S = 120
 _START_ATTEMPTS = 3
@@ -73,7 +73,7 @@ class TritonServer(Triton):
         self._repository = Repository(repository) if repository else None
         self._binary, self._config_name = binary, config_name
         self._stack = ExitStack()
-        self._at_once = True
+        self._at_once, self._is_running = True, False
         # The configs that loaded models were given in place of their files.
         self._given: dict[str, ModelConfig] = {}
 
@@ -112,11 +112,12 @@ class TritonServer(Triton):
             stack.callback(lambda: child.kill() if self._at_once else child.terminate())
             stack.enter_context(self.connect())
             self._wait_until_live()
-            self._stack = stack.pop_all()
+            self._stubs = StubCounter(child.program(), self.client)
+            self._stack, self._is_running = stack.pop_all(), True
 
     def stop(self, *, at_once: bool = False) -> None:
         """`at_once` skips the seconds that Triton takes to unload its models."""
-        self._given = {}
+        self._given, self._is_running = {}, False
         self._at_once = at_once
         self._stack.close()
 
@@ -144,27 +145,22 @@ class TritonServer(Triton):
         repository, failed = self._repository, f"the model '{model}' failed to load"
         if repository and (fault := repository.load_fault(model, self._config_name, config)):
             raise LoadFailed(f"{failed}: {fault}")
-        logged = len(self.log())
+        logged = self._child.output_end
         try:
             super().load(model, config, timeout_s)
         except LoadFailed as error:
-            cause = poll_failure_in(self.log()[logged:], model) if "failed to poll" in str(error) else None
+            cause = poll_failure_in(self.log(logged), model) if "failed to poll" in str(error) else None
             misplaced = misplaced_config(repository.root / model) if repository and config is None else None
             said = f"{failed}: {cause}" if cause else str(error)
             raise LoadFailed(f"{said}; {misplaced}" if misplaced else said) from None
 
     @property
     def healthy(self) -> bool:
-        """Triton does not notice when a Python model's process dies: its calls just hang."""
+        """Whether it and its Python models' processes live."""
         try:
-            stubs = self._child.program().children()
-            dead = [stub.pid for stub in stubs if stub.status() == psutil.STATUS_ZOMBIE]
+            return self._is_running and not self._stubs.is_one_missing() and self._child.poll() is None
         except (OSError, psutil.Error):
             return self._child.poll() is None
-        # A stub that was unloaded is a zombie too, but only for an instant.
-        if dead:
-            time.sleep(0.1)
-        return not any(map(psutil.pid_exists, dead))
 
     def require_running(self, wait_s: float = 0) -> None:
         with suppress(subprocess.TimeoutExpired):
@@ -174,8 +170,8 @@ class TritonServer(Triton):
     def last_words(self) -> str:
         return cause_in(self.log())
 
-    def log(self) -> str:
-        return self._child.output().decode(errors="replace")
+    def log(self, start: int = 0) -> str:
+        return self._child.output(start).decode(errors="replace")
 
     def _flags(self, scratch: Path) -> list[str]:
         ports = self.ports
@@ -208,7 +204,7 @@ class TritonServer(Triton):
         while time.monotonic() < deadline:
             self.require_running(wait_s=0.05)
             # Triton answers on gRPC before it binds its other ports, of which the metrics page's is the last.
-            with suppress(InferenceServerException, OSError, HTTPException):
+            with suppress(InferenceServerException, OSError):
                 if self.client.is_server_live(client_timeout=1):
                     read_page(self.metrics_url)
                     return
@@ -235,7 +231,7 @@ def following(child: Child, echo: Callable[[str], None]) -> Iterator[None]:
         position, is_last = 0, False
         while not is_last:
             is_last = ended.wait(_FOLLOW_S)
-            new = child.output(position)
+            position, new = child.output_from(position)
             whole = new if is_last else new[: new.rfind(b"\n") + 1]
             position += len(whole)
             for line in _of_note(whole.decode(errors="replace")):

@@ -35,8 +35,11 @@ async def forward(gateway: Gateway, method: str, request: bytes) -> bytes:
         return bytes(service_pb2.ServerReadyResponse(ready=await gateway.is_ready()).SerializeToString())
     try:
         loaded = _LOADING[method].FromString(request).model_name if method in _LOADING else None
+        asked = service_pb2.ModelReadyRequest.FromString(request).name if method == "ModelReady" else ""
     except DecodeError:
         raise Invalid(f"the request is not a valid {method} message") from None
+    if asked and gateway.catalog.is_out_of_order(asked):
+        return bytes(service_pb2.ModelReadyResponse(ready=False).SerializeToString())
     if not any(word in method for word in _CHANGES):
         return await _ask_in_turn(gateway, method, request)
     calls = (replica.upstream.forward(method, request) for replica in gateway.fleet.reachable())

@@ -21,8 +21,10 @@ def error_body(error: RequestError) -> dict[str, Any]:
 async def infer(exchange: Exchange) -> None:
     exchange.authenticate()
     body, version = await exchange.body(), exchange.path.get("version", "")
-    json_bytes = json_tensors.json_length(body, exchange.headers.get(_HEADER_LENGTH))
-    if json_bytes > INLINE_JSON_BYTES:
+    if (header_length := exchange.headers.get(_HEADER_LENGTH)) == "0":
+        info = (await exchange.gateway.pipeline.model(exchange.path["model"])).info
+        request, binary = json_tensors.read_raw_request(body, info, version)
+    elif (json_bytes := json_tensors.json_length(body, header_length)) > INLINE_JSON_BYTES:
         request, binary = await exchange.parse_elsewhere(json_tensors.read_request, body, json_bytes, version)
     else:
         request, binary = json_tensors.read_request(body, json_bytes, version)

@@ -21,6 +21,7 @@ from control_plane.gateway.requests.tensors import (
     pack_strings,
     unpack_strings,
 )
+from control_plane.gateway.upstreams.upstream import ModelInfo
 
 _MAX_DIMENSIONS, _MAX_TEXT_CHARACTERS = 32, 1000
 # Each datatype's letter in `struct`, and the types that its values may have in JSON.
@@ -49,8 +50,28 @@ def json_length(body: bytes, header_length: str | None) -> int:
     if header_length is None:
         return len(body)
     if not (header_length.isdecimal() and len(header_length) < 13 and 0 < int(header_length) <= len(body)):
-        raise Invalid(f"Inference-Header-Content-Length must be from 1 to the body's {len(body)} bytes")
+        raise Invalid(f"Inference-Header-Content-Length must be from 0 to the body's {len(body)} bytes")
     return int(header_length)
+
+
+def read_raw_request(body: bytes, model: ModelInfo, version: str) -> tuple[TensorRequest, BinaryOutputs]:
+    """A body with no JSON at all: one row of the model's only input. Its outputs are all binary."""
+    if len(model.inputs) != 1:
+        raise Invalid(f"a raw binary request needs a model with one input, not {len(model.inputs)}")
+    ((name, spec),) = model.inputs.items()
+    shape = [1, *spec.dims[1:]] if model.max_rows else list(spec.dims)
+    if spec.datatype == "BYTES":
+        tensor = Tensor.of_strings(name, [1] * len(shape), [body])
+    else:
+        if shape.count(-1) > 1:
+            raise Invalid(f"a raw binary request cannot give the shape of '{name}', which has two free sizes")
+        steps, rest = divmod(len(body), abs(math.prod(shape)) * VALUE_BYTES[spec.datatype])
+        if rest or (steps != 1 and -1 not in shape):
+            raise Invalid(
+                f"{len(body)} bytes do not fill '{name}', which is {spec.datatype} of shape {shape}"
+            )
+        tensor = Tensor(name, spec.datatype, [steps if size == -1 else size for size in shape], body)
+    return TensorRequest([tensor], version=version), BinaryOutputs(True, {})
 
 
 def read_request(body: bytes, at: int, version: str) -> tuple[TensorRequest, BinaryOutputs]:
