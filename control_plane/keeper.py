@@ -2,7 +2,7 @@
 
 It runs the command until the pipe LIFELINE closes, which the kernel sees to however Headway ends. Then it
 stops the command's whole process group, and removes the scratch folder and the shared memory named after it.
-Meanwhile it frees the older part of the open file LOG. It runs without site-packages, so that it starts quickly.
+Meanwhile it frees the older part of the open file LOG. It runs without site-packages, to start quickly.
 """
 
 import contextlib

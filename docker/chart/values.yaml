@@ -44,6 +44,8 @@ gateway:
   # The settings file. The gateways read it again when it changes.
   settings:
     admin_key: env:HEADWAY_ADMIN_KEY
+    # The metrics name every tenant, and the service does not expose their own port.
+    metrics_access: metrics_port
     tenants:
       first: {key: "env:HEADWAY_KEY"}
 
@@ -60,3 +62,5 @@ autoscaling:
   enabled: false
   minReplicas: 1
   maxReplicas: 8
+  # The label under which your Prometheus keeps the gateway pods' app.kubernetes.io/instance.
+  releaseLabel: app_kubernetes_io_instance

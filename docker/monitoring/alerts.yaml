@@ -26,6 +26,20 @@ groups:
         for: 2m
         labels: {severity: warning}
         annotations: {summary: "The Triton at {{ $labels.replica }} gets no requests"}
+      - alert: HeadwayModelDown
+        expr: max by (model) (headway_model_up) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "No replica can answer for {{ $labels.model }}: see 'headway status'"}
+      - alert: HeadwayTritonRestarted
+        expr: increase(headway_triton_restarts_total[15m]) > 0
+        labels: {severity: warning}
+        annotations: {summary: "The gateway has restarted its Triton: see 'headway status'"}
+      - alert: HeadwayReplicaMetricsAbsent
+        expr: max by (replica) (headway_replica_metrics_up) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "The metrics of the Triton at {{ $labels.replica }} cannot be read"}
       - alert: HeadwayTooFewReplicas
         expr: max(headway_replicas_needed) > (sum(max by (replica) (headway_replica_up)) or vector(0))
         for: 10m

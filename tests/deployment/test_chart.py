@@ -117,3 +117,13 @@ def test_its_commands_and_settings_are_ones_that_headway_takes(tmp_path, monkeyp
     monkeypatch.setenv("HEADWAY_ADMIN_KEY", "admin")
     monkeypatch.setenv("HEADWAY_KEY", "tenant")
     assert load_gateway(path, []).file.redis.get_secret_value() == "redis://shop-valkey:6379"
+
+
+def test_gateways_outlast_triton_keep_their_metrics_private_and_scale_only_their_own_release():
+    named = {(each["kind"], each["metadata"]["name"]): each for each in rendered(EVERYTHING)}
+    gateway = named["Deployment", "shop-gateway"]["spec"]["template"]["spec"]["containers"][0]
+    assert gateway["readinessProbe"]["httpGet"]["path"] == "/v2/health/live"
+    assert '"metrics_access":"metrics_port"' in named["ConfigMap", "shop-gateway"]["data"]["gateway.json"]
+    assert [port["port"] for port in named["Service", "shop-gateway"]["spec"]["ports"]] == [8000, 8001]
+    (metric,) = named["HorizontalPodAutoscaler", "shop-triton"]["spec"]["metrics"]
+    assert metric["external"]["metric"]["selector"] == {"matchLabels": {"app_kubernetes_io_instance": "shop"}}

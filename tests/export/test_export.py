@@ -9,6 +9,7 @@ import transformers
 from control_plane.errors import BadInput, HeadwayError
 from control_plane.export import worker
 from control_plane.export.graph import GraphWriter
+from control_plane.model_contract.manifest import Manifest
 from control_plane.triton.server.process import TritonServer
 from tests.support.checkpoints import ReferenceLlm, save_llama
 from tests.support.clients import eventually, generate, greedy
@@ -109,3 +110,10 @@ def test_an_interrupted_export_leaves_earlier_files_whole_and_no_process(own_rep
         process.send_signal(how)
     wait_until_gone(children)
     assert contents(own_repository.root) == before
+
+
+def test_an_embedder_takes_as_many_tokens_as_sentence_transformers_does(tiny_bert, tmp_path):
+    checkpoint = shutil.copytree(tiny_bert, tmp_path / "in")
+    (checkpoint / "sentence_bert_config.json").write_text('{"max_seq_length": 100}')
+    worker.export(str(checkpoint), tmp_path, None)
+    assert Manifest.read(tmp_path).max_tokens == 100

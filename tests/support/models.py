@@ -35,6 +35,11 @@ CONFIGURABLE = (
         import json
         given = json.loads(arguments["model_config"]).get("parameters", {})
         time.sleep(float(given.get("delay", {}).get("string_value", 0)))
+        if "waits_for" in given:
+            import pathlib
+            (gate := pathlib.Path(given["waits_for"]["string_value"])).with_suffix(".began").touch()
+            while not gate.exists():
+                time.sleep(0.01)
         if "fails" in given:
             self.served = None
         if "dies" in given:

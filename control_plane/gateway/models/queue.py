@@ -133,7 +133,7 @@ class ModelQueue:
         )
 
     def _release(self, now: float) -> list[PendingRequest]:
-        placement, leaving = self.placement, []
+        placement, leaving = self.placement, list[PendingRequest]()
         candidates = placement.candidates(now)
         willing: list[Replica] = []
 

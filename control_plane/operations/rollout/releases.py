@@ -76,7 +76,7 @@ def has_other_versions(release: Release, pinned: Release) -> bool:
 
 
 def changed_settings(before: Release, after: Release) -> str:
-    earlier, changes = before.parsed(), []
+    earlier, changes = before.parsed(), list[str]()
     for model, config in after.parsed().items():
         old, new = _settings(earlier.get(model, config)), _settings(config)
         # A config that leaves these out has them filled in by Triton.

@@ -223,6 +223,8 @@ class BorrowedDeployment(Deployment):
         self._original: Configs = {}
         self._loaded: Configs = {}
         self._were_unloaded: list[str] = []
+        # Even one that is back at its own settings lacks its record of the tune and the apply behind them.
+        self._reloaded: set[str] = set()
 
     def inspect(self, model: str, timeout_s: float) -> Parts:
         self.callees[model] = CalleeLoader(model)
@@ -250,11 +252,13 @@ class BorrowedDeployment(Deployment):
         for name, config in configs.items():
             if (wanted := uncached(config)) != (earlier := self._loaded[name]):
                 # Noted first, since a load goes on in the server after its caller is interrupted.
-                self._loaded[name] = wanted
+                self._loaded[name], is_first = wanted, name not in self._reloaded
+                self._reloaded.add(name)
                 try:
                     self._reload(name, wanted, timeout_s)
                 except BadInput:
                     self._loaded[name] = earlier
+                    self._reloaded -= {name} if is_first else set()
                     raise
                 except LoadFailed:
                     self._loaded[name] = None
@@ -265,11 +269,7 @@ class BorrowedDeployment(Deployment):
     def close(self) -> None:
         with uninterrupted(), self._client:
             self._stop_gateway()
-            changed = [
-                name
-                for name, config in self._original.items()
-                if name not in self._were_unloaded and self._loaded.get(name) != portable(config)
-            ]
+            changed = [name for name in self._original if name in self._reloaded - {*self._were_unloaded}]
             errors = [error for name in changed if (error := self._restore(name))]
             for name in (
                 *self._were_unloaded,

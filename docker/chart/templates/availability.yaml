@@ -23,7 +23,10 @@ spec:
     # A target of 1 a pod makes the count of pods the metric's value.
     - type: External
       external:
-        metric: {name: headway_replicas_needed}
+        metric:
+          name: headway_replicas_needed
+          selector:
+            matchLabels: {{ toJson (dict .Values.autoscaling.releaseLabel .Release.Name) }}
         target: {type: AverageValue, averageValue: "1"}
   behavior:
     scaleDown:

@@ -76,8 +76,9 @@ spec:
             httpGet: {path: /v2/health/live, port: http, scheme: {{ $scheme }}}
             periodSeconds: 2
             failureThreshold: 90
+          # Not /v2/health/ready: without Triton, a gateway still has its cache and its fallbacks.
           readinessProbe:
-            httpGet: {path: /v2/health/ready, port: http, scheme: {{ $scheme }}}
+            httpGet: {path: /v2/health/live, port: http, scheme: {{ $scheme }}}
             periodSeconds: 5
             timeoutSeconds: 5
           livenessProbe:

@@ -192,3 +192,16 @@ def test_a_gateway_behind_a_gateway_learns_the_class(gateway, tmp_path):
     with serving(tmp_path, "--triton", gateway.grpc_address) as outer:
         assert outer.request("/v2/models/spare/generate", {"seconds": 0}, sla="analytics").status == 200
     assert served() == before + 1
+
+
+def test_a_raw_binary_request_is_one_row_of_the_only_input(gateway):
+    def ask(model, body):
+        return gateway.request(f"/v2/models/{model}/infer", body, inference_header_content_length=0)
+
+    answer = ask("sleeper", body := np.float32([0, 0.001]).tobytes())
+    length = int(answer.headers["inference-header-content-length"])
+    outputs = json.loads(answer.body[:length])["outputs"]
+    assert {tuple(output["shape"]) for output in outputs} == {(1, 2)} and body in answer.body[length:]
+    assert ask("embed", b"the bus").status == 200
+    assert "5 bytes do not fill 'seconds'" in ask("sleeper", bytes(5)).json()["error"]
+    assert "one input" in ask("echo", bytes(4)).json()["error"]

@@ -29,6 +29,7 @@ def test_a_changed_config_drops_the_forecasts_of_an_idle_queue_only(backend):
         second = await queue_after_loading(config)
         assert second is not first
         second.admission.offer(QueuedRequest("tenant", 1, 1, 0, 1))
+        second.admission.dispatch(0)
         config.parameters["note"].string_value = "changed again"
         assert await queue_after_loading(config) is second
         await fleet.close()

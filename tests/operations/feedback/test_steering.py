@@ -1,8 +1,12 @@
 """The loop on a live engine, and the page that shows it, in a real browser."""
 
+import base64
+import io
 import itertools
 import json
 import random
+import signal
+import zipfile
 from dataclasses import replace
 
 import pytest
@@ -11,6 +15,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from control_plane.load.schedule import LengthLimits
 from control_plane.model_contract.hints import Adjustment
+from control_plane.operations.dashboard.downloads import download
 from control_plane.scheduling.steps.step import Request, Urgency
 from control_plane.triton.configs import parameter, parse_config, set_parameters
 from control_plane.triton.repository import PROFILE_PATH, Repository
@@ -160,16 +165,56 @@ def test_the_page_shows_live_figures_and_designs_a_config_with_no_other_host(gat
         before = tiles.inner_text()
         page.locator("#daily").press("End")
         expect(tiles).not_to_have_text(before, use_inner_text=True)
-        with page.expect_download() as download:
+        with page.expect_download() as downloading:
             page.click("#downloads a")
-        config = parse_config(download.value.path().read_text(), "the download")
+        config = parse_config(downloading.value.path().read_text(), "the download")
         expect(page.locator("#design-settings")).to_contain_text(
             f"step_token_budget {parameter(config, 'step_token_budget')}"
         )
+        expect(page.locator("#downloads")).to_contain_text("headway apply --model chat --file")
         page.locator("#first").press("Home")
         expect(page.locator("#design-error")).to_contain_text("No config is predicted")
+        expect(page.locator("#in-force")).to_contain_text("Download chat-in-force.pbtxt")
+
+        page.set_viewport_size({"width": 390, "height": 700})
+        eventually(lambda: page.evaluate("document.documentElement.scrollWidth") <= 390)
+        page.route("**/headway/design", lambda route: route.abort())
+        page.locator("#first").press("End")
+        expect(page.locator("#design-error")).to_contain_text("did not answer")
+        gateway.process.send_signal(signal.SIGSTOP)
+        expect(page.locator("#notice")).to_be_in_viewport()
+        page.unroute("**/headway/design")
+        gateway.process.send_signal(signal.SIGCONT)
+        expect(tiles).to_contain_text("Predicted goodput")
+        expect(page.locator("#notice")).to_be_hidden()
+
+        page.select_option("#design-model", label="a100-7b (an estimate)")
+        expect(page.locator("#downloads")).to_contain_text("a100-7b-designed.pbtxt")
+        expect(page.locator("#sliders")).to_contain_text("$2.00", use_inner_text=True)
     assert not errors
     assert all(url.startswith((home, "blob:")) for url in seen)
+
+
+def test_the_figures_count_errors_and_time_whole_answers(gateway):
+    def chat_class():
+        good = {"text_input": "a", "max_tokens": 2, "temperature": 1}
+        for body in (good, good | {"max_tokens": 10**6}):
+            gateway.request("/v2/models/chat/generate", body, key="acme")
+        samples = figures(gateway)["samples"]
+        own = samples[-1]["models"]["chat"]["classes"].get("chat") if samples else None
+        return own and own["invalid"] and own["latency_p50_ms"] and own
+
+    own = eventually(chat_class)
+    assert own["requests"] > own["invalid"] and own["first_p50_ms"] is None
+    assert (own["first_target_ms"], own["tpot_target_ms"]) == (500, 100)
+
+
+def test_a_design_of_two_models_is_one_download_that_apply_reads(root, tmp_path):
+    configs = {name: (root / name / "config.pbtxt").read_text() for name in ("embed_encoder", "embed")}
+    offered = download("embed", configs, "designed", is_predicted=True)
+    zipfile.ZipFile(io.BytesIO(base64.b64decode(offered["base64"]))).extractall(tmp_path)
+    assert offered["command"].endswith("--model embed --repository ./embed-designed --config-name designed")
+    assert list(Repository(tmp_path / "embed-designed").tuned_configs("embed", "designed")) == list(configs)
 
 
 def test_grafana_and_the_alerts_name_only_metrics_and_labels_that_are_exported(gateway):

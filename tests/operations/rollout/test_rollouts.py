@@ -1,5 +1,6 @@
 import asyncio
 import json
+import resource
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -222,3 +223,39 @@ def test_with_its_own_triton_a_rolled_back_version_stays_out_until_the_config_on
     (root / ".headway/history.json").write_text('{"format": 1, "releases": [')
     result = headway("serve", "--repository", root, "--http-port=0", "--grpc-port=0")
     assert_refused(result, 1, "history.json is damaged")
+
+
+def test_a_config_whose_file_is_missing_never_reaches_triton(in_front_of, start_replica, root, tmp_path):
+    (bad := tmp_path / "bad.pbtxt").write_text(
+        (root / "sleeper/config.pbtxt").read_text() + 'default_model_filename: "missing.py"'
+    )
+    (empty := tmp_path / "empty.pbtxt").write_text("# nothing\n")
+    with start_replica(["sleeper"]) as server:
+        with in_front_of([server]) as gateway:
+            assert_refused(ask(gateway, "apply", "--file", bad), 1, "sleeper/1/missing.py is missing")
+            assert_refused(ask(gateway, "apply", "--file", empty), 2, "is empty")
+        with serving(tmp_path, f"--triton={server.grpc_address}") as blind:
+            assert_refused(ask(blind, "apply", "--file", bad), 1, "refused", "--repository")
+        assert server.healthy
+
+
+def test_what_cannot_be_stored_does_not_stay_in_force(in_front_of, start_replica, root, tmp_path):
+    state, gate = tmp_path / "state", tmp_path / "gate"
+    first = write_config(root, "sleeper", "first", note="first")
+    second = write_config(root, "sleeper", "second", note="second", waits_for=gate)
+    with (
+        start_replica(["sleeper"]) as server,
+        in_front_of([server], state=state) as gateway,
+        ThreadPoolExecutor() as pool,
+    ):
+        assert ask(gateway, "apply", "--file", first, "--probation", "1ms").returncode == 0
+        assert "note from none to first" in ask(gateway, "status").stdout
+        applying = pool.submit(ask, gateway, "apply", "--file", second, "--probation", "1ms")
+        eventually(gate.with_suffix(".began").exists)
+        # Its writes now fail as they do on a full disk.
+        resource.prlimit(gateway.process.pid, resource.RLIMIT_FSIZE, (0, 0))
+        gate.touch()
+        assert_refused(applying.result(), 1, "cannot write")
+        assert_refused(ask(gateway, "rollback"), 1, "cannot write")
+        assert "warning: cannot write" in ask(gateway, "status").stdout
+        assert (notes([server]), History(state).active["sleeper"].name) == (["first"], "first")

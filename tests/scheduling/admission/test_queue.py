@@ -279,3 +279,24 @@ def test_a_slow_first_request_is_forgotten_even_if_the_model_is_never_idle_again
         forecast.sent(later, now)
         forecast.ended(earlier, now, succeeded=True)
     assert forecast.alone_s(requests[0]) < 0.1
+
+
+@pytest.mark.parametrize("quick_ones", range(4))
+def test_a_few_slow_requests_do_not_make_an_idle_model_refuse_a_burst(quick_ones):
+    queue = AdmissionQueue(Capacity(8, 4), ROOMY)
+    for at, seconds in enumerate([1.5, 0.4, 0.3, *[0.02] * quick_ones]):
+        queue.offer(one := queued(at=2 * at, first_output_target_s=0.5))
+        queue.dispatch(2 * at)
+        queue.end(one, 2 * at + seconds, True)
+    burst = [queued(at=20 + 0.003 * n, first_output_target_s=0.5) for n in range(20)]
+    assert len(batch_server(queue, burst, 0.02, 4)) == 20
+
+
+def test_a_stale_forecast_refuses_no_stream_until_the_backlog_bears_it_out():
+    def stream():
+        return queued(work=50, at=200, output_tokens=32, streams=True, first_output_target_s=0.5)
+
+    queue = warmed_stream_queue(2)
+    assert not any(queue.offer(stream()) for _ in range(10))
+    queue.first_output(queue.dispatch(200)[0], 200.1)
+    assert queue.offer(stream()) is Refusal.WOULD_MISS

@@ -105,3 +105,15 @@ def test_the_replicas_needed_follow_the_rate_the_lengths_and_what_is_shed():
     assert replicas_for([done] * 128, 10, None, 8, 1) == 1
     assert replicas_for([done, shed] * 8, 10, None, 8, 2) == 5
     assert replicas_for([], 10, None, 8, 2) == 0
+
+
+def test_waits_that_were_given_up_add_up_to_a_silence_which_any_answer_ends():
+    load, request = ReplicaLoad(8), QueuedRequest("tenant", 1, 1, 0, 1)
+    for at in (10, 20, 30):
+        load.add(request, at)
+        load.remove(request, abandoned_at=at + 1)
+    assert load.silent_s(100) == 3
+    load.add(request, 200)
+    assert load.silent_s(202) == 5
+    load.answered(request, 203)
+    assert load.silent_s(204) == 1

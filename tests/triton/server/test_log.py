@@ -1,3 +1,4 @@
+import os
 import subprocess
 
 from control_plane.processes import Child
@@ -17,3 +18,11 @@ def test_a_log_is_followed_in_whole_lines_to_its_end():
         eventually(lambda: lines == ["first"])
         child.communicate(b"\n")
     assert lines == ["first", "second"]
+
+
+def test_only_the_end_of_a_long_log_takes_space():
+    script = "head -c 100000000 /dev/zero; echo; echo last words; read line"
+    with Child(["sh", "-c", script], stdin=subprocess.PIPE) as child:
+        eventually(lambda: child.output_end > 10**8 and child.last_line() == "last words")
+        eventually(lambda: os.fstat(child._log.fileno()).st_blocks * 512 < 2 * 10**7)
+        assert len(child.output()) < 5 * 10**6
