@@ -1,11 +1,13 @@
 """What this process may really use, with cgroup limits applied."""
 
+import contextlib
 import math
 import os
 import platform
 import re
 import signal
 import threading
+import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -92,3 +94,11 @@ def _read(path: Path) -> str:
 def _field(text: str, name: str) -> int:
     match = re.search(rf"^{name}:?\s+(\d+)", text, re.MULTILINE)
     return int(match[1]) if match else 0
+
+
+def runnable_s() -> float:
+    """For which this thread has run, or waited for a core where the kernel counts that."""
+    waited_ns = 0
+    with contextlib.suppress(OSError):
+        waited_ns = int(Path("/proc/thread-self/schedstat").read_bytes().split()[1])
+    return time.thread_time() + waited_ns / 1e9

@@ -15,6 +15,7 @@ from control_plane.gateway.errors import DeadlinePassed, QueueFull, RequestError
 from control_plane.gateway.models.placement import PendingRequest, Placement
 from control_plane.gateway.upstreams.replica import Replica
 from control_plane.gateway.upstreams.upstream import ModelInfo
+from control_plane.machine import runnable_s
 from control_plane.scheduling.admission.merging import open_batch_rows
 from control_plane.scheduling.admission.queue import AdmissionQueue
 from control_plane.scheduling.admission.request import QueuedRequest, Refusal, Stage
@@ -38,7 +39,7 @@ class ModelQueue:
         self._is_due = False
         self._offers: list[Callable[[], None]] = []
         self._spacing: asyncio.TimerHandle | None = None
-        self._sent_at, self._is_busy, self._busy_window = 0.0, False, (time.monotonic(), time.thread_time())
+        self._sent_at, self._is_busy, self._busy_window = 0.0, False, (time.monotonic(), runnable_s())
         self._yielding: asyncio.TimerHandle | None = None
         # Since the last dispatch, each with how long it may wait.
         self._newcomers: list[tuple[PendingRequest, float | None]] = []
@@ -126,7 +127,7 @@ class ModelQueue:
     def _next_call_in_s(self, now: float) -> float:
         since, cpu_before_s = self._busy_window
         if now - since > _BUSY_WINDOW_S:
-            self._busy_window = now, (cpu_s := time.thread_time())
+            self._busy_window = now, (cpu_s := runnable_s())
             self._is_busy = cpu_s - cpu_before_s > _BUSY_SHARE * (now - since)
         return (
             self._sent_at + _CALL_SPACING_S - now if self._is_busy and self.admission.rows_in_flight else 0.0
