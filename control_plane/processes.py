@@ -125,6 +125,25 @@ class Worker(Child):
         await self.finish()
         raise WorkerDied(self.ending())
 
+    def call_blocking(self, function: Callable[[], Any]) -> Any:
+        """For a thread, and never beside `call`. Large bytes pass without a copy, and without the GIL."""
+        kind = "died"
+        with (
+            contextlib.suppress(EOFError, pickle.UnpicklingError, OSError),
+            self._socket.makefile("rwb") as file,
+        ):
+            pickle.dump((function, False), file)
+            file.flush()
+            file.read(8)
+            kind, content = pickle.load(file)
+        if kind == "returned":
+            return content
+        if kind == "raised":
+            raise content
+        self.terminate()
+        self.wait()
+        raise WorkerDied(self.ending())
+
     async def finish(self) -> None:
         """Stops it, and waits without blocking the loop."""
         self._socket.close()

@@ -43,8 +43,8 @@ class Offload:
         worker = self._idle.pop() if self._idle else await asyncio.to_thread(Worker, process_group=0)
         try:
             if is_new:
-                await worker.call(partial(os.nice, _NICENESS))
-            return await worker.call(function)
+                await asyncio.to_thread(worker.call_blocking, partial(os.nice, _NICENESS))
+            return await asyncio.to_thread(worker.call_blocking, function)
         except WorkerDied as error:
             raise Unavailable(
                 f"the process that reads and writes large JSON {error}", retry_after_s=1

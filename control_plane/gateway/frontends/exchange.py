@@ -24,7 +24,8 @@ from control_plane.gateway.gateway import Gateway
 _UPLOADS_AT_ONCE = 8
 # An upload slower than this, over its whole length, counts as stalled.
 _MIN_UPLOAD_BYTES_PER_SECOND = 10_000
-_INFLATED_PIECE_BYTES = 2**22
+# Copying more at once would hold up other requests.
+_PIECE_BYTES = 2**22
 ErrorBody = Callable[[RequestError], dict[str, Any]]
 Parsed = TypeVar("Parsed")
 
@@ -78,7 +79,9 @@ class Exchange:
             await self._read(limit)
         if request.size_bytes > limit:
             raise _too_large(limit)
-        raw, request.chunks = b"".join(request.chunks), []
+        chunks, request.chunks = request.chunks, []
+        raw = await _joined(chunks) if request.size_bytes > _PIECE_BYTES else b"".join(chunks)
+        del chunks
         return await self._inflated(raw, limit) if "content-encoding" in self.headers else raw
 
     async def parse_elsewhere(self, parse: Callable[..., Parsed], body: bytes, *arguments: object) -> Parsed:
@@ -164,7 +167,7 @@ class Exchange:
         try:
             # A piece at a time, so that a small body that grows large counts among the uploads as it does.
             while not inflater.eof:
-                if not (piece := await asyncio.to_thread(inflater.decompress, raw, _INFLATED_PIECE_BYTES)):
+                if not (piece := await asyncio.to_thread(inflater.decompress, raw, _PIECE_BYTES)):
                     break
                 raw, size_bytes = inflater.unconsumed_tail, size_bytes + len(piece)
                 self._uploads.size_bytes += len(piece)
@@ -178,7 +181,12 @@ class Exchange:
             self._uploads.size_bytes -= size_bytes
         if not inflater.eof:
             raise Invalid(f"the body's {encoding} data is cut short")
-        return b"".join(pieces)
+        return await _joined(pieces)
+
+
+async def _joined(pieces: list[bytes]) -> bytes:
+    """A large join lets go of the GIL."""
+    return await asyncio.to_thread(b"".join, pieces)
 
 
 def _too_large(limit: int) -> TooLarge:

@@ -174,7 +174,9 @@ def test_a_model_may_be_unloaded_while_the_catalog_reads_another(pair, monkeypat
         models = catalog.Catalog(fleet, load_gateway(None, []), None, frozenset({"holder", "sleeper"}))
         await fleet.start()
         monkeypatch.setattr(
-            catalog, "read_codec_and_context", lambda *_: fleet.up[0].models.pop("sleeper") and (None, None)
+            catalog,
+            "read_codec_and_context",
+            lambda *_: fleet.up[0].models.pop("sleeper") and (None, None, ""),
         )
         await models.refresh()
         await fleet.close()
