@@ -36,7 +36,9 @@ class Overheads:
     route: Route = field(default_factory=Route)
     # The most that the route carried, where that was less than the model could. It covers shared cores.
     ceiling_rps: float | None = None
-    # By "grpc" and "http", where they were compared: `gateway_s` of one saturated worker.
+    # All that the gateway spent for each answer in the busiest run, on its calls too.
+    answer_s: float = 0.0
+    # By "grpc" and "http", where they were compared: `answer_s` of one saturated worker.
     saturated_s: dict[str, float] = field(default_factory=dict)
 
     @property
@@ -72,6 +74,7 @@ class Overheads:
             driver_s=busy.driver_s,
             rate_rps=busy.rate_rps,
             call_s=call_s,
+            answer_s=busy.gateway_s,
             ceiling_rps=self.ceiling_rps and max(self.ceiling_rps, busy.rate_rps),
         )
 

@@ -66,6 +66,12 @@ def test_the_narrowest_place_counts_and_a_trial_can_raise_the_ceiling():
     assert capped.refitted(Usage(9000, 5e-5, 4e-5)).request_s == 1 / 9000
 
 
+def test_workers_are_counted_by_all_that_a_request_costs_even_if_its_call_is_blamed_for_it():
+    fitted = Overheads().refitted(Usage(550, 1.7e-3, 1e-4, calls=0.4), light=Usage(150, 5e-3, 1e-4))
+    assert fitted.gateway_s == pytest.approx(0)
+    assert Overheads(route=HTTP, saturated_s={"grpc": fitted.answer_s}).workers_for(1900).grpc == 5
+
+
 def test_workers_are_those_that_ran_or_else_follow_the_cpu_time():
     costs = {"grpc": 200e-6, "http": 50e-6}
     assert Overheads(route=HTTP, saturated_s=costs).workers_for(16_000) == Workers(grpc=5, http=1)

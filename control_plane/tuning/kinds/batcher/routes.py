@@ -128,10 +128,10 @@ class RouteFinder:
         return rate_rps
 
     def _saturated_s(self) -> dict[str, float]:
-        """Without the calls, which grow no faster than the model's batches once a worker is busy."""
+        """With the calls, since more workers make more of them."""
         routes = {"grpc": Route(), "http": Route("gateway_http")}
         return {
-            name: self._carried[route].overheads.gateway_s
+            name: self._carried[route].overheads.answer_s
             for name, route in routes.items()
             if route in self._carried
         }
