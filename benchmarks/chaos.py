@@ -37,6 +37,17 @@ MODEL = "plain"
 # Clients of `chat` give up after twice its target, and the others send a deadline.
 TARGETS_S = {"chat": 0.5, "documents": 2.0, "analytics": 10.0}
 BOMB = gzip.compress(bytes(70 * 2**20))
+_HANGING = """
+import os
+execute = TritonPythonModel.execute
+
+def hanging(self, requests):
+    while os.path.exists({prefix!r} + str(os.getppid())):
+        time.sleep(0.05)
+    return execute(self, requests)
+
+TritonPythonModel.execute = hanging
+"""
 Check = Callable[[], Awaitable[bool]]
 
 
@@ -123,6 +134,11 @@ class Run:
         back_s = await _until(is_back, began_at)
         self.rows.append({"fault": name, "in_status_s": shown_s, "in_log_s": logged_s, "back_s": back_s})
 
+    def hang(self, triton: psutil.Process) -> Path:
+        """Its model hangs for as long as the file exists."""
+        (path := self.folder / f"hang-{triton.pid}").touch()
+        return path
+
     async def bad_apply(self) -> None:
         bad = self.folder / "bad.pbtxt"
         bad.write_text(
@@ -196,20 +212,17 @@ async def _until(check: Check, since: float) -> float | None:
     return None
 
 
-def _resume(process: psutil.Process) -> None:
-    with suppress(psutil.NoSuchProcess):
-        process.resume()
-
-
 async def _two_replicas(
     run: Run, servers: list[TritonServer], pages: dict[str, str], draw: random.Random
 ) -> Row:
-    async def suspend(
-        name: str, find: Callable[[TritonServer], psutil.Process], shows_as: str, logged_as: str
-    ) -> None:
-        async with run.fault(name, shows_as, logged_as) as undo:
-            (process := find(draw.choice(servers))).suspend()
-            undo.callback(_resume, process)
+    async def hang() -> None:
+        async with run.fault("model hung", "has hung", "answered nothing") as undo:
+            undo.callback(run.hang(process_of(draw.choice(servers))).unlink)
+
+    async def freeze() -> None:
+        async with run.fault("replica frozen", "it is frozen", "it is frozen") as undo:
+            (process := process_of(draw.choice(servers))).suspend()
+            undo.callback(process.resume)
 
     async def kill() -> None:
         def start_again() -> None:
@@ -228,10 +241,8 @@ async def _two_replicas(
 
     return await run.through(
         [
-            lambda: suspend(
-                "model hung", lambda one: process_of(one).children()[0], "has hung", "answered nothing"
-            ),
-            lambda: suspend("replica frozen", process_of, "it is frozen", "it is frozen"),
+            hang,
+            freeze,
             kill,
             lambda: break_metrics("cut short"),
             lambda: break_metrics("frozen"),
@@ -241,7 +252,7 @@ async def _two_replicas(
 
 
 async def _own_triton(run: Run, draw: random.Random) -> Row:
-    async def harm(name: str, act: Callable[[psutil.Process], None], logged_as: str) -> None:
+    async def harm(name: str, act: Callable[[psutil.Process], object], logged_as: str) -> None:
         run.faults_of_triton += 1
         async with run.fault(name, "RESTARTED|has hung", logged_as):
             act(
@@ -252,7 +263,8 @@ async def _own_triton(run: Run, draw: random.Random) -> Row:
 
     return await run.through(
         [
-            lambda: harm("model hung", lambda triton: triton.children()[0].suspend(), "answered nothing"),
+            lambda: harm("model hung", run.hang, "answered nothing"),
+            lambda: harm("model frozen", lambda triton: triton.children()[0].suspend(), "answered nothing"),
             lambda: harm("model killed", lambda triton: triton.children()[0].kill(), "has died"),
             lambda: harm("Triton frozen", psutil.Process.suspend, "frozen"),
             lambda: harm("Triton killed", psutil.Process.kill, "has died"),
@@ -299,6 +311,8 @@ async def _half(folder: Path, servers: list[TritonServer], draw: random.Random) 
 def chaos() -> Iterator[Row]:
     shutil.rmtree(folder := RESULTS / "chaos", ignore_errors=True)
     shutil.copytree(repository().root / MODEL, folder / "models" / MODEL)
+    with (folder / "models" / MODEL / "1/model.py").open("a") as code:
+        code.write(_HANGING.format(prefix=str(folder / "hang-")))
     draw = random.Random(SEED)
     with ExitStack() as stack:
         servers = [

@@ -67,7 +67,7 @@ def test_a_request_that_is_abandoned_is_a_miss_only_once_its_target_has_passed(i
 @pytest.mark.parametrize("workers", [1, 2])
 def test_its_own_triton_is_restarted_when_it_hangs_or_freezes(tmp_path, workers):
     def answers():
-        return gateway.request(SLEEP, {"seconds": 0}, x_headway_timeout_ms=1000).status == 200
+        return gateway.request(SLEEP, {"seconds": 0}, x_headway_timeout_ms=1800).status == 200
 
     models.add_python_model(tmp_path / "models", "sleeper")
     settings = {"limits": {"hang_timeout": "4s"}}
@@ -75,6 +75,10 @@ def test_its_own_triton_is_restarted_when_it_hangs_or_freezes(tmp_path, workers)
         gateway.request(SLEEP, {"seconds": 3600}, x_headway_timeout_ms=3000)
         eventually(lambda: answers() and "'sleeper' has hung; starting it again" in gateway.log)
         eventually(lambda: is_ready(gateway))
+        # Triton itself fails the calls to a model whose process is stopped.
+        (stub,) = (one for one in descendants(gateway.process) if one.name().startswith("triton_python"))
+        stub.suspend()
+        eventually(lambda: answers() and gateway.log.count("has hung; starting it again") >= 2)
         (triton,) = (one for one in descendants(gateway.process) if one.name() == "tritonserver")
         triton.suspend()
         eventually(lambda: "Triton is frozen; starting it again" in gateway.log)

@@ -36,6 +36,8 @@ from control_plane.scheduling.admission.merging import cut_into_calls, open_batc
 from control_plane.scheduling.steps.timer import urgency_of
 
 MAX_RETRIES = 2
+# A call that ends so has had nothing from the model, whose silence therefore goes on.
+_UNANSWERED = (Cancelled, Abandoned, ModelDied)
 _NO_HINTS = SchedulingHints()
 _log = logging.getLogger(__name__)
 
@@ -95,7 +97,7 @@ class Outgoing(PendingRequest):
 
     def end(self, error: RequestError | None) -> None:
         parts, self.parts, self.call = self.parts, [], None
-        self.is_abandoned = isinstance(error, Cancelled | Abandoned)
+        self.is_abandoned = isinstance(error, _UNANSWERED)
         self.queue.leave(self, succeeded=error is None)
         for part in parts:
             part.outgoing = None
@@ -293,7 +295,7 @@ class _UpstreamCall:
             replica.suspected.set()
         may_move = isinstance(error, Unavailable | NotFound | QueueFull)
         for request in self._requests:
-            request.is_abandoned = isinstance(error, Abandoned)
+            request.is_abandoned = isinstance(error, _UNANSWERED)
         if moved := dict.fromkeys(one for one in self._requests if may_move and one.move(replica)):
             self._requests = [request for request in self._requests if request not in moved]
             self._first.send(list(moved))
