@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import gc
 import logging
 import resource
@@ -11,13 +10,12 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
 from control_plane.gateway.errors import RequestError, frames_of, log_unexpected
-from control_plane.gateway.gateway import Gateway
 
 _YOUNG_OBJECTS = 5000
 _NEVER = 2**30
 _GARBAGE_CHECK_S = 2.0
-# A request takes about 30 µs to walk, so full collections get a third of a percent of the time.
-_PAUSE_S_PER_REQUEST = 0.01
+# Every request that arrives during a full collection is late by it, so they get this share of the time.
+_GARBAGE_SHARE = 0.001
 _RESTART_PAUSE_S = 1.0
 _MAX_RESTART_PAUSE_S = 60.0
 _log = logging.getLogger(__name__)
@@ -29,10 +27,9 @@ def raise_file_limit() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
 
 
-def start_tasks(gateway: Gateway, tasks: Iterable[Task], stack: contextlib.AsyncExitStack) -> None:
+def start_tasks(tasks: Iterable[Task], stack: contextlib.AsyncExitStack) -> None:
     asyncio.get_running_loop().set_exception_handler(_log_lost_error)
-    garbage: Task = functools.partial(_pace_garbage_collection, gateway)
-    for task in (*tasks, garbage):
+    for task in (*tasks, _pace_garbage_collection):
         stack.callback(asyncio.create_task(keep_running(task)).cancel)
 
 
@@ -55,15 +52,14 @@ async def keep_running(task: Task) -> None:
         pause_s = min(2 * pause_s, _MAX_RESTART_PAUSE_S)
 
 
-async def _pace_garbage_collection(gateway: Gateway) -> None:
+async def _pace_garbage_collection() -> None:
     """A full collection walks every waiting request, while all the others stall."""
     # Otherwise each full collection also walks all that was imported.
     gc.freeze()
     gc.set_threshold(_YOUNG_OBJECTS, 10, _NEVER)
-    collected_at = time.monotonic()
     while True:
         await asyncio.sleep(_GARBAGE_CHECK_S)
-        pause_s = _PAUSE_S_PER_REQUEST * gateway.pipeline.activity.open_requests
-        if any(gc.get_count()[1:]) and time.monotonic() - collected_at > pause_s:
+        if any(gc.get_count()[1:]):
+            began_at = time.thread_time()
             gc.collect()
-            collected_at = time.monotonic()
+            await asyncio.sleep((time.thread_time() - began_at) / _GARBAGE_SHARE)

@@ -60,9 +60,7 @@ async def serve(
             if not any(replica.named == named for replica in gateway.fleet.up):
                 _log.warning("no Triton answers at %s; serving without it until one does", named.address)
         reloading = functools.partial(settings.keep_reloading, gateway.reconfigure)
-        running.start_tasks(
-            gateway, [reloading, *gateway.background_tasks(), *service.background_tasks()], stack
-        )
+        running.start_tasks([reloading, *gateway.background_tasks(), *service.background_tasks()], stack)
         held = stack.enter_context(contextlib.ExitStack())
         grpc_port = _reserved(held, listeners.host, listeners.grpc_port, "--grpc-port")
         ports = {"http": listeners.http.getsockname()[1], "grpc": grpc_port}

@@ -66,7 +66,7 @@ class _Worker(Peers):
         await gateway.start()
         stack.push_async_callback((relay := Relay(setup.primary)).close)
         http = stack.enter_context(listen(setup.host, setup.http_port, "--http-port", is_shared=True))
-        running.start_tasks(gateway, gateway.background_tasks(), stack)
+        running.start_tasks(gateway.background_tasks(), stack)
         await open_ports(gateway, relay, http, setup.host, setup.grpc_port, setup.tls, stack)
 
     async def follow(self, directions: reports.Directions) -> None:

@@ -30,6 +30,8 @@ _MIN_STRIDE, _MIN_STEP_TOKENS, _MAX_STEP_TOKENS = 1.1, 16, 16384
 # The waits of the rules above: after any change, to turn back, for a calm, and to forget old turns.
 _SETTLE_S, _TURN_S, _CALM_S, _FORGET_TURNS_S = 3.0, 10.0, 120.0, 900.0
 _MIN_REQUESTS = 3
+# Of its target. A request that is slower is not calm.
+_CALM_RATIO = 0.5
 
 
 @dataclass(frozen=True)
@@ -72,13 +74,14 @@ class Feedback:
     def observe(self, now: float, recent: Records, engine: EngineReading | None) -> Change | None:
         """`recent` are the model's requests that ended in the last `WINDOW_S`."""
         judged = [
-            record.without_gateway_delay()
+            # Correcting thousands that are in no trouble would itself hold up requests.
+            record.without_gateway_delay() if record.first_output_slo_ratio > _CALM_RATIO else record
             for record in recent
             if record.allowed_misses is not None
             and (record.was_computed or record.was_shed)
             and record.arrived_at >= self._changed_at
         ]
-        if any(not record.met for record in judged) or _median_slo_ratio(judged) > 0.5:
+        if any(not record.met for record in judged) or _median_slo_ratio(judged) > _CALM_RATIO:
             self._troubled_at = now
         if now - self._changed_at < _SETTLE_S or len(judged) < _MIN_REQUESTS:
             return None
