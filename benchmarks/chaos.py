@@ -254,7 +254,7 @@ async def _two_replicas(
 async def _own_triton(run: Run, draw: random.Random) -> Row:
     async def harm(name: str, act: Callable[[psutil.Process], object], logged_as: str) -> None:
         run.faults_of_triton += 1
-        async with run.fault(name, "RESTARTED|has hung", logged_as):
+        async with run.fault(name, "RESTARTED", logged_as):
             act(
                 next(
                     one for one in run.front.process.children(recursive=True) if one.name() == "tritonserver"
