@@ -109,15 +109,15 @@ class Pipeline:
         if error.refused:
             series.counters["refusals"][error.reason] += 1
         series.counters["requests"]["refused" if error.refused else error.reason] += 1
-        if known_model:
-            # One that was refused before its headers were read is shown under the default class.
-            named = self._settings.config.classes.get(sla.lower(), self._settings.config.default_class)
-            terms, now = self._catalog.models[model].terms(named), time.monotonic()
-            if is_miss := error.http_status >= 500:
-                series.judge(False)
-            met, allowed = (False, terms.allowed_misses) if is_miss else (None, None)
-            record = RequestRecord(now, now, named.name, error.reason, met, allowed)
-            self._telemetry.recent.note(model, record)
+        # One that was refused before its headers were read is shown under the default class.
+        named = self._settings.config.classes.get(sla.lower(), self._settings.config.default_class)
+        now = time.monotonic()
+        record = RequestRecord(now, now, named.name, error.reason, None)
+        if known_model and error.http_status >= 500:
+            series.judge(False)
+            allowed_misses = self._catalog.models[model].terms(named).allowed_misses
+            record = record._replace(met=False, allowed_misses=allowed_misses)
+        self._telemetry.recent.note(known_model, record)
         return error
 
     async def drain(self, timeout_s: float) -> None:

@@ -10,12 +10,13 @@ const colours = new Map();
 // Each gives a sample's values by the name of their line.
 const flows = (sample) =>
   Object.entries(sample.models).flatMap(([model, { classes }]) => Object.entries(classes).map(([sla, own]) => [`${model}, ${sla}`, own, model, sla]));
+const withStrays = (sample) => [...flows(sample), ...(sample.no_model ? [["no known model", sample.no_model, "not known", "–"]] : [])];
 const byClass = (field) => (sample) => flows(sample).map(([name, own]) => [name, own[field]]);
 const byModel = (field) => (sample) => Object.entries(sample.models).map(([name, own]) => [name, own[field]]);
 const errorsOf = (own) => own.failed + own.refused + own.invalid;
 const CHARTS = [
   ["Attainment", byClass("attainment"), { tickformat: ".0%", range: [0, 1.03] }],
-  ["Errors a second", (sample) => flows(sample).map(([name, own]) => [name, own.requests ? (own.rate_rps * errorsOf(own)) / own.requests : 0])],
+  ["Errors a second", (sample) => withStrays(sample).map(([name, own]) => [name, own.requests ? (own.rate_rps * errorsOf(own)) / own.requests : 0])],
   ["Latency of whole answers, p95 in ms", byClass("latency_p95_ms")],
   ["TTFT, p95 in ms", (sample) => flows(sample).filter(([, , model]) => sample.models[model].streams).map(([name, own]) => [name, own.first_p95_ms])],
   ["TPOT, p95 in ms", byClass("tpot_p95_ms")],
@@ -71,7 +72,7 @@ function drawChart([title, read, axis], index, samples, changes) {
 
 export function showLive(figures, samples) {
   const latest = samples.at(-1) ?? { models: {} };
-  const rows = flows(latest);
+  const rows = withStrays(latest);
   const target = (sla) => figures.classes.find((each) => each.name === sla)?.attainment ?? null;
   const isShort = (own, sla) => own.attainment !== null && own.attainment < (target(sla) ?? 0);
   const rate = rows.reduce((sum, [, own]) => sum + own.rate_rps, 0);
@@ -111,11 +112,11 @@ export function showLive(figures, samples) {
     ? [duration(own.first_p50_ms), against(own.first_p95_ms, own.first_target_ms), against(own.tpot_p95_ms, own.tpot_target_ms), duration(own.latency_p50_ms), duration(own.latency_p95_ms)]
     : ["–", "–", "–", duration(own.latency_p50_ms), against(own.latency_p95_ms, own.first_target_ms)]);
   fillTable("classes",
-    ["Model", "Class", "Attainment", "Requests", "Failed", "Refused", "Invalid", "Cancelled", "Queued", "TTFT p50", "TTFT p95", "TPOT p95", "Latency p50", "Latency p95", "Requests/s", "Cache hits", "Per million"],
+    ["Model", "Class", "Attainment", "Requests", "Failed", "Refused", "Invalid", "Cancelled", "Queued", "TTFT p50", "TTFT p95", "TPOT p95", "Latency p50", "Latency p95", "A second", "Cache hits", "Per million"],
     rows.map(([, own, model, sla]) => [
-      model, sla, [`${percent(own.attainment)} (${target(sla) ? percent(target(sla)) : "best effort"})`, isShort(own, sla) ? "bad" : ""],
+      model, sla, [latest.models[model] ? `${percent(own.attainment)} (${target(sla) ? percent(target(sla)) : "best effort"})` : "–", isShort(own, sla) ? "bad" : ""],
       amount(own.requests), count(own.failed), count(own.refused), count(own.invalid), amount(own.cancelled), amount(own.queued),
-      ...times(own, latest.models[model].streams), amount(own.rate_rps), percent(own.cache_hits), dollars(perMillion(own, latest.models[model])),
+      ...times(own, latest.models[model]?.streams), amount(own.rate_rps), percent(own.cache_hits), dollars(latest.models[model] && perMillion(own, latest.models[model])),
     ]), figures.open_requests ? `None has ended lately, and ${figures.open_requests} are open.` : "No requests lately.");
   fillTable("replicas", ["Address", "State", "In flight", "Models", "Reserved for"],
     figures.replicas.map((each) => [each.address, [each.trouble || "up", each.trouble ? "bad" : "good"], amount(each.in_flight), each.models.join(", "), each.reserved_for.join(", ") || "–"]),

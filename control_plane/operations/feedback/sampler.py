@@ -65,15 +65,21 @@ class Sampler:
         self.replicas_needed = max(1, math.ceil(demand))
         working = [replica for replica in self._fleet.up if not any(map(replica.has_hung, replica.models))]
         fleet = {"up": len(working), "needed": self.replicas_needed}
-        self.samples.append({"at": time.time(), "models": models, "replicas": fleet})
+        # These were turned away before their model was known.
+        strays, window_s = self._window("", now)
+        unplaced = _summary(strays, window_s) if strays else None
+        self.samples.append({"at": time.time(), "models": models, "replicas": fleet, "no_model": unplaced})
 
-    def _sample(self, model: Model, now: float, batches: Counter[tuple[str, str, int]]) -> Json:
-        info, name = model.info, model.info.name
+    def _window(self, name: str, now: float) -> tuple[list[RequestRecord], float]:
         recent = self._recent.ended_since(name, now - WINDOW_S, _MAX_LOOKED_AT)
         since = (
             recent[-1].ended_at if len(recent) == _MAX_LOOKED_AT else max(now - WINDOW_S, self._started_at)
         )
-        window_s, goodput_rps = max(now - since, 1e-3), tuned_goodput_rps(info.config)
+        return recent, max(now - since, 1e-3)
+
+    def _sample(self, model: Model, now: float, batches: Counter[tuple[str, str, int]]) -> Json:
+        info, name = model.info, model.info.name
+        (recent, window_s), goodput_rps = self._window(name, now), tuned_goodput_rps(info.config)
         tuned = TunedCapacity(goodput_rps, tuned_lengths(info.config)) if goodput_rps else None
         replicas = sum(replica.serves(name) for replica in self._fleet.replicas)
         if info.adjustable:

@@ -208,6 +208,12 @@ def test_the_figures_count_errors_and_time_whole_answers(gateway):
     assert own["requests"] > own["invalid"] and own["first_p50_ms"] is None
     assert (own["first_target_ms"], own["tpot_target_ms"]) == (500, 100)
 
+    def strays():
+        gateway.request("/v1/completions", b"{oops", key="acme")
+        return figures(gateway)["samples"][-1]["no_model"]
+
+    assert eventually(strays)["invalid"]
+
 
 def test_a_design_of_two_models_is_one_download_that_apply_reads(root, tmp_path):
     configs = {name: (root / name / "config.pbtxt").read_text() for name in ("embed_encoder", "embed")}
