@@ -54,7 +54,7 @@ def test_the_compose_file_is_valid_and_keeps_triton_private(files, monkeypatch):
 
 def test_prometheus_accepts_its_config_and_the_alerts():
     said = subprocess.check_output([program("promtool"), "check", "config", MONITORING / "prometheus.yml"])
-    assert b"10 rules found" in said
+    assert b"13 rules found" in said
 
 
 def test_the_install_steps_give_a_gateway_without_torch_that_serves_over_tls_on_python_312(
