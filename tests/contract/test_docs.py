@@ -72,7 +72,7 @@ def test_every_settings_file_loads(tmp_path, monkeypatch):
             monkeypatch.setenv(variable, variable)
         (path := tmp_path / "example.yaml").write_text(block)
         keys = yaml.safe_load(block).keys()
-        if "rules" not in keys:
+        if "externalRules" not in keys:
             assert next(
                 (readers[key] for key in keys if key in readers), lambda path: load_gateway(path, [])
             )(path)

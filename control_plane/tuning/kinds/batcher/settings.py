@@ -87,7 +87,8 @@ class StageSettings:
             *filter(None, [self.thread_parameter]),
         ]
 
-    def changed(self, values: dict[str, str]) -> Self:
+    def changed(self, values: dict[str, str], *, is_whole: bool) -> Self:
+        """A batch size alone asks for a batcher, unless it is part of a whole description that has none."""
         layout = Layout(
             whole_number(values, "instance_count", self.layout.instances, 1, MAX_INSTANCES),
             whole_number(values, self.thread_parameter or "threads", self.layout.threads, 0, 1024),
@@ -95,6 +96,8 @@ class StageSettings:
         if not values.keys() - {"instance_count", self.thread_parameter}:
             return replace(self, layout=layout)
         max_rows = whole_number(values, "max_batch_size", self.max_rows, 1, MAX_ROWS)
+        if is_whole and not self.batches and values.keys() <= {*self.describe(), self.thread_parameter}:
+            return replace(self, layout=layout, max_rows=max_rows)
         preferred = [rows for rows in self.preferred_rows if rows <= max_rows]
         if written := values.get(key := "preferred_batch_size"):
             # As 4+8, or as a result prints it.
@@ -138,9 +141,8 @@ class BatchSettings:
         unused, stages = values.keys() - {_IN_FLIGHT, _LEVELS}, []
         for stage in self.stages:
             spellings = {prefix + name: name for prefix in ("", f"{stage.model}.") for name in stage.names()}
-            stages.append(
-                stage.changed({name: values[key] for key, name in spellings.items() if key in values})
-            )
+            own = {name: values[key] for key, name in spellings.items() if key in values}
+            stages.append(stage.changed(own, is_whole=values.keys() >= self.describe().keys()))
             unused -= spellings.keys()
         if unused and "batch" in min(unused) and not any(stage.has_batcher_settings for stage in self.stages):
             raise BadInput(f"{min(unused)} cannot be set: the model has max_batch_size 0, or keeps sequences")
