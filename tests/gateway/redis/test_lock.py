@@ -13,7 +13,7 @@ def test_a_lock_is_renewed_for_as_long_as_it_is_held(monkeypatch):
         await asyncio.gather(one.connect(), other.connect())
         heartbeat = asyncio.create_task(one.keep_alive())
         async with one.locked("rollout") as is_ours:
-            (key,) = client.keys("*rollout")
+            (key,) = client.keys("*rollout:index")
             client.expire(key, 1000)
             await asyncio.to_thread(eventually, lambda: client.ttl(key) > 1000)
             async with other.locked("rollout") as is_theirs:
