@@ -1,6 +1,5 @@
 """What this process may really use, with cgroup limits applied."""
 
-import contextlib
 import math
 import os
 import platform
@@ -98,7 +97,6 @@ def _field(text: str, name: str) -> int:
 
 def runnable_s() -> float:
     """For which this thread has run, or waited for a core where the kernel counts that."""
-    waited_ns = 0
-    with contextlib.suppress(OSError):
-        waited_ns = int(Path("/proc/thread-self/schedstat").read_bytes().split()[1])
+    counts = _read(Path("/proc/thread-self/schedstat")).split()
+    waited_ns = int(counts[1]) if counts else 0
     return time.thread_time() + waited_ns / 1e9

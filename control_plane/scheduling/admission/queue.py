@@ -189,8 +189,6 @@ class AdmissionQueue:
         )
 
     def _would_miss(self, level: _Level, request: QueuedRequest) -> bool:
-        if not self.queued and not self.rows_in_flight:
-            return False
         target_s, share = request.first_output_target_s, level.forecast.confirmed_share
         if not share or (alone_s := level.forecast.alone_s(request)) >= target_s:
             return False
