@@ -1,13 +1,16 @@
-"""What each process of a gateway needs to run for long: files, background tasks and garbage collection."""
+"""What each process of a gateway needs to run for long: files, background tasks and memory."""
 
 import asyncio
 import contextlib
+import ctypes
 import gc
 import logging
 import resource
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
+
+import psutil
 
 from control_plane.gateway.errors import RequestError, frames_of, log_unexpected
 
@@ -16,6 +19,7 @@ _NEVER = 2**30
 _GARBAGE_CHECK_S = 2.0
 # Every request that arrives during a full collection is late by it, so they get this share of the time.
 _GARBAGE_SHARE = 0.001
+_TRIM_BYTES = 32 * 2**20
 _RESTART_PAUSE_S = 1.0
 _MAX_RESTART_PAUSE_S = 60.0
 _log = logging.getLogger(__name__)
@@ -29,7 +33,7 @@ def raise_file_limit() -> None:
 
 def start_tasks(tasks: Iterable[Task], stack: contextlib.AsyncExitStack) -> None:
     asyncio.get_running_loop().set_exception_handler(_log_lost_error)
-    for task in (*tasks, _pace_garbage_collection):
+    for task in (*tasks, _pace_garbage_collection, _return_free_memory):
         stack.callback(asyncio.create_task(keep_running(task)).cancel)
 
 
@@ -63,3 +67,15 @@ async def _pace_garbage_collection() -> None:
             began_at = time.thread_time()
             gc.collect()
             await asyncio.sleep((time.thread_time() - began_at) / _GARBAGE_SHARE)
+
+
+async def _return_free_memory() -> None:
+    """glibc keeps what large requests have freed, and in each thread's own arena, so bursts would add up."""
+    process, trim = psutil.Process(), ctypes.CDLL(None).malloc_trim
+    trimmed_bytes = process.memory_info().rss
+    while True:
+        await asyncio.sleep(_GARBAGE_CHECK_S)
+        # A fall counts too: the last trim may have come in the middle of a burst.
+        if abs(process.memory_info().rss - trimmed_bytes) > _TRIM_BYTES:
+            await asyncio.to_thread(trim, 0)
+            trimmed_bytes = process.memory_info().rss

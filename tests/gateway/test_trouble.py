@@ -5,25 +5,43 @@ import http.client
 import http.server
 import json
 import logging
+import os
+import queue
 import resource
+import select
 import shutil
 import socket
+import socketserver
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager, suppress
 
+import grpc
+import numpy as np
 import psutil
 import pytest
+from tritonclient.utils import InferenceServerException
 
 from control_plane.gateway.errors import as_request_error
 from control_plane.triton.metrics import read_page
 from tests.support import models
-from tests.support.clients import eventually
+from tests.support.clients import eventually, tensor
 from tests.support.commands import descendants, headway
 from tests.support.gateway import fetch, serving
 
 SLEEP = "/v2/models/sleeper/generate"
+KSERVE = "/inference.GRPCInferenceService"
 CHAT = {"model": "chat", "messages": [{"role": "user", "content": "bus"}], "max_tokens": 1}
+BROKEN_WRITERS = """
+import sys
+
+if "serve" in sys.orig_argv:
+    from control_plane.gateway.frontends.kserve import generate_json, json_tensors
+    from control_plane.gateway.upstreams import protobuf
+
+    for module in generate_json, json_tensors, protobuf:
+        module.write_response = lambda *_: 1 // 0
+"""
 
 
 def status(gateway):
@@ -119,6 +137,27 @@ def test_an_unexpected_error_counts_as_a_failure(in_front, backend, tmp_path):
         eventually(lambda: "ZeroDivisionError" in gateway.log)
 
 
+def test_an_answer_that_cannot_be_written_counts_as_a_failure(tmp_path):
+    """The gateway is given a bug in each of its writers."""
+    (tmp_path / "sitecustomize.py").write_text(BROKEN_WRITERS)
+    models.add_python_model(tmp_path / "models", "sleeper")
+    seconds = {"name": "seconds", "datatype": "FP32", "shape": [1, 1], "data": [0]}
+    with serving(tmp_path, "--repository=models", env=os.environ | {"PYTHONPATH": str(tmp_path)}) as gateway:
+        assert gateway.request("/v2/models/sleeper/infer", {"inputs": [seconds]}).status == 500
+        assert gateway.request(SLEEP, {"seconds": 0}).status == 500
+        assert b"ZeroDivisionError" in gateway.request(f"{SLEEP}_stream", {"seconds": 0}).body
+        with gateway.grpc() as client:
+            inputs, errors = [tensor("seconds", np.zeros((1, 1), np.float32))], queue.SimpleQueue()
+            with pytest.raises(InferenceServerException, match="ZeroDivisionError"):
+                client.infer("sleeper", inputs)
+            client.start_stream(lambda result, error: errors.put(error))
+            client.async_stream_infer("sleeper", inputs)
+            assert "ZeroDivisionError" in str(errors.get(timeout=120))
+        assert gateway.metric("headway_requests_total") == 5
+        assert gateway.metric("headway_requests_total", outcome="failed") == 5
+        assert gateway.metric("headway_sla_requests_total", met="false") == 5
+
+
 @pytest.fixture
 def page_server():
     class Handler(http.server.BaseHTTPRequestHandler):
@@ -169,11 +208,63 @@ def test_the_metrics_can_be_closed(in_front, access, statuses):
 
 def test_refused_bodies_are_not_kept(in_front):
     bomb = gzip.compress(bytes(70 * 2**20))
-    with in_front() as gateway:
+    with in_front() as gateway, ThreadPoolExecutor(10) as pool:
         process = psutil.Process(gateway.process.pid)
         before = process.memory_info().rss
-        assert {gateway.request(SLEEP, bomb, content_encoding="gzip").status for _ in range(20)} == {413}
-        assert process.memory_info().rss - before < 5 * 64 * 2**20
+        answers = pool.map(lambda _: gateway.request(SLEEP, bomb, content_encoding="gzip"), range(20))
+        assert {answer.status for answer in answers} == {413}
+        assert process.memory_info().rss - before < 64 * 2**20
+
+
+@pytest.mark.parametrize("method", ["ModelInfer", "ModelReady"])
+def test_refused_grpc_messages_are_not_kept(in_front, method):
+    with in_front() as gateway, grpc.insecure_channel(gateway.grpc_address) as channel:
+        process = psutil.Process(gateway.process.pid)
+        before, call = process.memory_info().rss, channel.unary_unary(f"{KSERVE}/{method}")
+        # Full collections would free them in the end, so the most that it held counts.
+        for _ in range(24):
+            assert call.future(bytes(16 * 2**20)).code() != grpc.StatusCode.OK
+            assert process.memory_info().rss - before < 12 * 16 * 2**20
+
+
+@contextmanager
+def cut_off_after(port, size_bytes):
+    """A proxy that passes on only the start of what each client sends. Yields its address."""
+
+    class Handler(socketserver.BaseRequestHandler):
+        def handle(self):
+            with socket.create_connection(("127.0.0.1", port)) as server, suppress(OSError):
+                left_bytes, other = size_bytes, {self.request: server, server: self.request}
+                while data := (source := select.select(list(other), [], [])[0][0]).recv(2**16):
+                    if source is server or left_bytes > 0:
+                        other[source].sendall(data)
+                    left_bytes -= len(data)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as proxy:
+        proxy.daemon_threads = True
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        yield f"127.0.0.1:{proxy.server_address[1]}"
+        proxy.shutdown()
+
+
+def test_large_grpc_uploads_are_bounded_together_and_need_a_key(in_front):
+    def upload(key):
+        channel = stack.enter_context(grpc.insecure_channel(proxy, [("grpc.use_local_subchannel_pool", 1)]))
+        call = channel.unary_unary(f"{KSERVE}/ModelInfer")
+        return call.future(bytes(4 * 10**6), timeout=120, metadata=[("authorization", f"Bearer {key}")])
+
+    settings = {"limits": {"max_body": "4MiB"}, "tenants": {"a": {"key": "a"}}}
+    with in_front(settings) as gateway, ExitStack() as stack:
+        proxy = stack.enter_context(cut_off_after(gateway.ports.grpc, 3 * 10**6))
+        assert upload("wrong").code() == grpc.StatusCode.UNAUTHENTICATED
+        uploads = []
+        eventually(lambda: uploads.append(upload("a")) or any(one.done() for one in uploads))
+        refused = next(one for one in uploads if one.done())
+        assert refused.code() == grpc.StatusCode.RESOURCE_EXHAUSTED and "[queue_full]" in refused.details()
+        assert sum(not one.done() for one in uploads) >= 8
+        assert gateway.metric("headway_refusals_total", reason="queue_full") >= 1
+        assert gateway.request(SLEEP, {"seconds": 0}, key="a").status == 200
+    assert "Traceback" not in gateway.log
 
 
 def test_idle_connections_make_way_at_the_open_file_limit(in_front):

@@ -83,7 +83,7 @@ def fetch(url, body=None, key=None, sla=None, **headers):
 
 
 @contextmanager
-def serving(folder, *arguments, config=None):
+def serving(folder, *arguments, config=None, **process_options):
     """Unless a test says otherwise, its class has a target that no machine is too slow for."""
     (folder / "patient.yaml").write_text("ttft: 10m\ntpot: 10m\nlatency: 10m\n")
     options = ["--http-port=0", "--grpc-port=0", "--ready-file=ready.json"]
@@ -91,7 +91,7 @@ def serving(folder, *arguments, config=None):
     if config:
         (folder / "gateway.json").write_text(json.dumps(config))
         options += ["--config", "gateway.json"]
-    process = start("serve", *arguments, *options, cwd=folder)
+    process = start("serve", *arguments, *options, cwd=folder, **process_options)
     try:
         yield Gateway(process, folder)
     finally:

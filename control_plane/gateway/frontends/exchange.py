@@ -3,7 +3,8 @@
 import asyncio
 import time
 import zlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from control_plane.errors import brief
@@ -19,13 +20,15 @@ from control_plane.gateway.errors import (
 from control_plane.gateway.frontends.http_server import Connection, HttpRequest
 from control_plane.gateway.frontends.json_text import INLINE_JSON_BYTES, to_json
 from control_plane.gateway.gateway import Gateway
+from control_plane.gateway.requests.execution import Reply
 
 # How many bodies of the largest size may be arriving, or waiting to be parsed, at once.
-_UPLOADS_AT_ONCE = 8
+UPLOADS_AT_ONCE = 8
 # An upload slower than this, over its whole length, counts as stalled.
 _MIN_UPLOAD_BYTES_PER_SECOND = 10_000
 # Copying more at once would hold up other requests.
-_PIECE_BYTES = 2**22
+_PIECE_BYTES = 2**20
+_ANY_HEADER = zlib.MAX_WBITS | 32
 ErrorBody = Callable[[RequestError], dict[str, Any]]
 Parsed = TypeVar("Parsed")
 
@@ -80,18 +83,16 @@ class Exchange:
         if request.size_bytes > limit:
             raise _too_large(limit)
         chunks, request.chunks = request.chunks, []
-        raw = await _joined(chunks) if request.size_bytes > _PIECE_BYTES else b"".join(chunks)
+        # A large join lets go of the GIL.
+        is_large = request.size_bytes > _PIECE_BYTES
+        raw = await asyncio.to_thread(b"".join, chunks) if is_large else b"".join(chunks)
         del chunks
         return await self._inflated(raw, limit) if "content-encoding" in self.headers else raw
 
     async def parse_elsewhere(self, parse: Callable[..., Parsed], body: bytes, *arguments: object) -> Parsed:
         """For a body with more than `INLINE_JSON_BYTES` of JSON."""
-        self._require_room(len(body))
-        self._uploads.size_bytes += len(body)
-        try:
+        with self._room(len(body)):
             return await self.gateway.offload.run(parse, body, *arguments)
-        finally:
-            self._uploads.size_bytes -= len(body)
 
     def respond(
         self,
@@ -117,17 +118,18 @@ class Exchange:
         if has_stalled:
             self._connection.transport.close()
 
-    async def send_events(
-        self, events: AsyncIterator[bytes], headers: Mapping[str, str], error_body: ErrorBody
-    ) -> None:
+    async def send_events(self, events: AsyncIterator[bytes], reply: Reply, error_body: ErrorBody) -> None:
         """An error after the first byte becomes the last event, so that a broken answer never looks whole."""
         self.responding, connection = True, self._connection
-        connection.begin_stream({**headers, "cache-control": "no-cache"}, "text/event-stream; charset=utf-8")
+        connection.begin_stream(
+            {**reply.headers, "cache-control": "no-cache"}, "text/event-stream; charset=utf-8"
+        )
         try:
             async for event in events:
                 await connection.stream(b"data: %b\n\n" % event)
-        except Exception as error:
-            await connection.stream(b"data: %b\n\n" % to_json(error_body(as_request_error(error))))
+        except Exception as failure:
+            reply.close(error := as_request_error(failure))
+            await connection.stream(b"data: %b\n\n" % to_json(error_body(error)))
         await connection.stream(b"")
 
     async def _read(self, limit: int) -> None:
@@ -153,9 +155,18 @@ class Exchange:
 
     def _require_room(self, size_bytes: int) -> None:
         """Small requests get through however many large ones are arriving."""
-        room_bytes = _UPLOADS_AT_ONCE * self.gateway.settings.file.limits.max_body
+        room_bytes = UPLOADS_AT_ONCE * self.gateway.settings.file.limits.max_body
         if size_bytes > INLINE_JSON_BYTES and self._uploads.size_bytes > room_bytes:
-            raise QueueFull("too many large uploads are under way", retry_after_s=1)
+            raise too_many_uploads()
+
+    @contextmanager
+    def _room(self, size_bytes: int) -> Iterator[None]:
+        self._require_room(size_bytes)
+        self._uploads.size_bytes += size_bytes
+        try:
+            yield
+        finally:
+            self._uploads.size_bytes -= size_bytes
 
     async def _inflated(self, raw: bytes, limit: int) -> bytes:
         encoding = self.headers["content-encoding"].strip().lower()
@@ -163,30 +174,29 @@ class Exchange:
             return raw
         if encoding not in ("gzip", "deflate"):
             raise Invalid(f"the content-encoding {brief(encoding)} is not supported: use gzip or deflate")
-        inflater, pieces, size_bytes = zlib.decompressobj(zlib.MAX_WBITS | 32), [], 0
-        try:
-            # A piece at a time, so that a small body that grows large counts among the uploads as it does.
-            while not inflater.eof:
-                if not (piece := await asyncio.to_thread(inflater.decompress, raw, _PIECE_BYTES)):
-                    break
-                raw, size_bytes = inflater.unconsumed_tail, size_bytes + len(piece)
-                self._uploads.size_bytes += len(piece)
-                if size_bytes > limit:
-                    raise _too_large(limit)
-                self._require_room(size_bytes)
-                pieces.append(piece)
-        except zlib.error:
-            raise Invalid(f"the body is not valid {encoding} data") from None
-        finally:
-            self._uploads.size_bytes -= size_bytes
-        if not inflater.eof:
-            raise Invalid(f"the body's {encoding} data is cut short")
-        return await _joined(pieces)
+        with self._room(len(raw)):
+            inflater = zlib.decompressobj(_ANY_HEADER)
+            rest, piece, size_bytes = raw, b"", 0
+            # At first it is only measured, so that a small body that grows too large takes no memory.
+            while not inflater.eof and size_bytes <= limit:
+                try:
+                    piece = await asyncio.to_thread(inflater.decompress, rest, _PIECE_BYTES)
+                except zlib.error:
+                    raise Invalid(f"the body is not valid {encoding} data") from None
+                if not (piece or inflater.eof):
+                    raise Invalid(f"the body's {encoding} data is cut short")
+                rest, size_bytes = inflater.unconsumed_tail, size_bytes + len(piece)
+                piece = piece if inflater.eof else b""
+            if size_bytes > limit:
+                raise _too_large(limit)
+            if size_bytes == len(piece):
+                return piece
+            with self._room(size_bytes):
+                return await asyncio.to_thread(zlib.decompress, raw, _ANY_HEADER, size_bytes)
 
 
-async def _joined(pieces: list[bytes]) -> bytes:
-    """A large join lets go of the GIL."""
-    return await asyncio.to_thread(b"".join, pieces)
+def too_many_uploads() -> QueueFull:
+    return QueueFull("too many large uploads are under way", retry_after_s=1)
 
 
 def _too_large(limit: int) -> TooLarge:

@@ -1,9 +1,9 @@
 """KServe v2 over gRPC, with health and reflection."""
 
 import asyncio
-import functools
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
 from typing import Any, NoReturn, Protocol, TypeVar
 
 import grpc
@@ -13,7 +13,8 @@ from tritonclient.grpc import service_pb2
 
 from control_plane.gateway.auth import Arrival
 from control_plane.gateway.errors import RequestError, Shed, TooLong, as_request_error, drop_frames
-from control_plane.gateway.frontends.exchange import Routes
+from control_plane.gateway.frontends.exchange import Routes, too_many_uploads
+from control_plane.gateway.frontends.grpc_uploads import GrpcUploads
 from control_plane.gateway.frontends.http_server import IDLE_S
 from control_plane.gateway.frontends.kserve import control, inference
 from control_plane.gateway.gateway import Gateway
@@ -25,8 +26,12 @@ from control_plane.model_contract.error_tags import ErrorTag, tagged
 
 # Past this many unanswered requests, a stream is not read until some are answered.
 MAX_OPEN_ON_A_STREAM = 4096
+# A server accepts one call in a turn of the loop. Spread over several, calls cost a third less.
+_SERVERS = 8
 Context = Any
 Read = TypeVar("Read")
+# What a write raises once its client has left.
+_STREAM_ENDED = grpc.aio.BaseError, asyncio.InvalidStateError
 
 
 class Service(Protocol):
@@ -45,14 +50,22 @@ class Service(Protocol):
         """Ends its work, while Triton is still there."""
 
 
-def grpc_server(gateway: Gateway, service: Service) -> grpc.aio.Server:
+def grpc_servers(gateway: Gateway, service: Service) -> list[grpc.aio.Server]:
+    """For one port."""
     front = _Front(gateway)
+    return [_server(gateway, service, front) for _ in range(_SERVERS)]
+
+
+def _server(gateway: Gateway, service: Service, front: "_Front") -> grpc.aio.Server:
     handlers = {
-        method.name: grpc.unary_unary_rpc_method_handler(functools.partial(front.control, method.name))
+        method.name: front.one_message(
+            grpc.unary_unary_rpc_method_handler(partial(front.control, method.name))
+        )
         for method in SERVICE.methods
     }
-    handlers["ModelInfer"] = grpc.unary_unary_rpc_method_handler(front.infer)
-    handlers["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(front.stream)
+    handlers["ModelInfer"] = grpc.stream_unary_rpc_method_handler(partial(_handle, front.infer))
+    handlers["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(partial(_handle, front.stream))
+    others = {name: front.one_message(handler) for name, handler in service.handlers.items()}
     server = grpc.aio.server(
         options=[
             ("grpc.max_receive_message_length", gateway.settings.file.limits.max_body),
@@ -66,7 +79,7 @@ def grpc_server(gateway: Gateway, service: Service) -> grpc.aio.Server:
         ]
     )
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)])
-    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service.name, service.handlers)])
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service.name, others)])
     health_pb2_grpc.add_HealthServicer_to_server(_Health(gateway, service.name), server)
     reflection.enable_server_reflection(
         [SERVICE.full_name, service.name, health.SERVICE_NAME, reflection.SERVICE_NAME], server
@@ -87,7 +100,22 @@ class _Health(health_pb2_grpc.HealthServicer):  # type: ignore[misc]
 
 class _Front:
     def __init__(self, gateway: Gateway) -> None:
-        self._gateway = gateway
+        self._gateway, self._uploads = gateway, GrpcUploads(gateway, self._refuse_upload)
+
+    def one_message(self, handler: grpc.RpcMethodHandler) -> grpc.RpcMethodHandler:
+        """On the wire it is a stream of one, and as that, the gateway reads it where gRPC would."""
+
+        async def answer(_: object, context: Context) -> Any:
+            return await (handler.unary_unary or handler.unary_stream)(
+                await self._uploads.read(context), context
+            )
+
+        if handler.response_streaming:
+            return grpc.stream_stream_rpc_method_handler(partial(_handle, answer))
+        return grpc.stream_unary_rpc_method_handler(partial(_handle, answer))
+
+    async def _refuse_upload(self, context: Context) -> None:
+        await _abort(context, self._gateway.pipeline.turned_away(too_many_uploads(), None, ""))
 
     async def control(self, method: str, request: bytes, context: Context) -> bytes:
         try:
@@ -96,13 +124,17 @@ class _Front:
         except Exception as error:
             await _abort(context, as_request_error(error))
 
-    async def infer(self, raw: bytes, context: Context) -> bytes:
+    async def infer(self, _: object, context: Context) -> bytes:
         try:
             arrival = _arrival(self._gateway, dict(context.invocation_metadata()), context)
+            raw = await self._uploads.read(context)
             name, request = _counting_refusals(self._gateway, arrival, _read_request, raw)
+            del raw
             with await inference.submit(self._gateway, arrival, name, request, "ModelStreamInfer") as reply:
                 (chunk,) = await reply.collect()
-            protobuf.write_response(response := service_pb2.ModelInferResponse(), chunk, request.id)
+                protobuf.write_response(response := service_pb2.ModelInferResponse(), chunk, request.id)
+        except grpc.aio.AbortError:
+            raise
         except Exception as error:
             await _abort(context, as_request_error(error))
         metadata = tuple(reply.headers.items())
@@ -138,6 +170,7 @@ class _Stream:
                 async for raw in requests:
                     await self._room.acquire()
                     await self._begin(raw, group)
+                    del raw
         except ExceptionGroup as errors:
             raise as_request_error(errors.exceptions[0]) from None
 
@@ -190,10 +223,18 @@ class _Stream:
                 # A stream's metadata cannot speak for each of its requests.
                 if outcome.cache != "miss":
                     message.infer_response.parameters["x-headway-cache"].string_param = outcome.cache
+                if outcome.is_read:
+                    # So that it is in the metrics by the time that its client has it.
+                    outcome.close()
                 await self._write(message, outcome)
-        except RequestError as error:
+        except _STREAM_ENDED:
+            raise
+        except Exception as failure:
+            error = as_request_error(failure)
+            if isinstance(outcome, Reply):
+                outcome.close(error)
             if self._ends_on_error:
-                raise
+                raise error from None
             retry = f" (retry after {error.retry_after} s)" if error.retry_after else ""
             message = service_pb2.ModelStreamInferResponse(
                 error_message=_with_tag(f"{error.grpc_code.name}: {error}{retry}", error)
@@ -208,6 +249,15 @@ class _Stream:
                 await self._context.send_initial_metadata(tuple(reply.headers.items()))
             self._has_written = True
             await self._context.write(message.SerializeToString())
+
+
+async def _handle(answer: Callable[[Any, Context], Awaitable[Any]], messages: Any, context: Context) -> Any:
+    try:
+        return await answer(messages, context)
+    except grpc.aio.AbortError as abort:
+        # The call holds this error, whose frames hold the call and its message.
+        drop_frames(abort)
+        raise
 
 
 def _arrival(gateway: Gateway, headers: dict[str, str], context: Context) -> Arrival:

@@ -7,7 +7,7 @@ import socket
 import grpc
 
 from control_plane.gateway.frontends.exchange import Routes
-from control_plane.gateway.frontends.grpc import Service, grpc_server
+from control_plane.gateway.frontends.grpc import Service, grpc_servers
 from control_plane.gateway.frontends.http import Router, http_routes
 from control_plane.gateway.frontends.http_server import HttpServer
 from control_plane.gateway.gateway import Gateway
@@ -16,8 +16,6 @@ from control_plane.triton.connection import Address
 
 # For answers that are complete, but that their clients have yet to read.
 _FLUSH_S = 3
-# A server accepts one call in a turn of the loop. Spread over several, calls cost a third less.
-_GRPC_SERVERS = 8
 
 
 async def open_ports(
@@ -33,8 +31,7 @@ async def open_ports(
     servers: list[grpc.aio.Server] = []
     target = Address(host, grpc_port).target
     stack.push_async_callback(lambda: asyncio.gather(*(server.stop(_FLUSH_S) for server in servers)))
-    for _ in range(_GRPC_SERVERS):
-        server = grpc_server(gateway, service)
+    for server in grpc_servers(gateway, service):
         if tls:
             server.add_secure_port(target, tls.grpc_credentials())
         else:

@@ -84,26 +84,32 @@ class Account:
         self._first_at = self._first_at or self._last_at
         self._output_tokens += chunk.tokens
 
-    def close(self, reply: Reply, error: RequestError | None, now: float) -> None:
-        caller, info, execution, telemetry = self._caller, self._info, reply.execution, self._telemetry
-        arrived_at, sent_at, served_by = caller.arrived_at, execution.sent_at, execution.source.model
+    def settle(self, reply: Reply, error: RequestError | None, now: float) -> None:
+        """Its work has ended, though its answer may not be written yet."""
         if self._timer:
             self._timer.cancel()
             self._timer = None
+        self._ended_at, quota = now, self._caller.tenant.quota
+        self._refused = refused = error is not None and error.refused and not self._first_at
+        self._usage = usage = (0, 0) if refused else reply.execution.claim_usage()
+        if refused:
+            quota.refund(self._taken_tokens, now)
+        else:
+            quota.settle(self._taken_tokens, sum(usage), now)
+        if self._lease:
+            self._lease.end(None if refused else sum(usage))
+
+    def close(self, reply: Reply, error: RequestError | None) -> None:
+        """What its client gets is known."""
+        caller, info, execution, telemetry = self._caller, self._info, reply.execution, self._telemetry
+        arrived_at, sent_at, served_by = caller.arrived_at, execution.sent_at, execution.source.model
+        now, refused, (prompt_tokens, output_tokens) = self._ended_at, self._refused, self._usage
         if error and isinstance(error, Cancelled) and now > caller.deadline_at - _DEADLINE_SLACK_S:
             error = too_late(caller)
         series = telemetry.metrics.series[info.name, caller.sla.name, caller.tenant.name]
         counters = series.counters
-        refused = error is not None and error.refused and not self._first_at
-        prompt_tokens, output_tokens = (0, 0) if refused else execution.claim_usage()
         if error and refused:
-            caller.tenant.quota.refund(self._taken_tokens, now)
             counters["refusals"][error.reason] += 1
-        else:
-            caller.tenant.quota.settle(self._taken_tokens, prompt_tokens + output_tokens, now)
-        if self._lease:
-            self._lease.end(None if refused else prompt_tokens + output_tokens)
-
         outcome = "refused" if refused else error.reason if error else "ok"
         counters["requests"][outcome] += 1
         if telemetry.record:
@@ -131,7 +137,8 @@ class Account:
             series.judge(met)
         record = RequestRecord(
             arrived_at,
-            now,
+            # Records are kept in order, and a slow reader's comes long after its work.
+            time.monotonic(),
             caller.sla.name,
             error.reason if error else "ok",
             met if is_judged else None,

@@ -117,7 +117,7 @@ class Pipeline:
             series.judge(False)
             allowed_misses = self._catalog.models[model].terms(named).allowed_misses
             record = record._replace(met=False, allowed_misses=allowed_misses)
-        self._telemetry.recent.note(known_model, record)
+        self._telemetry.recent.note(known_model, record, was_turned_away=True)
         return error
 
     async def drain(self, timeout_s: float) -> None:
@@ -192,7 +192,8 @@ class Pipeline:
         return reply, account
 
     def _reply(self, execution: Execution, cache: CacheResult, account: Account) -> Reply:
-        self._open_replies.add(reply := Reply(execution, cache, account.saw, partial(self._close, account)))
+        reply = Reply(execution, cache, account.saw, partial(self._settle, account), account.close)
+        self._open_replies.add(reply)
         return reply
 
     def _start(
@@ -221,10 +222,10 @@ class Pipeline:
         except TimeoutError:
             raise too_late(caller) from None
 
-    def _close(self, account: Account, reply: Reply, error: RequestError | None) -> None:
+    def _settle(self, account: Account, reply: Reply, error: RequestError | None) -> None:
         self._open_replies.discard(reply)
         self._last_request_at = now = time.monotonic()
-        account.close(reply, error, now)
+        account.settle(reply, error, now)
 
     async def _cache_key(self, caller: Caller, model: Model, request: InferenceRequest) -> CacheKey | None:
         name, load, subs = model.info.name, model.load, request.sub_requests

@@ -113,9 +113,9 @@ def _headers(cache: CacheResult, model: str, dropped_messages: int) -> Mapping[s
 
 
 class Reply:
-    """One caller's view of an answer. It ends exactly once; use it in a `with`, so that it always does."""
+    """One caller's view of an answer. It ends once, and is closed once: read and write it in a `with`."""
 
-    ended = _is_read_at_the_end = False
+    ended = _is_read_at_the_end = _is_closed = False
     _unread_bytes = 0
     _error: RequestError | None = None
     _changed: asyncio.Future[None] | None = None
@@ -126,9 +126,11 @@ class Reply:
         cache: CacheResult,
         on_chunk: Callable[[ResponseChunk], None],
         on_end: Callable[["Reply", RequestError | None], None],
+        on_close: Callable[["Reply", RequestError | None], None],
     ) -> None:
+        """An answer that ended well can still fail to be written, so only `on_close` has the outcome."""
         self.execution, self.cache = execution, cache
-        self._on_chunk, self._on_end = on_chunk, on_end
+        self._on_chunk, self._on_end, self._on_close = on_chunk, on_end, on_close
         self._unread: deque[IndexedChunk] = deque()
         execution.join(self)
 
@@ -137,6 +139,10 @@ class Reply:
         """Valid once the first chunk has come."""
         source = self.execution.source
         return _headers(self.cache, source.model, source.dropped_messages)
+
+    @property
+    def is_read(self) -> bool:
+        return self.ended and not self._unread
 
     def receive(self, index: int, chunk: ResponseChunk) -> None:
         if self.ended:
@@ -162,6 +168,8 @@ class Reply:
         self.ended, self._error = True, error
         self.execution.leave(self)
         self._on_end(self, error)
+        if error:
+            self.close()
         if (changed := self._changed) and not changed.done():
             changed.set_result(None)
 
@@ -201,10 +209,13 @@ class Reply:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        if not self.ended:
-            self.close()
+    def __exit__(self, _kind: object, failure: BaseException | None, _frames: object) -> None:
+        self.close(as_request_error(failure) if isinstance(failure, Exception) else None)
 
-    def close(self) -> None:
+    def close(self, error: RequestError | None = None) -> None:
+        """`error` is the one that its reader met."""
         if not self.ended:
-            self.end(Cancelled("the client went away"))
+            self.end(error or Cancelled("the client went away"))
+        elif not self._is_closed:
+            self._is_closed = True
+            self._on_close(self, self._error or error)

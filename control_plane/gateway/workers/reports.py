@@ -14,6 +14,7 @@ from typing import NamedTuple
 from control_plane.gateway.gateway import Gateway
 from control_plane.gateway.models.model import Backlog
 from control_plane.gateway.pipeline.pipeline import Activity
+from control_plane.gateway.telemetry.recent import Log
 from control_plane.gateway.telemetry.recorder import Row
 from control_plane.gateway.telemetry.series import Labels, Series
 from control_plane.gateway.upstreams.replica import Replica, ReplicaAddress
@@ -47,7 +48,7 @@ class Report:
     class_seen_at: dict[str, dict[str, float]]
     replicas: dict[str, ReplicaReport]
     # What has happened since the last. Records are plain tuples, which pickle five times as fast.
-    records: dict[str, list[tuple[object, ...]]]
+    records: dict[Log, list[tuple[object, ...]]]
     trace_rows: list[Row]
     series: dict[Labels, Series]
     retries: int
@@ -74,7 +75,7 @@ def make_report(gateway: Gateway, trace_rows: list[Row], *, with_series: bool) -
         {name: Backlog(model.queued_by_priority(), model.rows_in_flight) for name, model in models.items()},
         {name: model.class_seen_at for name, model in models.items()},
         {replica.name: _replica_report(replica, now) for replica in gateway.fleet.replicas},
-        {model: list(map(tuple, records)) for model, records in gateway.recent.take().items()},
+        {log: list(map(tuple, records)) for log, records in gateway.recent.take().items()},
         trace_rows,
         gateway.metrics.take_series() if with_series else {},
         retried,
@@ -92,8 +93,8 @@ def _replica_report(replica: Replica, now: float) -> ReplicaReport:
 
 def count_in(gateway: Gateway, report: Report) -> None:
     """Adds what has happened."""
-    for model, records in report.records.items():
-        gateway.recent.extend(model, list(map(RequestRecord._make, records)))
+    for log, records in report.records.items():
+        gateway.recent.extend(log, list(map(RequestRecord._make, records)))
     if gateway.record:
         for row in report.trace_rows:
             gateway.record(row)

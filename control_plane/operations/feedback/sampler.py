@@ -66,12 +66,14 @@ class Sampler:
         working = [replica for replica in self._fleet.up if not any(map(replica.has_hung, replica.models))]
         fleet = {"up": len(working), "needed": self.replicas_needed}
         # These were turned away before their model was known.
-        strays, window_s = self._window("", now)
+        strays, window_s = self._window("", now, with_turned_away=True)
         unplaced = _summary(strays, window_s) if strays else None
         self.samples.append({"at": time.time(), "models": models, "replicas": fleet, "no_model": unplaced})
 
-    def _window(self, name: str, now: float) -> tuple[list[RequestRecord], float]:
-        recent = self._recent.ended_since(name, now - WINDOW_S, _MAX_LOOKED_AT)
+    def _window(self, name: str, now: float, *, with_turned_away: bool) -> tuple[list[RequestRecord], float]:
+        recent = self._recent.ended_since(
+            name, now - WINDOW_S, _MAX_LOOKED_AT, with_turned_away=with_turned_away
+        )
         since = (
             recent[-1].ended_at if len(recent) == _MAX_LOOKED_AT else max(now - WINDOW_S, self._started_at)
         )
@@ -79,7 +81,8 @@ class Sampler:
 
     def _sample(self, model: Model, now: float, batches: Counter[tuple[str, str, int]]) -> Json:
         info, name = model.info, model.info.name
-        (recent, window_s), goodput_rps = self._window(name, now), tuned_goodput_rps(info.config)
+        recent, window_s = self._window(name, now, with_turned_away=True)
+        goodput_rps = tuned_goodput_rps(info.config)
         tuned = TunedCapacity(goodput_rps, tuned_lengths(info.config)) if goodput_rps else None
         replicas = sum(replica.serves(name) for replica in self._fleet.replicas)
         if info.adjustable:
@@ -106,7 +109,9 @@ class Sampler:
             "in_flight": model.rows_in_flight,
             "batch_size": rows / runs if runs else None,
             "kv_used": self._engines.kv_used(name),
-            "demand": replicas_for(recent, window_s, tuned, info.limit_rows, replicas),
+            "demand": replicas_for(
+                *self._window(name, now, with_turned_away=False), tuned, info.limit_rows, replicas
+            ),
         }
 
 

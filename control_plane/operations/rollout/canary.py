@@ -37,7 +37,7 @@ class Canary:
         before = MissCount.of(
             [
                 record
-                for record in self._recent.ended_since(model, began_at - _BEFORE_S)
+                for record in self._recent.ended_since(model, began_at - _BEFORE_S, with_turned_away=True)
                 if record.ended_at < began_at
             ]
         )
@@ -54,7 +54,9 @@ class Canary:
             if now < since:
                 moved_before = replica.moved_off[model]
             served = [
-                record for record in self._recent.ended_since(model, since) if record.arrived_at >= since
+                record
+                for record in self._recent.ended_since(model, since, with_turned_away=True)
+                if record.arrived_at >= since
             ]
             reference, against = before, "before"
             if any(other.serves(model) for other in self._fleet.replicas if other is not replica):

@@ -32,7 +32,7 @@ def replicas_for(
             needed *= _work(*_mean_lengths(computed)) / _work(*tuned.lengths)
     else:
         # By Little's law, this is how much of its in-flight limit was in use.
-        row_s = sum(done.rows * (done.ended_at - done.arrived_at - done.queue_s) for done in computed)
+        row_s = sum(done.rows * (done.latency_s - done.queue_s) for done in computed)
         needed = row_s / window_s / limit_rows
     # Whatever the estimate says, replicas that turn work away are full.
     if len(computed) < 0.95 * offered:

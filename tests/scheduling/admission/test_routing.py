@@ -99,6 +99,7 @@ def test_in_a_long_outage_retries_are_a_fifth_of_the_traffic():
 
 def test_the_replicas_needed_follow_the_rate_the_lengths_and_what_is_shed():
     done = RequestRecord(0, 0.5, "chat", "ok", True, prompt_tokens=100, output_tokens=25, replica="a")
+    done = done._replace(latency_s=0.5)
     shed = RequestRecord(0, 0, "chat", "would_miss", False)
     assert replicas_for([done] * 80, 10, TunedCapacity(5, (100, 25)), 8, 1) == 2
     assert replicas_for([done] * 80, 10, TunedCapacity(5, (25, 25)), 8, 1) == 4

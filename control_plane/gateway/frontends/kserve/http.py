@@ -34,10 +34,10 @@ async def infer(exchange: Exchange) -> None:
         gateway, exchange.hand_over(), exchange.path["model"], request, hint
     ) as reply:
         (chunk,) = await reply.collect()
-    if chunk.size_bytes > INLINE_TENSOR_BYTES and binary.json_bytes(chunk) > INLINE_TENSOR_BYTES:
-        head, attached = await gateway.offload.run(json_tensors.write_response, chunk, request.id, binary)
-    else:
-        head, attached = json_tensors.write_response(chunk, request.id, binary)
+        if chunk.size_bytes > INLINE_TENSOR_BYTES and binary.json_bytes(chunk) > INLINE_TENSOR_BYTES:
+            head, attached = await gateway.offload.run(json_tensors.write_response, chunk, request.id, binary)
+        else:
+            head, attached = json_tensors.write_response(chunk, request.id, binary)
     if not attached:
         exchange.respond(head, headers=reply.headers)
         return
@@ -51,9 +51,11 @@ async def generate(exchange: Exchange) -> None:
         raise Invalid("generate gives one response: use generate_stream, or leave stream out")
     with await _submit(exchange, request) as reply:
         chunks = await reply.collect()
-    if len(chunks) != 1:
-        raise Failed(f"generate expects one response, but the model gave {len(chunks)}: use generate_stream")
-    exchange.respond(await _generated(exchange, chunks[0], request, reply), headers=reply.headers)
+        if len(chunks) != 1:
+            raise Failed(
+                f"generate expects one response, but the model gave {len(chunks)}: use generate_stream"
+            )
+        exchange.respond(await _generated(exchange, chunks[0], request, reply), headers=reply.headers)
 
 
 async def generate_stream(exchange: Exchange) -> None:
@@ -65,7 +67,7 @@ async def generate_stream(exchange: Exchange) -> None:
                 yield await _generated(exchange, chunk, request, reply)
 
         await reply.ready()
-        await exchange.send_events(events(), reply.headers, error_body)
+        await exchange.send_events(events(), reply, error_body)
 
 
 async def _submit(exchange: Exchange, request: TensorRequest) -> Reply:

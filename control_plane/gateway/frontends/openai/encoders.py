@@ -42,9 +42,12 @@ _MAX_LOGIT = 700
 async def embeddings(exchange: Exchange) -> None:
     body = await read_body(exchange, Embeddings)
     with await body.submit(exchange, partial(_embedding_request, body)) as reply:
-        chunks = await reply.collect()
+        exchange.respond(await _written_embeddings(body, reply), headers=reply.headers)
+
+
+async def _written_embeddings(body: Embeddings, reply: Reply) -> bytes:
     data: list[bytes] = []
-    for chunk in chunks:
+    for chunk in await reply.collect():
         tensor = chunk.output("embedding")
         if body.dimensions not in (None, tensor.shape[-1]):
             raise Invalid(
@@ -61,15 +64,18 @@ async def embeddings(exchange: Exchange) -> None:
             if len(data) % _ROWS_PER_TURN == 0:
                 await asyncio.sleep(0)
     head = to_json({"object": "list", **_model_and_usage(reply)})
-    exchange.respond(b'%b,"data":[%b]}' % (head[:-1], b",".join(data)), headers=reply.headers)
+    return b'%b,"data":[%b]}' % (head[:-1], b",".join(data))
 
 
 async def rerank(exchange: Exchange) -> None:
     body = await read_body(exchange, Rerank)
     with await body.submit(exchange, partial(_rerank_request, body)) as reply:
-        chunks = await reply.collect()
+        exchange.respond(await _written_ranking(body, reply), headers=reply.headers)
+
+
+async def _written_ranking(body: Rerank, reply: Reply) -> bytes:
     logits: list[float] = []
-    for chunk in chunks:
+    for chunk in await reply.collect():
         tensor = chunk.output("score")
         logits += decode_values(tensor.data or b"", tensor.datatype)
     # By logit, since the relevance of good documents rounds to 1.
@@ -79,8 +85,7 @@ async def rerank(exchange: Exchange) -> None:
         | ({"document": {"text": body.documents[index]}} if body.return_documents else {})
         for index in ranked[: body.top_n or None]
     ]
-    answer = {"id": f"rerank-{uuid.uuid4().hex}", **_model_and_usage(reply), "results": results}
-    exchange.respond(to_json(answer), headers=reply.headers)
+    return to_json({"id": f"rerank-{uuid.uuid4().hex}", **_model_and_usage(reply), "results": results})
 
 
 async def transcriptions(exchange: Exchange) -> None:
@@ -92,10 +97,8 @@ async def transcriptions(exchange: Exchange) -> None:
             parameter="file",
         )
     with await body.submit(exchange, partial(_transcription_request, body)) as reply:
-        chunks = await reply.collect()
-    text = b"".join(first_string(chunk.output("text").data or b"") for chunk in chunks).decode(
-        errors="replace"
-    )
+        pieces = [first_string(chunk.output("text").data or b"") for chunk in await reply.collect()]
+    text = b"".join(pieces).decode(errors="replace")
     if body.response_format == "text":
         exchange.respond(f"{text}\n".encode(), headers=reply.headers, media_type="text/plain")
     else:

@@ -136,7 +136,7 @@ class _Answer:
     async def send(self, exchange: Exchange) -> None:
         await self._reply.ready()
         if self._body.stream:
-            await exchange.send_events(self._events(), self._reply.headers, error_body)
+            await exchange.send_events(self._events(), self._reply, error_body)
             return
         pieces = [[echo] for echo in self._echoes]
         async for index, chunk in self._reply:
