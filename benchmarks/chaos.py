@@ -22,7 +22,8 @@ import psutil
 import uvloop
 from aiohttp import web
 
-from benchmarks.rig import ANY_PORTS, HEADWAY, RESULTS, Row, Started, repository, started
+from benchmarks.rig import ANY_PORTS, HEADWAY, REPOSITORY, RESULTS, Row, Started, repository, started
+from control_plane.export.install import export_missing
 from control_plane.processes import Child
 from control_plane.triton.configs import config_json
 from control_plane.triton.metrics import read_page, samples
@@ -33,7 +34,7 @@ from tests.support.programs import reserved_ports
 
 SEED, HALF_S, RATE_RPS, HALF_RELOADS = 0, 300, 30, 50
 HANG_TIMEOUT_S, GIVE_UP_S, WAIT_S = 6, 1.0, 60
-MODEL = "plain"
+MODEL, LARGE_MODEL = "plain", "chat"
 # Clients of `chat` give up after twice its target, and the others send a deadline.
 TARGETS_S = {"chat": 0.5, "documents": 2.0, "analytics": 10.0}
 BOMB = gzip.compress(bytes(70 * 2**20))
@@ -164,15 +165,15 @@ class Run:
         await asyncio.gather(*(send() for _ in range(40)))
 
     async def reloads(self) -> None:
-        config = Repository(self.folder / "models").config(MODEL)
+        models = Repository(self.folder / "models")
         for number in range(HALF_RELOADS // 2):
+            # A large model's process takes longer to end, which is what could pass for its death.
+            name = LARGE_MODEL if number % 5 < 2 and (models.root / LARGE_MODEL).exists() else MODEL
+            config, path = models.config(name), f"/v2/repository/models/{name}/load"
             config.parameters["note"].string_value = f"{time.time()} {number}"
-            body, path = (
-                {"parameters": {"config": config_json(config)}},
-                f"/v2/repository/models/{MODEL}/load",
-            )
+            body = {"parameters": {"config": config_json(config)}}
             async with self.session.post(self.url + path, json=body) as answer:
-                self.ended[f"reload {answer.status}"] += 1
+                self.ended[f"reload of {name} {answer.status}"] += 1
 
     async def through(self, faults: list[Callable[[], Awaitable[None]]], draw: random.Random) -> Row:
         stop, began_at = asyncio.Event(), time.monotonic()
@@ -251,6 +252,11 @@ async def _two_replicas(
     )
 
 
+def _stub(triton: psutil.Process) -> psutil.Process:
+    """The process of the model that takes the load."""
+    return next(one for one in triton.children() if f"/{MODEL}/" in " ".join(one.cmdline()))
+
+
 async def _own_triton(run: Run, draw: random.Random) -> Row:
     async def harm(name: str, act: Callable[[psutil.Process], object], logged_as: str) -> None:
         run.faults_of_triton += 1
@@ -264,8 +270,8 @@ async def _own_triton(run: Run, draw: random.Random) -> Row:
     return await run.through(
         [
             lambda: harm("model hung", run.hang, "answered nothing"),
-            lambda: harm("model frozen", lambda triton: triton.children()[0].suspend(), "answered nothing"),
-            lambda: harm("model killed", lambda triton: triton.children()[0].kill(), "has died"),
+            lambda: harm("model frozen", lambda triton: _stub(triton).suspend(), "answered nothing"),
+            lambda: harm("model killed", lambda triton: _stub(triton).kill(), "has died"),
             lambda: harm("Triton frozen", psutil.Process.suspend, "frozen"),
             lambda: harm("Triton killed", psutil.Process.kill, "has died"),
         ],
@@ -321,4 +327,6 @@ def chaos() -> Iterator[Row]:
         for server in servers:
             server.load(MODEL)
         yield from uvloop.run(_half(folder, servers, draw))
+    export_missing(repository(), [LARGE_MODEL], print)
+    shutil.copytree(REPOSITORY / LARGE_MODEL, folder / "models" / LARGE_MODEL)
     yield from uvloop.run(_half(folder, [], draw))
