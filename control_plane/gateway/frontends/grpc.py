@@ -7,12 +7,21 @@ from functools import partial
 from typing import Any, NoReturn, Protocol, TypeVar
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from google.protobuf.message import DecodeError
+from grpc_health.v1 import health, health_pb2
 from grpc_reflection.v1alpha import reflection
 from tritonclient.grpc import service_pb2
 
 from control_plane.gateway.auth import Arrival
-from control_plane.gateway.errors import RequestError, Shed, TooLong, as_request_error, drop_frames
+from control_plane.gateway.errors import (
+    Invalid,
+    NotFound,
+    RequestError,
+    Shed,
+    TooLong,
+    as_request_error,
+    drop_frames,
+)
 from control_plane.gateway.frontends.exchange import Routes, too_many_uploads
 from control_plane.gateway.frontends.grpc_uploads import GrpcUploads
 from control_plane.gateway.frontends.http_server import IDLE_S
@@ -52,20 +61,19 @@ class Service(Protocol):
 
 def grpc_servers(gateway: Gateway, service: Service) -> list[grpc.aio.Server]:
     """For one port."""
-    front = _Front(gateway)
-    return [_server(gateway, service, front) for _ in range(_SERVERS)]
-
-
-def _server(gateway: Gateway, service: Service, front: "_Front") -> grpc.aio.Server:
-    handlers = {
-        method.name: front.one_message(
-            grpc.unary_unary_rpc_method_handler(partial(front.control, method.name))
-        )
-        for method in SERVICE.methods
+    front, unary = _Front(gateway), grpc.unary_unary_rpc_method_handler
+    kserve = {one.name: front.one_message(unary(partial(front.control, one.name))) for one in SERVICE.methods}
+    kserve["ModelInfer"] = grpc.stream_unary_rpc_method_handler(partial(_handle, front.infer))
+    kserve["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(partial(_handle, front.stream))
+    services = {
+        SERVICE.full_name: kserve,
+        service.name: {name: front.one_message(handler) for name, handler in service.handlers.items()},
+        health.SERVICE_NAME: {"Check": front.one_message(unary(partial(front.check_health, service.name)))},
     }
-    handlers["ModelInfer"] = grpc.stream_unary_rpc_method_handler(partial(_handle, front.infer))
-    handlers["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(partial(_handle, front.stream))
-    others = {name: front.one_message(handler) for name, handler in service.handlers.items()}
+    return [_server(gateway, services) for _ in range(_SERVERS)]
+
+
+def _server(gateway: Gateway, services: dict[str, dict[str, grpc.RpcMethodHandler]]) -> grpc.aio.Server:
     server = grpc.aio.server(
         options=[
             ("grpc.max_receive_message_length", gateway.settings.file.limits.max_body),
@@ -78,24 +86,9 @@ def _server(gateway: Gateway, service: Service, front: "_Front") -> grpc.aio.Ser
             ("grpc.server.max_pending_requests_hard_limit", 100_000),
         ]
     )
-    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)])
-    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service.name, others)])
-    health_pb2_grpc.add_HealthServicer_to_server(_Health(gateway, service.name), server)
-    reflection.enable_server_reflection(
-        [SERVICE.full_name, service.name, health.SERVICE_NAME, reflection.SERVICE_NAME], server
-    )
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(*one) for one in services.items()])
+    reflection.enable_server_reflection([*services, reflection.SERVICE_NAME], server)
     return server
-
-
-class _Health(health_pb2_grpc.HealthServicer):  # type: ignore[misc]
-    def __init__(self, gateway: Gateway, other_service: str) -> None:
-        self._gateway, self._other_service = gateway, other_service
-
-    async def Check(self, request: Any, context: Context) -> Any:
-        if request.service not in ("", SERVICE.full_name, self._other_service):
-            await context.abort(grpc.StatusCode.NOT_FOUND, "unknown service")
-        statuses = health_pb2.HealthCheckResponse
-        return statuses(status=statuses.SERVING if await self._gateway.is_ready() else statuses.NOT_SERVING)
 
 
 class _Front:
@@ -116,6 +109,16 @@ class _Front:
 
     async def _refuse_upload(self, context: Context) -> None:
         await _abort(context, self._gateway.pipeline.turned_away(too_many_uploads(), None, ""))
+
+    async def check_health(self, other_service: str, raw: bytes, context: Context) -> bytes:
+        try:
+            service = health_pb2.HealthCheckRequest.FromString(raw).service
+        except DecodeError:
+            await _abort(context, Invalid("the request is not a valid HealthCheckRequest"))
+        if service not in ("", SERVICE.full_name, other_service):
+            await _abort(context, NotFound("unknown service"))
+        status = "SERVING" if await self._gateway.is_ready() else "NOT_SERVING"
+        return bytes(health_pb2.HealthCheckResponse(status=status).SerializeToString())
 
     async def control(self, method: str, request: bytes, context: Context) -> bytes:
         try:
