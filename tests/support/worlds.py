@@ -5,7 +5,7 @@ buys throughput with latency. The tuner's profile of it is wrong, and has none o
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import numpy as np
@@ -121,6 +121,9 @@ class Queue(PerformanceModel):
 
 
 class World:
+    # The CPU time of a request in the gateway, which is only reported, and holds nothing up.
+    gateway_s = 0.0
+
     def __init__(self, seed, *, is_noisy=True):
         self.seed, random = seed, np.random.default_rng(seed)
         row_s = math.exp(random.uniform(math.log(0.004), math.log(0.12)))
@@ -188,6 +191,7 @@ class World:
         timings = Timings(schedule.at_s, seconds, np.zeros(len(seconds)), schedule.classes)
         met = len(schedule) - int(is_missed[:count].sum())
         trial = Trial(plan.rate_rps, len(schedule), met, timings.meets(self.mix), "", {}, None)
+        trial = replace(trial, gateway_load=min(self.gateway_s * plan.rate_rps, 1))
         columns = (timings.at_s, seconds, timings.tpot_s, timings.classes)
         return Observation(plan, trial, *map(list, columns), answer_s(timings, schedule), stall_s > 0)
 

@@ -248,7 +248,8 @@ class ModelTuning(Generic[Settings]):
             note = "there was no time to try settings that may carry more: raise --budget"
             self.live_model.notes.append(note)
             self._progress(note)
-        overheads = simulator.performance.overheads
+        overheads, estimate = simulator.performance.overheads, promise.estimate
+        limited_by = "gateway" if estimate.promise_rps == estimate.max_rps else alternatives.limited_by()
         predicted_rps, sample = dict(journal.predicted_rps), ledger.sample(chosen, rate_rps)
         return replace(
             self.so_far(),
@@ -260,7 +261,7 @@ class ModelTuning(Generic[Settings]):
             evidence="proven" if promise.is_proven else "estimated",
             goodput_interval_rps=promise.interval_rps,
             proof_budget_s=planner.proof_budget_s(promise),
-            limited_by="driver" if ledger.is_driver_bound(chosen) else alternatives.limited_by(),
+            limited_by="driver" if ledger.is_driver_bound(chosen) else limited_by,
             route=overheads.route,
             workers=overheads.workers_for(rate_rps),
             previous_rps=comparisons["previous"].goodput_rps,

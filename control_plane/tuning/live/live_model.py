@@ -203,8 +203,13 @@ class LiveModel(Endpoint[Settings]):
 
     def _watched(self, send: Callable[[], tuple[Trial, Run]]) -> tuple[Trial, Run]:
         breakdown, count_overheads = self._watch(), self._watch_overheads()
+        gateway = self.live.gateway if self.has_gateway else None
+        before_s = gateway.cpu_s if gateway else 0.0
         with watching(self.gpu_metrics_url) as pages:
             trial, run = send()
+        if gateway and run.seconds >= _MIN_OVERHEAD_RUN_S:
+            load = max(gateway.cpu_s - before_s, 0) / run.seconds / self.overheads.route.workers
+            trial = replace(trial, gateway_load=round(load, 3))
         count_overheads(run)
         trial = replace(trial, gpu=gpu_use(pages))
         if run.went_silent or not run.finished or not self.live.triton.healthy:

@@ -40,9 +40,11 @@ class Forecast:
 
 
 class Estimate:
-    def __init__(self, forecast: Forecast, trials: Sequence[tuple[float, Tally]]) -> None:
-        """Each trial is a rate, and the tally of its worst class."""
-        self.forecast = forecast
+    def __init__(
+        self, forecast: Forecast, trials: Sequence[tuple[float, Tally]], max_rps: float = math.inf
+    ) -> None:
+        """Each trial is a rate, and the tally of its worst class. No more than `max_rps` is promised."""
+        self.forecast, self.max_rps = forecast, max_rps
         slopes = forecast.slope * np.array(list(_SLOPE_ODDS))[:, None]
         freedom = _DEGREES_OF_FREEDOM
         scale = forecast.error * math.sqrt((freedom - 1) / freedom)
@@ -78,7 +80,7 @@ class Estimate:
 
     @property
     def promise_rps(self) -> float:
-        return min(self.low_rps, self.forecast.margin * self.goodput_rps)
+        return min(self.low_rps, self.forecast.margin * self.goodput_rps, self.max_rps)
 
     def interval_rps(self, rate_rps: float) -> tuple[float, float]:
         """It begins at the promised rate, if that is below the central interval."""

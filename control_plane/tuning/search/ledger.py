@@ -10,6 +10,7 @@ from control_plane.tuning.search.evidence import Tally, live_tallies, requests_t
 from control_plane.tuning.search.forecaster import Forecaster
 from control_plane.tuning.search.observation import Observation
 from control_plane.tuning.settings import Settings
+from control_plane.tuning.simulation.overheads import MAX_WORKER_LOAD
 
 # What holds at a rate holds below it. So a trial counts, whatever its result, for rates down to this share.
 _COUNTS_DOWN_TO = 0.95
@@ -34,7 +35,7 @@ class Ledger(Generic[Settings]):
             for seen, counted in self._of(settings)
             if seen not in excused
         ]
-        return Estimate(self.forecaster.forecast(settings), trials)
+        return Estimate(self.forecaster.forecast(settings), trials, self._max_gateway_rps(settings))
 
     def is_driver_bound(self, settings: Settings) -> bool:
         return sum(bool(seen.trial.driver_trouble) for seen in self._disturbed_failures(settings)) > 1
@@ -75,6 +76,12 @@ class Ledger(Generic[Settings]):
         if not estimate.goodput_rps:
             return math.inf
         return requests_to_settle(self.mix, estimate.miss_ratio(rate_rps), estimate.forecast.burst) / rate_rps
+
+    def _max_gateway_rps(self, settings: Settings) -> float:
+        """What leaves the gateway time to spare. A trial that failed spent some of its time on refusals."""
+        trials = (seen.trial for seen, counted in self._of(settings) if worst(counted).miss_ratio <= 1)
+        busy = (trial for trial in trials if trial.gateway_load > MAX_WORKER_LOAD)
+        return max((one.rate_rps * MAX_WORKER_LOAD / one.gateway_load for one in busy), default=math.inf)
 
     def _of(self, settings: Settings) -> list[tuple[Observation[Settings], list[Tally]]]:
         pairs = zip(self.observations, self._tallies, strict=True)

@@ -123,10 +123,15 @@ class Planner(_TrialChooser[Settings]):
         if not promise and self._trials_left <= 2 and (failed_rps := self.ledger.rates_rps(settings)):
             # A low rate that passes is a better answer than none.
             return self._plan(settings, _rung_rps(min(rate_rps, failed_rps[0] / 2)), trial_s, usable_s)
+        if promise and promise.rate_rps > _RUNG**2 * estimate.max_rps:
+            # It stands only until a rate that the gateway can sustain has passed.
+            promise = None
         if self._share_left(usable_s, after=1) > _PROVING_SHARE and (
             probe := self._probe(estimate, usable_s)
         ):
             return probe
+        if promise and promise.is_proven and rate_rps > estimate.max_rps:
+            return None
         if promise and _is_narrow(promise):
             to_settle_s = self.ledger.seconds_to_settle(settings, promise.rate_rps)
             if promise.is_proven or to_settle_s > 2 * self._total_s:
@@ -167,10 +172,9 @@ class Planner(_TrialChooser[Settings]):
         if not passed or self.is_hopeless:
             return None
         likely = [rate_rps for rate_rps in passed if rate_rps <= _RUNG**2 * estimate.promise_rps]
+        top_rps = min(estimate.goodput_rps, _RUNG**2 * estimate.max_rps)
         proven = [
-            rate_rps
-            for rate_rps in passed
-            if rate_rps <= estimate.goodput_rps and ledger.is_proven(settings, rate_rps)
+            rate_rps for rate_rps in passed if rate_rps <= top_rps and ledger.is_proven(settings, rate_rps)
         ]
         # A proof far below the goodput is not the answer.
         if proven and max(proven) >= (1 - MAX_MARGIN) * max(likely, default=0):
@@ -192,7 +196,10 @@ class Planner(_TrialChooser[Settings]):
     def _aim_rps(self, estimate: Estimate, promise: Promise[Settings] | None) -> float:
         ledger, settings, aim_rps = self.ledger, self.standing.champion, estimate.promise_rps
         if promise and promise.is_proven:
-            return _rung_rps(max(estimate.low_rps, _RUNG * promise.rate_rps) * math.sqrt(_RUNG))
+            return _rung_rps(
+                max(min(estimate.low_rps, estimate.max_rps / _RUNG), _RUNG * promise.rate_rps)
+                * math.sqrt(_RUNG)
+            )
         # Evidence at a rate is worth more than a rung or two, or than a gain that is small beside the doubt.
         min_share = min(_RUNG**-2, math.sqrt(estimate.low_rps / estimate.goodput_rps))
         if promise and min_share <= promise.rate_rps / aim_rps <= _RUNG**2:

@@ -9,8 +9,8 @@ from control_plane.tuning.route import Route
 
 # Two runs tell a call's cost from a request's only if one made at most this share of the other's calls.
 _FEWER_CALLS = 0.7
-# A worker that is busier than this has no time to spare for a burst.
-_WORKER_LOAD = 0.7
+# A worker that is busier than this has no time to spare for a burst, or for a slow spell of its core.
+MAX_WORKER_LOAD = 0.7
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Overheads:
         def needed(protocol: str) -> int:
             if protocol == ran or protocol not in self.saturated_s:
                 return self.route.workers
-            return max(1, math.ceil(rate_rps * self.saturated_s[protocol] / _WORKER_LOAD))
+            return max(1, math.ceil(rate_rps * self.saturated_s[protocol] / MAX_WORKER_LOAD))
 
         grpc = needed("grpc")
         # A request is cheaper over HTTP, so what held over gRPC holds there too.

@@ -77,6 +77,18 @@ def test_a_stall_of_the_machine_does_not_throw_a_tune(seed):
     assert stalled.rate_rps >= 0.9 * calm.rate_rps
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_a_promise_leaves_the_gateway_time_to_spare(seed):
+    world = World(seed, is_noisy=False)
+    usual_rps = world.tune().promise().rate_rps
+    world = World(seed, is_noisy=False)
+    world.gateway_s = 0.9 / usual_rps
+    assert world.tune().promise().rate_rps * world.gateway_s == pytest.approx(0.69, abs=0.03)
+    world = World(seed, is_noisy=False)
+    world.gateway_s = 0.5 / usual_rps
+    assert world.tune().promise().rate_rps == usual_rps
+
+
 def ledger_of(world, observations=()):
     ledger = Ledger(CalibratedForecaster(world.simulator), world.mix)
     ledger.add(observations)
