@@ -58,7 +58,7 @@ class Trial:
     # The mean request's time by stage, in order.
     time_ms: dict[str, float] = field(default_factory=dict)
     gpu: GpuUse | None = None
-    gateway_load: float = 0.0  # the share of a core that each worker used
+    gateway_load: float | None = None  # the share of a core that each worker used
 
     @property
     def attainment(self) -> float:

@@ -207,7 +207,8 @@ class LiveModel(Endpoint[Settings]):
         before_s = gateway.cpu_s if gateway else 0.0
         with watching(self.gpu_metrics_url) as pages:
             trial, run = send()
-        if gateway and run.seconds >= _MIN_OVERHEAD_RUN_S:
+        # After a run that is cut short, the gateway works on for a time that the run does not count.
+        if gateway and run.seconds >= _MIN_OVERHEAD_RUN_S and not run.cut_short:
             load = max(gateway.cpu_s - before_s, 0) / run.seconds / self.overheads.route.workers
             trial = replace(trial, gateway_load=round(load, 3))
         count_overheads(run)

@@ -80,8 +80,8 @@ class Ledger(Generic[Settings]):
     def _max_gateway_rps(self, settings: Settings) -> float:
         """What leaves the gateway time to spare. A trial that failed spent some of its time on refusals."""
         trials = (seen.trial for seen, counted in self._of(settings) if worst(counted).miss_ratio <= 1)
-        busy = (trial for trial in trials if trial.gateway_load > MAX_WORKER_LOAD)
-        return max((one.rate_rps * MAX_WORKER_LOAD / one.gateway_load for one in busy), default=math.inf)
+        busy = [(one.rate_rps, load) for one in trials if (load := one.gateway_load or 0) > MAX_WORKER_LOAD]
+        return max((rate_rps * MAX_WORKER_LOAD / load for rate_rps, load in busy), default=math.inf)
 
     def _of(self, settings: Settings) -> list[tuple[Observation[Settings], list[Tally]]]:
         pairs = zip(self.observations, self._tallies, strict=True)
