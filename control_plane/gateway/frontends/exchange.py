@@ -176,14 +176,17 @@ class Exchange:
             raise Invalid(f"the content-encoding {brief(encoding)} is not supported: use gzip or deflate")
         with self._room(len(raw)):
             inflater = zlib.decompressobj(_ANY_HEADER)
-            rest, piece, size_bytes = raw, b"", 0
+            rest, piece, read_bytes, size_bytes = b"", b"", 0, 0
             # At first it is only measured, so that a small body that grows too large takes no memory.
             while not inflater.eof and size_bytes <= limit:
+                if not rest:
+                    # In slices, since each call copies the input that it leaves.
+                    rest, read_bytes = raw[read_bytes : read_bytes + _PIECE_BYTES], read_bytes + _PIECE_BYTES
                 try:
                     piece = await asyncio.to_thread(inflater.decompress, rest, _PIECE_BYTES)
                 except zlib.error:
                     raise Invalid(f"the body is not valid {encoding} data") from None
-                if not (piece or inflater.eof):
+                if not (piece or inflater.eof) and read_bytes >= len(raw):
                     raise Invalid(f"the body's {encoding} data is cut short")
                 rest, size_bytes = inflater.unconsumed_tail, size_bytes + len(piece)
                 piece = piece if inflater.eof else b""

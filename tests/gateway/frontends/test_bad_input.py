@@ -1,4 +1,5 @@
 import gzip
+import json
 import socket
 
 import grpc
@@ -112,3 +113,17 @@ def test_unknown_names_make_no_metric_series(strict):
         ask(name)
     assert before and series() <= before
     assert "Traceback" not in strict.log
+
+
+@pytest.mark.parametrize("kinds_of_byte", [1, 256])
+def test_a_large_compressed_body_is_read_whole_and_one_cut_short_is_refused(gateway, kinds_of_byte):
+    data = np.random.default_rng(0).integers(kinds_of_byte, size=3 * 2**20, dtype=np.uint8).tobytes()
+    sent = {"name": "UINT8", "datatype": "UINT8", "shape": [1, len(data)]}
+    sent["parameters"] = {"binary_data_size": len(data)}
+    head = json.dumps(
+        {"inputs": [sent], "outputs": [{"name": "UINT8_out", "parameters": {"binary_data": True}}]}
+    )
+    body = gzip.compress(head.encode() + data)
+    headers = {"content_encoding": "gzip", "inference_header_content_length": len(head)}
+    assert gateway.request(INFER, body, **headers).body.endswith(data)
+    assert "cut short" in gateway.request(INFER, body[:-9], **headers).json()["error"]
