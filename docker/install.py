@@ -9,7 +9,9 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 import tomllib
+from importlib.metadata import distributions
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -21,6 +23,21 @@ NOT_FOR_A_GATEWAY = {"av", "nvidia-pytriton", "onnx", "onnxruntime", "onnxscript
 def pip(*arguments: object) -> None:
     command = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", *map(str, arguments)]
     subprocess.run(command, check=True)
+
+
+def engine_requirements(wanted: list[str]) -> list[str]:
+    """Beside vLLM, every installed package keeps its version, and only what is missing is added."""
+    installed = {normalized(each.name): each.version for each in distributions()}
+    if "vllm" not in installed:
+        return wanted
+    with tempfile.NamedTemporaryFile("w", suffix=".txt", delete=False) as pins:
+        pins.writelines(f"{name}=={version}\n" for name, version in installed.items())
+    missing = [each for each in wanted if normalized(re.match(r"[\w-]+", each)[0]) not in installed]
+    return ["--constraint", pins.name, *(missing or ["pip"])]
+
+
+def normalized(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()
 
 
 def main(part: str, *options: str) -> None:
@@ -39,7 +56,7 @@ def main(part: str, *options: str) -> None:
             pip(f"tensorrt=={version}.*" if version else tensorrt)
     if part == "engine":
         # Without the lock file, which would replace the NumPy that Triton's backend was built for.
-        pip(*(named[name] for name in sorted(wanted)))
+        pip(*engine_requirements([named[name] for name in sorted(wanted)]))
     else:
         pip("--constraint", ROOT / "requirements.lock", *(named[name] for name in sorted(wanted)))
         pip("--no-deps", ROOT)

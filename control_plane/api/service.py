@@ -190,7 +190,10 @@ class ControlPlane:
         if not takes_several and len(models) > 1:
             raise Invalid(f"{method} takes one model: name one of {', '.join(models)}")
         # A job measures one replica, and so gives the goodput of one.
-        replicas = gateway.fleet.reachable()
+        for model in models:
+            if model in gateway.catalog.models and gateway.catalog.models[model].info.passes_through:
+                raise Invalid(f"'{model}' is not in Triton: measure it with 'headway tune --url'")
+        replicas = gateway.fleet.tritons()
         replica = next((replica for replica in replicas if models[0] in replica.models), replicas[0])
         return Task(
             method,

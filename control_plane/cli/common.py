@@ -3,6 +3,7 @@
 import functools
 import inspect
 import json
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from control_plane.errors import BadInput, parse_option
+from control_plane.errors import BadInput, brief, parse_option
 
 JSON_SCHEMA = 1
 _STARTED_AT = time.monotonic()
@@ -21,6 +22,9 @@ RepositoryOption = Annotated[
     typer.Option(
         metavar="DIR", help="The model repository. Default: ./model_repository, laid out if absent."
     ),
+]
+KeyVariableOption = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The environment variable that holds the URL's key.")
 ]
 ModelsOption = Annotated[list[str] | None, typer.Option("--model", metavar="M", help="A model; repeatable.")]
 SlasOption = Annotated[
@@ -61,6 +65,12 @@ def triton_address(written: str, flag: str = "--triton") -> str:
     from control_plane.triton.connection import Address
 
     return str(parse_option(flag, Address.parse, written))
+
+
+def api_key(variable: str | None) -> str | None:
+    if variable and not os.environ.get(variable, "").strip():
+        raise BadInput(f"--key-variable: the environment has no {brief(variable)}")
+    return variable and os.environ[variable].strip()
 
 
 def metrics_url(written: str | None) -> str | None:

@@ -38,6 +38,10 @@ def export(
         int, typer.Option(min=1, max=1024, help="vLLM: GPUs that share each layer.")
     ] = 1,
     pipeline_parallel: Annotated[int, typer.Option(min=1, max=1024, help="vLLM: stages of layers.")] = 1,
+    max_context_tokens: Annotated[
+        int | None,
+        typer.Option(min=16, max=1 << 20, help="vLLM: the longest prompt and answer. Default: up to 8,192."),
+    ] = None,
     models: ModelsOption = None,
     repository: RepositoryOption = None,
     as_json: JsonOption = False,
@@ -57,6 +61,10 @@ def export(
         )
     if (target != "vllm" and tensor_parallel * pipeline_parallel > 1) or (target != "tensorrt" and workload):
         raise BadInput("--workload is for --target tensorrt, and the parallel options for --target vllm")
+    if max_context_tokens and target != "vllm":
+        raise BadInput(
+            "--max-context-tokens is for --target vllm: other models have it in their config.pbtxt"
+        )
     if target == "tensorrt":
         if precision == "int8":
             raise BadInput("a plan is built in fp16 or fp32: int8 is for the CPU")
@@ -65,7 +73,9 @@ def export(
     names = [parse_option("--name", checked_name, name)] if name is not None else models or []
     opened = Repository.open(repository, create=checkpoint is not None)
     if checkpoint is not None and target == "vllm":
-        path = write_vllm_model(opened, names[0], checkpoint, tensor_parallel, pipeline_parallel)
+        path = write_vllm_model(
+            opened, names[0], checkpoint, tensor_parallel, pipeline_parallel, max_context_tokens
+        )
         exported = [
             {"model": names[0], "checkpoint": checkpoint, "precision": "its own precision", "path": str(path)}
         ]

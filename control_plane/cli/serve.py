@@ -8,6 +8,7 @@ import signal
 import socket
 import time
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,17 +16,19 @@ import typer
 
 from control_plane.cli.common import (
     ConfigNameOption,
+    KeyVariableOption,
     LoadTimeoutOption,
     ModelsOption,
     RepositoryOption,
     SlasOption,
     TritonBinaryOption,
+    api_key,
     metrics_url,
     progress,
     triton_address,
 )
 from control_plane.errors import BadInput, HeadwayError, parse_option
-from control_plane.spec.gateway import load_gateway
+from control_plane.spec.gateway import GatewayFile, load_gateway, upstream_at
 from control_plane.spec.mix import SlaMix, load_sla_mix
 from control_plane.spec.names import checked_name
 from control_plane.spec.units import parse_duration_s
@@ -34,6 +37,7 @@ from control_plane.triton.server.host import check_port, listen, require
 if TYPE_CHECKING:
     from control_plane.gateway.gateway import Backend
     from control_plane.gateway.tls import ServerTls
+    from control_plane.gateway.upstreams.replica import ReplicaAddress
     from control_plane.triton.history import History
     from control_plane.triton.repository import Repository
     from control_plane.triton.server.supervisor import Supervisor
@@ -85,6 +89,13 @@ def serve(
         list[str] | None,
         typer.Option(metavar="URL", help="The metrics page of each --triton, in the same order."),
     ] = None,
+    url: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--url", metavar="URL", help="A running OpenAI-compatible server, such as vLLM; repeatable."
+        ),
+    ] = None,
+    key_variable: KeyVariableOption = None,
     feedback: Annotated[bool, typer.Option(help="Adjust limits to the traffic while serving.")] = True,
     state: Annotated[
         Path | None,
@@ -137,15 +148,17 @@ def serve(
 
     trace_path = record_trace or settings.trace_path
     recorder = Recorder(trace_path) if trace_path else None
-    opened = Repository.open(repository) if repository or not triton else None
+    urls = _url_replicas(url or [], api_key(key_variable), settings.file)
+    opened = Repository.open(repository) if repository or not (triton or urls) else None
     history = History((state or (opened.root if opened else DEFAULT_OUTPUT) / ".headway").resolve())
     with ExitStack() as stack:
         if opened and not triton:
             supervisor = _own_triton(opened, models or [], name, triton_binary, history, load_timeout)
             stack.callback(supervisor.stop)
-            backend = Backend((address_of(supervisor.start()),), opened.root, frozenset(), supervisor)
+            backend = Backend((address_of(supervisor.start()), *urls), opened.root, frozenset(), supervisor)
         else:
             backend = _running_tritons(triton or [], triton_metrics or [], opened, models or [])
+            backend = replace(backend, addresses=(*backend.addresses, *urls))
         started = Started(sla_mix, name, backend.repository, history, feedback)
         http = stack.enter_context(listen(host, http_port, "--http-port"))
         metrics = _metrics_listener(host, metrics_port, http_port, grpc_port)
@@ -237,6 +250,16 @@ def _running_tritons(
         raise BadInput("--triton-metrics: give one for each --triton, in the same order, or none")
     seeds = tuple(dict.fromkeys(ReplicaAddress(*pair) for pair in itertools.zip_longest(addresses, urls)))
     return Backend(seeds, repository.root if repository else None, frozenset(models), None)
+
+
+def _url_replicas(written: list[str], key: str | None, file: GatewayFile) -> "list[ReplicaAddress]":
+    """Where the settings name the same URL, their key is the one that is used."""
+    from control_plane.gateway.upstreams.replica import ReplicaAddress
+
+    if key and not written:
+        raise BadInput("--key-variable: it names the key of a --url, and there is none")
+    given = [upstream_at(item, key) for option in written for item in option.split(",")]
+    return [*map(ReplicaAddress.of_url, {one.url: one for one in (*given, *file.upstreams)}.values())]
 
 
 def _is_loopback(host: str) -> bool:

@@ -3,7 +3,6 @@
 Each imports its work late, so that other commands and bad options need not wait for SciPy and plotly.
 """
 
-import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -13,10 +12,11 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 import typer
 from rich.console import Console
 
-from control_plane.cli.common import JsonOption, print_json, progress, with_groups
+from control_plane.cli.common import JsonOption, KeyVariableOption, api_key, print_json, progress, with_groups
 from control_plane.cli.cost import pricing
-from control_plane.cli.tune_request import measuring_options, tuning_options
+from control_plane.cli.tune_request import measuring_options, tuning_options, with_bundled_models
 from control_plane.errors import BadInput, HeadwayError, brief, parse_option
+from control_plane.spec.gateway import api_url
 from control_plane.spec.prices import Pricing
 from control_plane.spec.units import parse_duration_s
 from control_plane.tuning.budget import BudgetLimit
@@ -24,13 +24,16 @@ from control_plane.tuning.budget import BudgetLimit
 if TYPE_CHECKING:
     from control_plane.tuning.request import TuneRequest
 
+# A large model may have to be downloaded and compiled.
+_LAUNCH_TIMEOUT_S = 1800.0
 Number = TypeVar("Number", int, float)
 UrlOption = Annotated[
     str | None,
     typer.Option("--url", metavar="URL", help="Measure an OpenAI-compatible server, such as http://host/v1."),
 ]
-KeyVariableOption = Annotated[
-    str | None, typer.Option(metavar="NAME", help="The environment variable that holds the URL's key.")
+LaunchOption = Annotated[
+    str | None,
+    typer.Option(metavar="COMMAND", help="Starts an OpenAI-compatible server: 'vllm serve M --port {port}'."),
 ]
 BudgetOption = Annotated[
     str,
@@ -53,11 +56,26 @@ def tune(
         bool,
         typer.Option("--together", help="The models share a machine: measure them under their joint load."),
     ] = False,
+    launch: LaunchOption = None,
+    flags: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="FLAG=V1,V2", help="Values to try for a flag of --launch; repeatable."),
+    ] = None,
+    url: UrlOption = None,
+    key_variable: KeyVariableOption = None,
     prices: Pricing,
     as_json: JsonOption = False,
 ) -> None:
     """Find the settings that carry the most traffic within an SLA, and prove them live."""
     limit = parse_option("--budget", BudgetLimit.parse, budget)
+    if flags and launch is None:
+        raise BadInput("--set: it names flags of a --launch command, and there is none")
+    if url is not None or launch is not None:
+        request = _on_server(request, context, url, key_variable, launch, _settings(flags or []))
+    elif key_variable:
+        raise BadInput("--key-variable: it names the key of a --url, and there is none")
+    else:
+        request = with_bundled_models(request)
     from control_plane.report.publish import publish_tune, tune_failure
     from control_plane.report.terminal import tune_summary
     from control_plane.tuning.commands.tune import tune_models
@@ -78,12 +96,14 @@ def tune(
 @with_groups(request=measuring_options)
 def verify(
     *,
+    context: typer.Context,
     rate: Annotated[
         float | None,
         typer.Option(metavar="R", help="Requests a second. Default: the goodput that the config records."),
     ] = None,
     budget: BudgetOption = "5m",
     url: UrlOption = None,
+    launch: LaunchOption = None,
     key_variable: KeyVariableOption = None,
     request: "TuneRequest",
     as_json: JsonOption = False,
@@ -93,14 +113,16 @@ def verify(
 
     limit = parse_option("--budget", BudgetLimit.parse, budget)
     check_rate(rate)
-    if key_variable and url is None:
+    if launch is not None:
+        request = _on_server(request, context, url, key_variable, launch, {})
+    elif key_variable and url is None:
         raise BadInput("--key-variable: it names the key of a --url, and there is none")
-    if url is None and not (request.repository or request.triton):
+    elif url is None and not (request.repository or request.triton):
         raise BadInput(
             "there is no ./model_repository to verify: run 'headway tune' first, "
             "or give --repository, --triton or --url"
         )
-    url, key = None if url is None else _api_url(url), _api_key(key_variable)
+    url, key = None if url is None else _api_url(url), api_key(key_variable)
     from control_plane.report.documents import verify_document
     from control_plane.report.findings import verify_failure
     from control_plane.report.terminal import verify_summary
@@ -153,9 +175,9 @@ def sweep(
     from control_plane.tuning.commands.sweep import sweep_url
 
     if url is None:
-        result = run_sweep(request, grid, progress)
+        result = run_sweep(with_bundled_models(request), grid, progress)
     else:
-        result = sweep_url(request, grid, _api_url(url), _api_key(key_variable), progress)
+        result = sweep_url(with_bundled_models(request), grid, _api_url(url), api_key(key_variable), progress)
     document = publish_sweep(result, prices, csv)
     Console(stderr=as_json, soft_wrap=True).print(sweep_summary(result, prices))
     if as_json:
@@ -188,10 +210,29 @@ def _api_url(written: str) -> str:
     return written
 
 
-def _api_key(variable: str | None) -> str | None:
-    if variable and not os.environ.get(variable, "").strip():
-        raise BadInput(f"--key-variable: the environment has no {brief(variable)}")
-    return variable and os.environ[variable].strip()
+def _on_server(
+    request: "TuneRequest",
+    context: typer.Context,
+    url: str | None,
+    key_variable: str | None,
+    command: str | None,
+    choices: dict[str, tuple[str, ...]],
+) -> "TuneRequest":
+    """For an OpenAI-compatible server, which is at the URL or is started by the command."""
+    from control_plane.tuning.launch import Launch
+
+    if (url is not None) + (command is not None) + bool(request.triton) > 1:
+        raise BadInput("--url, --launch and --triton each say where the model is: give one")
+    if len(request.models) != 1 or request.input_data:
+        raise BadInput(
+            "--url and --launch need one --model, as the server names it, and take no --input-data"
+        )
+    request = replace(request, repository=None, key=api_key(key_variable))
+    if command is None:
+        return replace(request, url=parse_option("--url", api_url, url or ""))
+    source = context.get_parameter_source("load_timeout")
+    timeout_s = _LAUNCH_TIMEOUT_S if source and source.name == "DEFAULT" else request.load_timeout_s
+    return replace(request, launch=Launch.parse(command, choices), load_timeout_s=timeout_s)
 
 
 def _raise_gravest(failures: Sequence[HeadwayError]) -> None:

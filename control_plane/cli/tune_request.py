@@ -97,11 +97,16 @@ def tuning_options(
         bool, typer.Option("--black-box", help="Measure Headway's own LLM from outside, as vLLM is measured.")
     ] = False,
 ) -> "TuneRequest":
+    return replace(request, fresh=fresh, black_box=black_box)
+
+
+def with_bundled_models(request: "TuneRequest") -> "TuneRequest":
+    """They are laid out where there is no repository, but not for a Triton that has its own."""
     from control_plane.triton.repository import Repository
 
-    # The bundled models are not laid out for a server that has its own.
-    repository = request.repository or (None if request.triton else Repository.open(None))
-    return replace(request, repository=repository, fresh=fresh, black_box=black_box)
+    return replace(
+        request, repository=request.repository or (None if request.triton else Repository.open(None))
+    )
 
 
 def _warn_of_traffic(address: str) -> None:

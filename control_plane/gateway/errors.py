@@ -5,6 +5,7 @@ import math
 import re
 import time
 import traceback
+from typing import Any
 
 import grpc
 
@@ -24,6 +25,8 @@ class RequestError(Exception):
     refused = True
     # Whether another model might take the request.
     try_fallback = False
+    # What an OpenAI-compatible server answered, for a client of the same protocol.
+    body: dict[str, Any] | None = None
 
     def __init__(
         self, message: str, *, retry_after_s: float | None = None, parameter: str | None = None
@@ -108,7 +111,7 @@ class DeadlinePassed(Failed):
     http_status, grpc_code, reason = 504, Code.DEADLINE_EXCEEDED, "deadline"
 
 
-TOO_LONG_FOR_VLLM = re.compile("maximum (model|context) length")
+TOO_LONG_FOR_VLLM = re.compile("maximum (model|context) length|max_model_len")
 
 
 def frames_of(error: BaseException) -> str:

@@ -57,8 +57,10 @@ async def serve(
         stack.push_async_callback(gateway.close)
         await gateway.start()
         for named in backend.addresses:
-            if not any(replica.named == named for replica in gateway.fleet.up):
-                _log.warning("no Triton answers at %s; serving without it until one does", named.address)
+            own = [replica for replica in gateway.fleet.replicas if replica.named == named]
+            if not any(replica.is_up for replica in own):
+                trouble = own[0].trouble if own else "its name does not resolve"
+                _log.warning("serving without %s until it answers: %s", named, trouble)
         reloading = functools.partial(settings.keep_reloading, gateway.reconfigure)
         running.start_tasks([reloading, *gateway.background_tasks(), *service.background_tasks()], stack)
         held = stack.enter_context(contextlib.ExitStack())

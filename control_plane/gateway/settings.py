@@ -14,7 +14,7 @@ from control_plane.scheduling.admission.quota import Quota
 from control_plane.spec.gateway import GatewayConfig, GatewayFile
 
 _POLL_S = 0.5
-_NEED_A_RESTART = ("redis", "tracing", "record_trace")
+_NEED_A_RESTART = ("redis", "tracing", "record_trace", "upstreams")
 _log = logging.getLogger(__name__)
 
 

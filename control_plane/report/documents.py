@@ -45,6 +45,11 @@ def tune_document(result: TuneResult, pricing: Pricing) -> dict[str, object]:
         result,
         feasible=result.feasible,
         config=result.config,
+        **(
+            {"server": vars(result.server) | {"gateway_file": str(result.server.gateway_file)}}
+            if result.server
+            else {}
+        ),
         report=result_path(result.setup, ".html"),
         json=result_path(result.setup, ".json"),
         settings=result.settings,

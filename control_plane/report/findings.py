@@ -291,6 +291,10 @@ def deploy_commands(result: TuneResult, sla_options: Sequence[str]) -> list[tupl
     """Each with its label. `sla_options` are the tune's own `--sla`; a tune over gRPC has none."""
     if not result.config:
         return []
+    if server := result.server:
+        serve = ["headway", "serve", "--url", server.url, *_repeated("--sla", sla_options)]
+        deploy = ("Deploy", shlex.join([*serve, "--config", str(server.gateway_file)]))
+        return [("Start", server.command), deploy] if server.command else [deploy]
     model, root = result.setup.model, result.config.parents[2]
     where = ["--repository", str(root), "--config-name", result.config.stem]
     apply = shlex.join(["headway", "apply", "--model", model, *where])

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, model_validator
 
-from control_plane.errors import BadInput, brief, suggest
+from control_plane.errors import BadInput, brief, parse_option, suggest
 from control_plane.files import user_path
 from control_plane.spec.documents import Settings, not_a_flag, one_or_many, read_mapping
 from control_plane.spec.sla import PRESETS, Duration, Name, Names, Sla, load_sla
@@ -54,6 +54,22 @@ def _http_url(url: str) -> str:
     return url.rstrip("/")
 
 
+def api_url(written: str) -> str:
+    """Of an OpenAI-compatible server. Without a path, it means /v1."""
+    parts = urlsplit(url := _http_url(written.strip()))
+    try:
+        is_plain = parts.port != 0 and not (parts.query or parts.fragment) and url.isascii()
+    except ValueError:
+        is_plain = False
+    if not (
+        is_plain
+        and re.fullmatch(r"[\w.:-]+", parts.hostname or "")
+        and re.fullmatch(r"[\w./%~-]*", parts.path)
+    ):
+        raise ValueError("should be a URL such as http://10.0.0.5:8000/v1")
+    return url if parts.path else f"{url}/v1"
+
+
 def _redis_url(written: object) -> str:
     """No message here may quote it, since it may hold a password."""
     try:
@@ -74,6 +90,10 @@ def _switch(written: object) -> object:
 
 
 def _replica(written: str) -> str:
+    if written.startswith(("http://", "https://")):
+        parts = urlsplit(api_url(written))
+        port = "" if parts.port else ":443" if parts.scheme == "https" else ":80"
+        return parts.netloc.lower() + port + parts.path.removesuffix("/v1")
     if not re.fullmatch(r"\S+:\d{1,5}", written):
         raise ValueError(f"{brief(written)} should be an address such as 10.0.0.5:8001")
     return written.removeprefix("grpcs://").rpartition("@")[2]
@@ -118,6 +138,19 @@ class Fallback(Settings):
     url: Url | None = None
     key: Annotated[SecretStr, BeforeValidator(_secret)] | None = None
     cost: Price | None = None
+
+
+class UpstreamSettings(Settings):
+    """An OpenAI-compatible server that is a replica."""
+
+    url: Annotated[str, AfterValidator(api_url)]
+    key: Annotated[SecretStr, BeforeValidator(_secret)] | None = None
+
+
+def upstream_at(url: str, key: str | None) -> UpstreamSettings:
+    """As it is given on the command line."""
+    checked = SecretStr(parse_option("--key-variable", _secret, key)) if key else None
+    return UpstreamSettings.model_construct(url=parse_option("--url", api_url, url), key=checked)
 
 
 class ModelSettings(Settings):
@@ -182,6 +215,14 @@ class GatewayFile(Settings):
     cache: Annotated[CacheSettings | None, BeforeValidator(_section)] = None
     slas: Annotated[tuple[str, ...], BeforeValidator(one_or_many)] = ()
     models: Annotated[dict[str, ModelSettings], BeforeValidator(_named)] = Field(default_factory=dict)
+    upstreams: Annotated[
+        tuple[
+            Annotated[UpstreamSettings, BeforeValidator(lambda u: {"url": u} if isinstance(u, str) else u)],
+            ...,
+        ],
+        BeforeValidator(lambda written: one_or_many(written or [])),
+        Field(max_length=256),
+    ] = ()
     limits: Limits = Limits()
     # The metrics name every tenant. With "metrics_port", they are open there, and the admin's elsewhere.
     metrics_access: Literal["anyone", "metrics_port", "admin"] = "anyone"

@@ -3,7 +3,8 @@
 import math
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Self
 
@@ -70,6 +71,14 @@ class Budget:
     @property
     def left_s(self) -> float:
         return math.inf if self.trials else self.total_s - self.spent_s
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        began_at = self._clock()
+        try:
+            yield
+        finally:
+            self._started_at += self._clock() - began_at
 
     def exhausted(self, stage: str) -> OutOfTime:
         return OutOfTime(

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from control_plane.errors import BadInput, brief
 from control_plane.machine import describe_hardware, usable_cores
@@ -35,11 +36,15 @@ class Job:
     @cached_property
     def cores(self) -> int | None:
         """None for a server on another machine."""
-        return usable_cores() if self.request.triton is None or _is_here(self.request.triton) else None
+        triton, url = self.request.triton, self.request.url
+        host = Address.parse(triton).host if triton else urlsplit(url).hostname if url else None
+        return usable_cores() if host is None or _is_here(host) else None
 
     @property
     def hardware(self) -> str:
-        return describe_hardware() if self.cores else f"the server at {self.request.triton}"
+        return (
+            describe_hardware() if self.cores else f"the server at {self.request.triton or self.request.url}"
+        )
 
     @property
     def exported(self) -> Repository | None:
@@ -50,6 +55,9 @@ class Job:
 
     def folder(self, model: str) -> Path:
         """Where a model's results go. A server names its models, and must not choose a path."""
+        if self.request.is_openai:
+            # There, a model is usually named by its place on the hub or on a disk.
+            model = model.replace("/", "--").lstrip(".-") or "model"
         if model.startswith(".") or "/" in model or "\0" in model:
             raise BadInput(f"the model name {brief(model)} cannot be a folder's name")
         root = self.request.output or (self.repository.root if self.repository else DEFAULT_OUTPUT)
@@ -65,10 +73,10 @@ class Job:
         return self.request.sla_mix.checked_mix(self.model, streaming=streaming)
 
 
-def _is_here(address: str) -> bool:
+def _is_here(host: str) -> bool:
     try:
-        found = socket.getaddrinfo(Address.parse(address).host, None)
-        hosts = [ipaddress.ip_address(info[4][0]) for info in found]
+        found = socket.getaddrinfo(host, None)
+        addresses = [ipaddress.ip_address(info[4][0]) for info in found]
     except (OSError, ValueError):
         return False
-    return all(host.is_loopback or host.is_unspecified for host in hosts)
+    return all(address.is_loopback or address.is_unspecified for address in addresses)

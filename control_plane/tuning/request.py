@@ -10,6 +10,7 @@ from control_plane.spec.input_data import InputData
 from control_plane.spec.mix import SlaMix
 from control_plane.spec.workload import Workload
 from control_plane.triton.repository import Repository
+from control_plane.tuning.launch import Launch
 
 DEFAULT_DURATION_S = 30.0
 DEFAULT_LOAD_TIMEOUT_S = 120.0
@@ -41,6 +42,21 @@ class TuneRequest:
     together: bool = False  # the models share a machine, and are measured under their joint load
     black_box: bool = False  # measures one of Headway's own LLMs as it must measure vLLM
     load_timeout_s: float = DEFAULT_LOAD_TIMEOUT_S
+    # In Triton's place, an OpenAI-compatible server: a running one, or how to start one. Never over gRPC.
+    url: str | None = None
+    launch: Launch | None = None
+    key: str | None = field(default=None, repr=False)
+
+    @property
+    def is_openai(self) -> bool:
+        return bool(self.url or self.launch)
+
+    @property
+    def server_words(self) -> str:
+        """What is done first, to have a server."""
+        if self.is_openai:
+            return f"using the server at {self.url}" if self.url else "using the --launch command"
+        return f"using the Triton at {self.triton}" if self.triton else "starting Triton"
 
     @property
     def name(self) -> str:

@@ -136,6 +136,16 @@ class Setup:
 
 
 @dataclass(frozen=True)
+class ServerSetup:
+    """How to run an OpenAI-compatible server as it was tuned."""
+
+    url: str
+    gateway_file: Path
+    command: str = ""  # if the tune started it
+    starts: int = 0
+
+
+@dataclass(frozen=True)
 class TuneResult:
     setup: Setup
     seconds: float
@@ -149,6 +159,7 @@ class TuneResult:
     proof: Trial | None = None  # all the live requests at the goodput, which is its rate
     settings: Described = field(default_factory=dict)
     config: Path | None = None
+    server: ServerSetup | None = None
     predicted_rps: float = 0.0  # before any trial
     evidence: Evidence = "estimated"
     # Where the true goodput of these settings lies, at 90%. It includes the promised one.

@@ -119,14 +119,19 @@ class Exchange:
             self._connection.transport.close()
 
     async def send_events(self, events: AsyncIterator[bytes], reply: Reply, error_body: ErrorBody) -> None:
+        await self.send_stream(events, reply, error_body, b"data: %b\n\n")
+
+    async def send_stream(
+        self, pieces: AsyncIterator[bytes], reply: Reply, error_body: ErrorBody, frame: bytes = b"%b"
+    ) -> None:
         """An error after the first byte becomes the last event, so that a broken answer never looks whole."""
         self.responding, connection = True, self._connection
         connection.begin_stream(
             {**reply.headers, "cache-control": "no-cache"}, "text/event-stream; charset=utf-8"
         )
         try:
-            async for event in events:
-                await connection.stream(b"data: %b\n\n" % event)
+            async for piece in pieces:
+                await connection.stream(frame % piece)
         except Exception as failure:
             reply.close(error := as_request_error(failure))
             await connection.stream(b"data: %b\n\n" % to_json(error_body(error)))

@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Mapping
 from functools import partial
+from typing import Any
 from urllib.parse import parse_qsl, unquote
 
 import prometheus_client
@@ -17,10 +18,18 @@ from control_plane.gateway.frontends.json_text import parse_json_object, to_json
 from control_plane.gateway.frontends.kserve import control_http
 from control_plane.gateway.frontends.kserve import http as kserve_http
 from control_plane.gateway.frontends.openai import bodies, encoders, generation
+from control_plane.gateway.frontends.openai.forwarding import Route
 from control_plane.gateway.gateway import Gateway
 
 _REMEMBERED_URL_BYTES = 256
 _STARTED_AT = int(time.time())
+_OPENAI_ROUTES: tuple[Route[Any], ...] = (
+    Route("chat/completions", bodies.Chat, generation.plan_chat),
+    Route("completions", bodies.Completion, generation.plan_completion),
+    Route("embeddings", bodies.Embeddings, encoders.plan_embeddings),
+    Route("rerank", bodies.Rerank, encoders.plan_rerank),
+    Route("responses"),
+)
 
 
 def http_routes(more: Routes) -> Routes:
@@ -33,13 +42,11 @@ def http_routes(more: Routes) -> Routes:
     return [
         *more,
         *table,
-        ("POST", "/v1/chat/completions", generation.chat),
-        ("POST", "/v1/completions", generation.completions),
-        ("POST", "/v1/embeddings", encoders.embeddings),
-        ("POST", "/v1/rerank", encoders.rerank),
+        *(("POST", f"/v1/{route.path}", route) for route in _OPENAI_ROUTES),
         ("POST", "/v1/audio/transcriptions", encoders.transcriptions),
         ("GET", "/v1/models", _models),
         ("GET", "/v1/models/{model}", _models),
+        ("GET", "/health", _health),
         *whole_gateway_routes(),
         *control_http.routes(),
     ]
@@ -93,7 +100,9 @@ class Router:
 
 
 def _pattern(path: str) -> str:
-    return re.sub(r"\\{(\w+)\\}", r"(?P<\1>[^/]+)", re.escape(path))
+    # A model's name on the Hugging Face hub has a slash in it.
+    part = ".+" if path.startswith("/v1/") else "[^/]+"
+    return re.sub(r"\\{(\w+)\\}", rf"(?P<\1>{part})", re.escape(path))
 
 
 async def _models(exchange: Exchange) -> None:
@@ -102,9 +111,15 @@ async def _models(exchange: Exchange) -> None:
     name = exchange.path.get("model")
     names = catalog.names() if name is None else [(await catalog.get(name)).info.name]
     listed = [
-        {"id": model, "object": "model", "created": _STARTED_AT, "owned_by": "headway"} for model in names
+        {"id": model, "object": "model", "created": _STARTED_AT, "owned_by": "headway"}
+        | dict(catalog.models[model].info.listing)
+        for model in names
     ]
     exchange.respond(to_json({"object": "list", "data": listed} if name is None else listed[0]))
+
+
+async def _health(exchange: Exchange) -> None:
+    exchange.respond(b"", 200 if await exchange.gateway.is_ready() else 503)
 
 
 async def _clear_cache(exchange: Exchange) -> None:

@@ -41,6 +41,8 @@ class Catalog:
     ) -> None:
         """With `only` empty, every model is served."""
         self.models: dict[str, Model] = {}
+        # The models whose requests the gateway must read for itself. None where that is all of them.
+        self.in_triton: frozenset[str] | None = None
         self.only, self.repository = only, repository
         self._fleet, self._config = fleet, config
         self._refreshing = asyncio.Lock()
@@ -101,6 +103,8 @@ class Catalog:
                     self._complain(name, error)
             for name, model in self.models.items():
                 model.loaded = name in ready
+            if not all(named.is_triton for named in self._fleet.named):
+                self.in_triton = frozenset(n for n, one in self.models.items() if not one.info.passes_through)
             self.resize()
 
     async def keep_current(self) -> None:
@@ -137,8 +141,14 @@ class Catalog:
             capacities = []
             for replica in self._fleet.replicas:
                 if replica.pool == pool and replica.serves(name):
-                    capacities.append(model.capacity_of(replica.models[name], settings.max_in_flight))
-                    replica.loads[name].limit_rows = capacities[-1].limit_rows
+                    own = model.capacity_of(
+                        replica.models[name], settings.max_in_flight, replica.upstream.slots
+                    )
+                    replica.loads[name].limit_rows, replica.loads[name].slots = (
+                        own.limit_rows,
+                        own.parallel_rows,
+                    )
+                    capacities.append(own)
             whole = replace(
                 one,
                 limit_rows=sum(capacity.limit_rows for capacity in capacities or [one]),
@@ -193,6 +203,7 @@ class Catalog:
                     # Anything else means that the model has just been unloaded.
                     if isinstance(error, Unavailable | DeadlinePassed):
                         raise
+            await replica.upstream.read_load()
             replica.models = models
 
     async def _update(self, name: str, replicas: list[Replica], reloaded: str | None) -> None:
@@ -201,7 +212,10 @@ class Catalog:
         replica = min(
             replicas,
             key=lambda replica: (
+                # A request that was read for Triton can go to either kind of server.
+                not replica.is_triton,
                 name in replica.on_probation,
+                replica.models[name].preempts,
                 not earlier or replica.models[name] != earlier.info,
             ),
         )

@@ -11,6 +11,7 @@ from control_plane.gateway.errors import Invalid, TooLong, Unavailable
 from control_plane.gateway.models.queue import ModelQueue
 from control_plane.gateway.models.sequences import Sequences
 from control_plane.gateway.models.tokenizer import BYTES_PER_TOKEN, TextCodec
+from control_plane.gateway.requests.forwarded import Forwarded
 from control_plane.gateway.requests.merging import merge_key
 from control_plane.gateway.requests.request import Generation, SequenceStep, SubRequest
 from control_plane.gateway.requests.tensors import TensorRequest
@@ -111,16 +112,14 @@ class Model:
             terms = self._terms[sla.name] = ClassTerms(sla, self.info, self.config)
         return terms
 
-    def urgent_target_s(self, terms: ClassTerms, now: float) -> float:
-        """The tightest target of the more urgent classes that may arrive."""
-        return min(
-            (
-                targets.first_output_s
-                for name, targets, is_default in terms.more_urgent
-                if is_default or now - self.class_seen_at.get(name, -math.inf) < _CLASS_MEMORY_S
-            ),
-            default=math.inf,
-        )
+    def urgent_targets_s(self, terms: ClassTerms, now: float) -> tuple[float, float]:
+        """The tightest first output and TPOT of the more urgent classes that may arrive."""
+        first_output_s = tpot_s = math.inf
+        for name, targets, is_default in terms.more_urgent:
+            if is_default or now - self.class_seen_at.get(name, -math.inf) < _CLASS_MEMORY_S:
+                first_output_s = min(first_output_s, targets.first_output_s)
+                tpot_s = min(tpot_s, targets.tpot_s or math.inf)
+        return first_output_s, tpot_s
 
     @property
     def required_codec(self) -> TextCodec:
@@ -227,6 +226,21 @@ class Model:
             else len(generation.prompt) + len(repr(generation.options)),
         )
 
+    def forwarded_request(self, request: Forwarded) -> SubRequest:
+        """Its sizes are guesses, until the server's `usage` replaces them."""
+        generates = request.generates and self.info.generates
+        return SubRequest(
+            None,
+            None,
+            request.choices if generates else 1,
+            max(1, request.prompt_bytes // BYTES_PER_TOKEN),
+            request.choices * (request.max_tokens or _OPEN_ENDED_TOKENS) if generates else 0,
+            request.streams,
+            request.is_greedy or not request.generates,
+            size_bytes=len(request.fields),
+            forwarded=request,
+        )
+
     async def count_prompt(self, text: bytes) -> int:
         estimate = max(1, len(text) // BYTES_PER_TOKEN)
         if len(text) > _MAX_COUNTED_BYTES:
@@ -236,9 +250,9 @@ class Model:
         # Only a count, or a text far past any context, is reason to refuse.
         return min(estimate, (self.context_tokens or estimate * 2) // 2 + 1)
 
-    def capacity_of(self, info: ModelInfo, max_in_flight: int | None) -> Capacity:
+    def capacity_of(self, info: ModelInfo, max_in_flight: int | None, slots: int | None = None) -> Capacity:
         """Of a replica that has loaded it as `info` says."""
-        capacity = info.capacity(max_in_flight)
+        capacity = info.capacity(max_in_flight, slots)
         limit, parallel = capacity.limit_rows, capacity.parallel_rows
         if self.adjusted and info == self.info:
             limit = self.adjusted.get("max_in_flight", limit)

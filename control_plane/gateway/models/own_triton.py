@@ -41,7 +41,7 @@ async def keep_alive(
 async def _trouble(supervisor: Supervisor, fleet: Fleet) -> str:
     if not await asyncio.to_thread(lambda: supervisor.server and supervisor.server.healthy):
         return "Triton or one of its models has died"
-    for replica in fleet.replicas:
+    for replica in [replica for replica in fleet.replicas if replica.is_triton]:
         if replica.is_frozen:
             return "Triton is frozen"
         # Unloading it would wait for the hung call for ever.

@@ -20,7 +20,7 @@ class PendingRequest(QueuedRequest):
 
     replica: Replica | None = None
     lease: Lease | None = None
-    is_on_device = is_abandoned = False
+    is_on_device = is_abandoned = is_guarded = False
     timer: TimerHandle | None = None
 
     def send(self, requests: Sequence[Self]) -> None:
@@ -59,6 +59,10 @@ class Placement:
                 return False
             share = lease.granted_rows / load.limit_rows
         if self.max_calls and len(load.calls) >= max(1, round(self.max_calls * share)):
+            return False
+        if self._is_guarded(replica) and not load.guard.admits(
+            request, now, load.slots - load.rows, load.slots
+        ):
             return False
         # An adjustable model is told to rest instead, which frees the device at once.
         if not self.shares_device or self._adjustable:
@@ -99,6 +103,9 @@ class Placement:
             replica = replicas[choose_replica(loads, request, now, generates=self._generates)]
         request.replica, request.sent_at, request.is_on_device = replica, now, self.shares_device
         replica.loads[model].add(request, now)
+        request.is_guarded = self._is_guarded(replica)
+        if request.is_guarded:
+            replica.loads[model].guard.sent(request, now)
         if self._leases:
             request.lease = self._leases.of(replica, model, request.priority, self.waiter, now)
             request.lease.sent(request.priority, request.rows)
@@ -110,6 +117,8 @@ class Placement:
             replica.loads[self._model].answered(request, now)
             if is_first_token and request.is_on_device:
                 replica.device.first_output(self._model, request)
+            if is_first_token and request.is_guarded:
+                replica.loads[self._model].guard.first_output(request, now)
             if self._model in replica.hung:
                 del replica.hung[self._model]
                 self.fleet.changed()
@@ -118,10 +127,15 @@ class Placement:
         if replica := request.replica:
             request.replica = None
             replica.loads[self._model].remove(request, now if request.is_abandoned else None)
+            if request.is_guarded:
+                replica.loads[self._model].guard.ended(request, now, succeeded=succeeded)
             if request.lease:
                 request.lease.ended(request.priority, request.rows)
             if request.is_on_device:
                 replica.device.ended(self._model, request, now, succeeded=succeeded)
+
+    def _is_guarded(self, replica: Replica) -> bool:
+        return self._generates and not ((info := replica.models.get(self._model)) and info.preempts)
 
     def _last_resorts(self) -> list[Replica]:
         """One that was ejected may be back before its next probe."""

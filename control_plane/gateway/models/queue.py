@@ -22,7 +22,7 @@ from control_plane.scheduling.admission.request import QueuedRequest, Refusal, S
 
 _MAX_RETRY_AFTER_S = 60
 _STALL_S = 0.5
-# While another model has the device, or other gateways the limit, this is how often the queue looks again.
+# While urgent work has the device, or other gateways the limit, this is how often the queue looks again.
 _YIELD_S = 0.01
 # A call costs what several requests do, and gRPC hands requests over one at a time. So a gateway that is
 # close to its own limit leaves this long between calls that can be merged, which saves more than it costs.
@@ -190,7 +190,7 @@ class ModelQueue:
 
 
 def _traits_of(info: ModelInfo) -> tuple[bool, ...]:
-    return info.may_stall, info.streams, info.generates, bool(info.adjustable)
+    return info.may_stall, info.streams, info.generates, info.preempts, bool(info.adjustable)
 
 
 class _Waker:

@@ -174,6 +174,8 @@ def read_codec_and_context(
 ) -> tuple[TextCodec | None, int | None, str]:
     """The last is why the tokenizer could not be read, if it could not."""
     source = config.file.model(info.name).tokenizer
+    if info.passes_through:
+        return None, info.max_context_tokens, ""
     limits = []
     if repository:
         exported = repository / (parameter(info.config, "encoder") or info.name) / "1"

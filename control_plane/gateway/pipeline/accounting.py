@@ -10,7 +10,7 @@ from control_plane.gateway.auth import Caller, Tenant
 from control_plane.gateway.errors import Cancelled, DeadlinePassed, OverQuota, RequestError, TooLarge
 from control_plane.gateway.models.model import Model
 from control_plane.gateway.redis.quotas import Lease
-from control_plane.gateway.requests.execution import Execution, Reply
+from control_plane.gateway.requests.execution import Reply
 from control_plane.gateway.requests.request import InferenceRequest, ResponseChunk
 from control_plane.gateway.telemetry.metrics import Metrics
 from control_plane.gateway.telemetry.recent import RecentRequests
@@ -58,7 +58,9 @@ class Account:
         """Takes the tenant's quota, or refuses. `shared` is what the gateways' common quota said."""
         self._caller, self._info, self._terms = caller, model.info, model.terms(caller.sla)
         self._telemetry, self._cacheable = telemetry, cacheable
-        self._rows, self._streams = request.rows, request.sub_requests[0].streams
+        first = request.sub_requests[0]
+        self._rows, self._streams = request.rows, first.streams
+        self._choices = first.rows if first.forwarded else len(request.sub_requests)
         self._taken_tokens, self._prompt_tokens = request.expected_tokens, sum(request.prompt_tokens)
         self._opened_at = now = time.monotonic()
         quota = caller.tenant.quota
@@ -128,12 +130,12 @@ class Account:
             if served_by != info.name:
                 counters["fallbacks"][served_by] += 1
             first_output_s, tpot_s, first_output_ratio, tpot_ratio = self._observe_times(
-                series.histograms, now, len(execution.source.prompt_tokens)
+                series.histograms, now
             )
         met = error is None and is_met(first_output_ratio) and is_met(tpot_ratio)
         # A client's own mistake or change of mind says nothing of the service, unless it was kept waiting.
         is_judged = error is None or error.http_status >= 500 or (error.http_status == 429 and refused)
-        if is_judged := is_judged or (isinstance(error, Cancelled) and self._has_missed(now, execution)):
+        if is_judged := is_judged or (isinstance(error, Cancelled) and self._has_missed(now)):
             series.judge(met)
         record = RequestRecord(
             arrived_at,
@@ -167,10 +169,10 @@ class Account:
             facts |= {"prompt_tokens": prompt_tokens, "output_tokens": output_tokens}
             telemetry.tracer.end(self._span, stages, facts, error.reason if error else None)
 
-    def _has_missed(self, now: float, execution: Execution) -> bool:
+    def _has_missed(self, now: float) -> bool:
         """Even if all that it lacks had come just now."""
         terms, waited_s = self._terms, (self._first_at or now) - self._caller.arrived_at
-        choices = len(execution.source.prompt_tokens)
+        choices = self._choices
         if self._info.streams and not self._streams:
             tokens = (self._taken_tokens - self._prompt_tokens) / choices
             return not is_met(unstreamed_slo_ratio(waited_s, tokens, terms.first_output_s, terms.tpot_s))
@@ -189,10 +191,10 @@ class Account:
         record(Row(caller.arrived_at, info.name, caller.sla.name, *tokens, outcome))
 
     def _observe_times(
-        self, histograms: dict[str, Histogram], now: float, choices: int
+        self, histograms: dict[str, Histogram], now: float
     ) -> tuple[float, float, float, float]:
         """The time to its first output and its TPOT, and then each over its target."""
-        terms, arrived_at = self._terms, self._caller.arrived_at
+        terms, arrived_at, choices = self._terms, self._caller.arrived_at, self._choices
         histograms["latency"].observe(whole_s := now - arrived_at)
         if not self._info.streams:
             return whole_s, 0, share_of_target(whole_s, terms.first_output_s), 0

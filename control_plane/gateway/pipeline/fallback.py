@@ -13,7 +13,7 @@ from control_plane.gateway.pipeline.queueing import Queueing
 from control_plane.gateway.requests.execution import Execution, run_together
 from control_plane.gateway.requests.request import InferenceRequest
 from control_plane.gateway.settings import LiveSettings
-from control_plane.gateway.upstreams.openai import OpenAiUpstream
+from control_plane.gateway.upstreams.openai.upstream import OpenAiUpstream
 from control_plane.gateway.upstreams.upstream import Call, Metadata, Upstream
 from control_plane.model_contract.hints import SchedulingHints
 from control_plane.spec.gateway import Fallback
@@ -47,6 +47,7 @@ class FallbackChain:
             return
         errors: list[RequestError] = []
         for candidate in self._in_order(asked.info.name):
+            is_asked = candidate.model == asked.info.name and not candidate.url
             try:
                 if candidate.url:
                     await self._run_remotely(execution, candidate, asked, request, trace)
@@ -55,7 +56,7 @@ class FallbackChain:
                     raise Unavailable(f"the model '{candidate.model}' has hung", retry_after_s=1)
                 try:
                     model = await self._catalog.get(candidate.model)
-                    rebuilt = request if candidate.model == asked.info.name else await build(model, asked)
+                    rebuilt = request if is_asked else await build(model, asked)
                 except (NotFound, Invalid):
                     # A fallback that does not suit the request is not the client's fault.
                     continue
@@ -63,9 +64,11 @@ class FallbackChain:
                 await run_to_end(self._queueing, execution, caller, model, rebuilt, trace)
                 return
             except RequestError as error:
-                if execution.answering or not error.try_fallback:
+                # Another server's refusal says nothing of the request, which was not written for it.
+                is_foreign = not is_asked and (candidate.url or isinstance(error, Invalid))
+                if execution.answering or not (error.try_fallback or is_foreign):
                     raise
-                errors.append(error)
+                errors.insert(0 if is_asked else len(errors), error)
         # What may pass is worth more to the client than what will not.
         raise min(errors, key=lambda error: error.retry_after is None)
 
@@ -78,7 +81,7 @@ class FallbackChain:
     async def _run_remotely(
         self, execution: Execution, server: Fallback, asked: Model, request: InferenceRequest, trace: Metadata
     ) -> None:
-        upstream = self._remotes[server] = self._remotes.get(server) or OpenAiUpstream(server)
+        upstream = self._remotes[server] = self._remotes.get(server) or OpenAiUpstream.of_fallback(server)
         execution.source = request.source(server.model)
         execution.sent_at = execution.sent_at or time.monotonic()
         calls = (

@@ -86,8 +86,8 @@ class Queueing:
         sub, caller, fleet = part.sub, part.caller, self._fleet
         out = self._outgoing([part], model, sub.rows, sub.size_bytes, sub.prompt_tokens)
         out.sequence = sequence
-        if sub.generation and len(fleet.replicas) > 1:
-            out.prefix_keys = sub.generation.prefix_keys(caller.tenant.name)
+        if sub.output_tokens and len(fleet.replicas) > 1:
+            out.prefix_keys = sub.prefix_keys(caller.tenant.name)
         # A sequence under way holds a place in Triton, so it is not refused or kept behind new ones.
         if continues := sub.sequence is not None and not sub.sequence.starts:
             out.first_output_target_s = out.tpot_target_s = math.inf
@@ -119,8 +119,9 @@ class Queueing:
             rows,
             size_bytes + QUEUED_OVERHEAD_BYTES * len(parts),
             sub.streams,
-            model.urgent_target_s(terms, arrived_at) if terms.more_urgent else math.inf,
         )
+        if terms.more_urgent:
+            out.urgent_target_s, out.urgent_tpot_s = model.urgent_targets_s(terms, arrived_at)
         out.parts, out.merge_key, out.model, out.terms = parts, sub.merge_key, model, terms
         out.stalls = self._stalls
         if terms.allowed_misses is not None:

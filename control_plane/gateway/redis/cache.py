@@ -55,13 +55,15 @@ def _name(key: CacheKey) -> bytes:
 
 
 def _packed(source: Source, history: list[IndexedChunk]) -> bytes:
-    """JSON, and then each tensor's data."""
-    chunks = [
-        (index, chunk._replace(outputs=[tensor._replace(data=None) for tensor in chunk.outputs]))
-        for index, chunk in history
-    ]
+    """JSON, and then each chunk's bytes. Only a forwarded answer has its last field, which is their count."""
+    chunks, contents = [], []
+    for index, chunk in history:
+        *fields, verbatim = chunk._replace(outputs=[tensor._replace(data=None) for tensor in chunk.outputs])
+        chunks.append((index, fields if verbatim is None else [*fields, len(chunk.verbatim or b"")]))
+        contents += [tensor.data or b"" for tensor in chunk.outputs]
+        contents += [] if chunk.verbatim is None else [chunk.verbatim]
     head = json.dumps([source.prompt_tokens, source.dropped_messages, chunks]).encode()
-    return pack_strings([head, *(tensor.data or b"" for _, chunk in history for tensor in chunk.outputs)])
+    return pack_strings([head, *contents])
 
 
 def _unpacked(model: str, packed: bytes) -> Execution | None:
@@ -73,7 +75,8 @@ def _unpacked(model: str, packed: bytes) -> Execution | None:
         for index, fields in chunks:
             chunk = ResponseChunk(*fields)
             outputs = [Tensor(*head)._replace(data=next(contents)) for head in chunk.outputs]
-            execution.history.append((index, chunk._replace(outputs=outputs)))
+            verbatim = None if chunk.verbatim is None else next(contents)
+            execution.history.append((index, chunk._replace(outputs=outputs, verbatim=verbatim)))
     except (ValueError, TypeError, StopIteration):
         return None
     return execution

@@ -141,6 +141,11 @@ class Reply:
         return _headers(self.cache, source.model, source.dropped_messages)
 
     @property
+    def next_chunk(self) -> ResponseChunk:
+        """Once `ready` has said that there is one."""
+        return self._unread[0][1]
+
+    @property
     def is_read(self) -> bool:
         return self.ended and not self._unread
 

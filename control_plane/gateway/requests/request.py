@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from control_plane.gateway.errors import TooLong
+from control_plane.gateway.requests.forwarded import MAX_PREFIX_BYTES, Forwarded
 from control_plane.gateway.requests.tensors import Tensor, TensorRequest
 
 Message = dict[str, str]
-_PREFIX_BLOCK_BYTES, _MAX_PREFIX_BYTES = 128, 32_768
+_PREFIX_BLOCK_BYTES = 128
 # These decide when a request runs, never what it answers.
 _SCHEDULING_PARAMETERS = ("priority", "timeout")
 
@@ -30,13 +31,6 @@ class Generation:
     @property
     def prompt(self) -> bytes:
         return self.token_ids or self.text or b""
-
-    def prefix_keys(self, tenant: str) -> tuple[int, ...]:
-        """Only for routing, so a collision costs nothing but a cache hit."""
-        prompt, key, keys = self.prompt, zlib.crc32(tenant.encode()), []
-        for end in range(_PREFIX_BLOCK_BYTES, min(len(prompt), _MAX_PREFIX_BYTES) + 1, _PREFIX_BLOCK_BYTES):
-            keys.append(key := zlib.crc32(prompt[end - _PREFIX_BLOCK_BYTES : end], key))
-        return tuple(keys)
 
 
 class SequenceStep(NamedTuple):
@@ -62,6 +56,17 @@ class SubRequest:
     # Those with equal keys may be sent as one request.
     merge_key: Hashable | None = None
     size_bytes: int = 0
+    forwarded: Forwarded | None = None
+
+    def prefix_keys(self, tenant: str) -> tuple[int, ...]:
+        """Only for routing, so a collision costs nothing but a cache hit."""
+        prompt = (
+            self.generation.prompt if self.generation else self.forwarded.prefix if self.forwarded else b""
+        )
+        key, keys = zlib.crc32(tenant.encode()), []
+        for end in range(_PREFIX_BLOCK_BYTES, min(len(prompt), MAX_PREFIX_BYTES) + 1, _PREFIX_BLOCK_BYTES):
+            keys.append(key := zlib.crc32(prompt[end - _PREFIX_BLOCK_BYTES : end], key))
+        return tuple(keys)
 
     def digest(self) -> bytes:
         """Of everything that can affect its answer."""
@@ -72,6 +77,8 @@ class SubRequest:
             ]
             heads = [tensor._replace(data=None) for tensor in tensors.inputs]
             facts: list[object] = [tensors.version, sorted(parameters), tensors.outputs, heads]
+        elif self.forwarded:
+            contents, facts = [self.forwarded.fields], [self.forwarded.route, self.forwarded.options]
         else:
             assert self.generation
             contents = [self.generation.text or b"", self.generation.token_ids or b""]
@@ -132,6 +139,8 @@ class ResponseChunk(NamedTuple):
     finish_reason: str | None = None
     prompt_tokens: int | None = None
     cached_tokens: int = 0
+    # For a forwarded request, the server's own bytes: its whole answer, or whole events of its stream.
+    verbatim: bytes | None = None
 
     def output(self, name: str) -> Tensor:
         return next(tensor for tensor in self.outputs if tensor.name == name)

@@ -10,8 +10,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from urllib.parse import urlsplit
 
-from control_plane.gateway.errors import DeadlinePassed, RequestError, Unavailable
+from control_plane.gateway.errors import DeadlinePassed, RequestError, Unavailable, Unsupported
 from control_plane.gateway.upstreams.hangs import HangFinder
+from control_plane.gateway.upstreams.openai.refusals import KeyRefused
 from control_plane.gateway.upstreams.replica import SHARED, Replica, ReplicaAddress
 from control_plane.scheduling.admission.routing import RetryBudget
 from control_plane.spec.gateway import GatewayFile
@@ -51,16 +52,29 @@ class Fleet:
     def up(self) -> list[Replica]:
         return [replica for replica in self.replicas if replica.is_up]
 
+    @property
+    def has_triton(self) -> bool:
+        return any(named.is_triton for named in self.named)
+
     def reachable(self) -> list[Replica]:
         """Those that are up. If none is, those that would say so at once, since one may be back already."""
         if replicas := self.up or [replica for replica in self.replicas if not replica.is_frozen]:
             return replicas
-        raise Unavailable("Triton is not available: no replica answers", retry_after_s=1)
+        raise Unavailable("no replica answers", retry_after_s=1)
+
+    def tritons(self) -> list[Replica]:
+        """Those of `reachable` that can be asked what only a Triton knows."""
+        if not self.has_triton:
+            raise Unsupported("this gateway has no Triton behind it, only OpenAI-compatible servers")
+        own = [replica for replica in self.replicas if replica.is_triton and not replica.is_frozen]
+        if not own:
+            raise Unavailable("Triton is not available: no replica answers", retry_after_s=1)
+        return [replica for replica in own if replica.is_up] or own
 
     def reconfigure(self, file: GatewayFile) -> None:
         self._file, self.has_reservations = file, bool(file.reserved)
         for replica in self.replicas:
-            names = {replica.name, replica.named.address.target}
+            names = {replica.name, replica.named.name}
             pools = (n for n, pool in enumerate(file.reserved, 1) if names.intersection(pool.replicas))
             replica.pool = next(pools, SHARED)
 
@@ -92,10 +106,11 @@ class Fleet:
         await self._discover()
         await asyncio.gather(*(self._probe(replica) for replica in self.replicas))
 
-    async def replace(self, named: ReplicaAddress) -> None:
+    async def replace(self, triton: ReplicaAddress) -> None:
         """For the gateway's own Triton, which has new ports after a restart."""
-        earlier, self.named = self.replicas, [named]
-        self.replicas = []
+        self.named = [triton, *(named for named in self.named if not named.is_triton)]
+        earlier = [replica for replica in self.replicas if replica.is_triton]
+        self.replicas = [replica for replica in self.replicas if not replica.is_triton]
         await self.start()
         for replica in earlier:
             await self._drop(replica)
@@ -143,7 +158,7 @@ class Fleet:
             for replica in own:
                 replica.is_leaving = replica.address not in [one.address for one in found]
             known = {replica.name for replica in self.replicas}
-            new = [one for one in found if one.address.target not in known]
+            new = [one for one in found if one.name not in known]
             self.replicas = self.replicas + [Replica(named, one) for one in new[: MAX_REPLICAS - len(known)]]
         self.reconfigure(self._file)
         self.changed()
@@ -157,7 +172,7 @@ class Fleet:
             return [named]
         name = (address.certified_name or address.host) if address.tls else ""
         found = [replace(address, host=h, certified_name=name) for h in await self._resolve(address.host)]
-        return [ReplicaAddress(one, _metrics_url(named, one)) for one in found]
+        return [replace(named, address=one, metrics_url=_metrics_url(named, one)) for one in found]
 
     async def _watch(self, replica: Replica) -> None:
         while True:
@@ -181,7 +196,7 @@ class Fleet:
             if is_silent and not is_last and self.up == [replica]:
                 return
             replica.is_frozen = is_silent
-            self._eject(replica, "it is frozen" if replica.is_frozen else "it is not reachable")
+            self._eject(replica, _trouble(replica, error))
             if replica.is_frozen:
                 replica.upstream.abandon()
 
@@ -189,7 +204,7 @@ class Fleet:
         if self.inspect:
             await self.inspect(replica)
         if replica.joins:
-            _log.info("the Triton at %s answers again", replica.name)
+            _log.info("the replica at %s answers again", replica.name)
         replica.trouble, replica.is_frozen, replica.joins = "", False, replica.joins + 1
         for model, load in replica.loads.items():
             replica.forget_hang(model)
@@ -199,7 +214,7 @@ class Fleet:
     def _eject(self, replica: Replica, trouble: str) -> None:
         was_up, replica.trouble = not replica.trouble, trouble
         if was_up:
-            _log.warning("the Triton at %s gets no more requests: %s", replica.name, trouble)
+            _log.warning("the replica at %s gets no more requests: %s", replica.name, trouble)
             self.changed()
 
     def _leave_out_silent_models(self) -> None:
@@ -212,6 +227,16 @@ class Fleet:
                 is_due = model not in replica.hung or replica.is_silent_since(model, since)
                 if self.leave_out(replica, model, "has hung") and is_due and not self.retries.is_spent:
                     replica.upstream.abandon(model)
+
+
+def _trouble(replica: Replica, error: RequestError) -> str:
+    if replica.is_frozen:
+        return "it is frozen"
+    if isinstance(error, KeyRefused):
+        return "it refuses the gateway's key"
+    if not replica.is_triton and error.http_status == 404:
+        return "it has no /models under its URL, which should end in /v1"
+    return "it is not reachable"
 
 
 async def _is_live(replica: Replica, timeout_s: float) -> bool:

@@ -4,12 +4,17 @@ import asyncio
 import logging
 import time
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Self
+from urllib.parse import urlsplit
 
+from control_plane.gateway.upstreams.openai.client import Endpoint
+from control_plane.gateway.upstreams.openai.replica import OpenAiReplica
 from control_plane.gateway.upstreams.triton import TritonUpstream
 from control_plane.gateway.upstreams.upstream import ModelInfo, Upstream
 from control_plane.scheduling.admission.device import Device
 from control_plane.scheduling.admission.routing import ReplicaLoad
+from control_plane.spec.gateway import UpstreamSettings
 from control_plane.triton.connection import Address
 from control_plane.triton.metrics import read_page
 
@@ -26,13 +31,37 @@ class ReplicaAddress:
 
     address: Address
     metrics_url: str | None = None
+    # Of an OpenAI-compatible server. None for a Triton.
+    api_path: str | None = None
+    key: str = field(default="", repr=False)
+
+    @classmethod
+    def of_url(cls, server: UpstreamSettings) -> Self:
+        parts, key = urlsplit(server.url), server.key.get_secret_value() if server.key else ""
+        tls = parts.scheme == "https"
+        return cls(
+            Address(parts.hostname or "", parts.port or (443 if tls else 80), tls), None, parts.path, key
+        )
+
+    @property
+    def is_triton(self) -> bool:
+        return self.api_path is None
+
+    @property
+    def name(self) -> str:
+        """Several servers may lie behind one port, under paths of their own."""
+        return self.address.target + (self.api_path or "").removesuffix("/v1")
+
+    def __str__(self) -> str:
+        scheme = "https" if self.address.tls else "http"
+        return str(self.address) if self.is_triton else f"{scheme}://{self.address.target}{self.api_path}"
 
 
 class Replica:
     def __init__(self, named: ReplicaAddress, found: ReplicaAddress) -> None:
         self.named, self.address, self.metrics_url = named, found.address, found.metrics_url
-        self.name = found.address.target
-        self.upstream: Upstream = TritonUpstream(found.address)
+        self.name, self.is_triton = found.name, found.is_triton
+        self.upstream = TritonUpstream(found.address) if found.is_triton else _openai(named, found)
         self.pool = SHARED
         # Why it gets no requests, or nothing if it does.
         self.trouble = "it has not answered yet"
@@ -99,7 +128,7 @@ class Replica:
     async def metrics_page(self) -> str:
         """Empty if it cannot be read. One that has failed is tried again, but nobody waits for that."""
         if not self.metrics_url:
-            return ""
+            return self.upstream.metrics
         if not self._reading_metrics or self._reading_metrics.done():
             self._reading_metrics = asyncio.create_task(self._read_metrics(self.metrics_url))
         return "" if self.metrics_trouble else await asyncio.shield(self._reading_metrics)
@@ -117,3 +146,7 @@ class Replica:
             _log.info("the Triton at %s: its metrics can be read again", self.name)
         self.metrics_trouble = trouble
         return page
+
+
+def _openai(named: ReplicaAddress, found: ReplicaAddress) -> Upstream:
+    return OpenAiReplica(Endpoint(str(found), found.key, "" if named == found else named.address.target))

@@ -33,6 +33,8 @@ _REPORTS = ("finish_reason", "num_input_tokens", _OUTPUT_COUNT, "num_cached_toke
 _UNAVAILABLE = re.compile(
     r"(maximum queue size|Request timeout expired)$|^(GRPC server is shutting|Server (is stopping|not ready))"
 )
+# How vLLM's backend fails on them, where Headway's wrapper is not around it.
+_BAD_SAMPLING = "'NoneType' object has no attribute 'lora_name'"
 _GATEWAYS_ERROR = re.compile(
     r"(?P<code>[A-Z_]+): (?P<message>.*?)( \(retry after (?P<wait>\d{1,9}) s\))?(?P<tag> \[\w+\])?", re.DOTALL
 )
@@ -61,6 +63,8 @@ class TritonUpstream(Upstream):
 
     async def infer(self, call: Call) -> None:
         model, generation = call.model, call.request.generation
+        if model.passes_through:
+            raise errors.NotFound(f"this replica's '{model.name}' is another model")
         raw = protobuf.write_request(model.name, _tensors_for(call))
         # Only a first try is given up for its model's silence, in case the request is just slow.
         tag = None if call.is_retry else model.name
@@ -293,6 +297,8 @@ def _stream_error(text: str, *, was_run: bool) -> RequestError:
             Code[found["code"]], found["message"] + (found["tag"] or ""), found["wait"] or ""
         )
     tag = split_tag(text)[1]
+    if _BAD_SAMPLING in text:
+        return errors.Invalid("vLLM refused the sampling parameters: Triton's log says why")
     if tag in (ErrorTag.QUEUE_FULL, ErrorTag.UNAVAILABLE) or _UNAVAILABLE.search(text):
         return _request_error(Code.UNAVAILABLE, text)
     is_invalid = tag or not was_run or errors.TOO_LONG_FOR_VLLM.search(text)

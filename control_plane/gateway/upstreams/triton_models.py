@@ -97,7 +97,9 @@ def model_info(
             hints="all",
         )
     if info.generates and has_vllm_wrapper(config) and config.backend == "python":
-        return replace(info, hints="headway_priority")
+        info = replace(info, hints="headway_priority")
+    if is_vllm(config) and (context_tokens := parameter(config, "max_context_tokens")).isdecimal():
+        info = replace(info, max_context_tokens=int(context_tokens))
     return info
 
 

@@ -12,7 +12,8 @@ from control_plane.gateway.errors import Invalid, Unsupported
 from control_plane.gateway.requests.request import ResponseChunk, SubRequest
 from control_plane.gateway.requests.tensors import TensorRequest
 from control_plane.model_contract.hints import Adjustment, SchedulingHints
-from control_plane.scheduling.admission.queue import Capacity
+from control_plane.scheduling.admission.queue import Capacity, llm_in_flight
+from control_plane.scheduling.admission.slots import ServerLoad
 from control_plane.scheduling.control.feedback import Setting
 from control_plane.triton.configs import ModelConfig
 
@@ -81,6 +82,9 @@ class ModelInfo:
     needs_max_tokens: bool = False
     # What it reads of a request's urgency: all the hints, or only the one parameter that is named.
     hints: Literal["all", "headway_priority", "priority", ""] = ""
+    # Its server speaks OpenAI's protocol, so clients' bodies go to it unread. What it lists of the model.
+    passes_through: bool = False
+    listing: Mapping[str, object] = field(default_factory=dict)
 
     @cached_property
     def generates(self) -> bool:
@@ -90,9 +94,13 @@ class ModelInfo:
     def reads_text(self) -> bool:
         return bool(self.tasks - {Task.TRANSCRIBE})
 
-    def capacity(self, max_in_flight: int | None = None) -> Capacity:
-        limit = max_in_flight or self.limit_rows
-        return Capacity(limit, min(self.parallel_rows, limit), self.streams, self.preempts)
+    def capacity(self, max_in_flight: int | None = None, slots: int | None = None) -> Capacity:
+        """`slots` is how many generations its server was found to run at once."""
+        parallel, limit = self.parallel_rows, self.limit_rows
+        if slots and self.generates:
+            parallel, limit = slots, llm_in_flight(slots)
+        limit = max_in_flight or limit
+        return Capacity(limit, min(parallel, limit), self.streams, self.preempts)
 
     def require(self, task: Task) -> None:
         if task not in self.tasks:
@@ -147,6 +155,11 @@ class Call:
 class Upstream(abc.ABC):
     """Every method fails with a `RequestError`. A fallback needs only the first two."""
 
+    # What `read_load` last found, on a server that reports it.
+    slots: int | None = None
+    server_load: ServerLoad | None = None
+    metrics = ""
+
     @abc.abstractmethod
     async def infer(self, call: Call) -> None:
         """Returns when the answer is complete. Cancelling it cancels the work."""
@@ -189,6 +202,9 @@ class Upstream(abc.ABC):
 
     async def adjust(self, model: str, adjustment: Adjustment) -> None:
         self._lacks("adjust a model")
+
+    async def read_load(self) -> None:
+        return
 
     async def batches(self) -> Mapping[tuple[str, str, int], int]:
         """How many it has run, by model, version and size."""

@@ -154,7 +154,7 @@ async def follow(gateway: Gateway, directions: Directions) -> None:
         gateway.settings.adopt(directions.config)
         await gateway.reconfigure()
     if directions.addresses != fleet.named:
-        await fleet.replace(*directions.addresses)
+        await fleet.replace(directions.addresses[0])
         await catalog.refresh()
     for replica in fleet.replicas:
         replica.on_probation = directions.on_probation.get(replica.name, set())

@@ -34,8 +34,12 @@ class Designer:
 
     def profiled(self) -> dict[str, bool]:
         """The models that can be simulated, and whether each streams."""
-        names = (name for name in self._catalog.names() if self._profile(name).is_file())
-        return {name: self._catalog.models[name].info.streams for name in names}
+        infos = (self._catalog.models[name].info for name in self._catalog.names())
+        return {
+            info.name: info.streams
+            for info in infos
+            if not info.passes_through and self._profile(info.name).is_file()
+        }
 
     async def design(
         self, model: str, sla_mix: SlaMix, workload: Workload, thoroughness: int = 1
@@ -52,9 +56,9 @@ class Designer:
     async def in_force(self, model: str) -> dict[str, ModelConfig]:
         """The configs of the models that it calls, and then its own."""
         info = (await self._catalog.get(model)).info
-        replica = next((replica for replica in self._fleet.up if model in replica.models), None)
+        replica = next((one for one in self._fleet.up if one.is_triton and model in one.models), None)
         if not replica:
-            raise HeadwayError(f"no replica is serving '{model}'")
+            raise HeadwayError(f"no replica is serving '{model}' from Triton")
         configs = {name: (await replica.upstream.describe(name)).config for name in info.needs}
         return configs | {model: info.config}
 

@@ -12,6 +12,7 @@ from control_plane.gateway.upstreams.fleet import Fleet
 from control_plane.gateway.upstreams.replica import Replica
 from control_plane.model_contract.hints import LEASE_S, Adjustment
 from control_plane.model_contract.metrics import LLM_METRIC_PREFIX
+from control_plane.scheduling.admission.slots import ServerLoad
 from control_plane.scheduling.control.feedback import EngineReading
 from control_plane.triton.metrics import samples
 
@@ -49,7 +50,13 @@ class Engines:
     def kv_used(self, model: str) -> float | None:
         """Of the fullest replica."""
         latest = [kept[-1] for kept in self._readings[model].values()]
-        return max((e["kv_used_tokens"] / (e["kv_capacity_tokens"] or 1) for e in latest), default=None)
+        shares = [e["kv_used_tokens"] / (e["kv_capacity_tokens"] or 1) for e in latest]
+        shares += [load.kv_used for load in self.server_loads(model) if load.kv_used is not None]
+        return max(shares, default=None)
+
+    def server_loads(self, model: str) -> list[ServerLoad]:
+        loads = (replica.upstream.server_load for replica in self._fleet.up if model in replica.models)
+        return [load for load in loads if load]
 
     def reading(self, model: str) -> EngineReading | None:
         if not (steps := self.gained(model, "steps_total")):

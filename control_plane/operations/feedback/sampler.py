@@ -85,10 +85,15 @@ class Sampler:
         goodput_rps = tuned_goodput_rps(info.config)
         tuned = TunedCapacity(goodput_rps, tuned_lengths(info.config)) if goodput_rps else None
         replicas = sum(replica.serves(name) for replica in self._fleet.replicas)
+        # A server at a URL has no config, so its limit is the one that was found or set.
+        limit_rows = max(1, model.limit_rows // (replicas or 1)) if info.passes_through else info.limit_rows
         if info.adjustable:
             rows, runs = (
                 self._engines.gained(name, count) for count in ("step_requests_total", "steps_total")
             )
+        elif info.passes_through:
+            running = [load.running for load in self._engines.server_loads(name) if load.running]
+            rows, runs = sum(running), len(running)
         else:
             sizes = [(size, count) for (its_name, _, size), count in batches.items() if its_name == name]
             rows, runs = sum(size * count for size, count in sizes), sum(count for _, count in sizes)
@@ -110,7 +115,7 @@ class Sampler:
             "batch_size": rows / runs if runs else None,
             "kv_used": self._engines.kv_used(name),
             "demand": replicas_for(
-                *self._window(name, now, with_turned_away=False), tuned, info.limit_rows, replicas
+                *self._window(name, now, with_turned_away=False), tuned, limit_rows, replicas
             ),
         }
 

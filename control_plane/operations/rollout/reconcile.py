@@ -24,6 +24,7 @@ class Reconciler:
         return [
             (replica, model)
             for replica in self._fleet.up
+            if replica.is_triton
             for model, release in active.items()
             if (not self._only or model in self._only) and await self._is_due(replica, model, release)
         ]

@@ -221,8 +221,9 @@ class Rollouts:
 
     def _serving(self, model: str) -> list[Replica]:
         """A replica that is reserved for someone is tried last."""
-        if not (replicas := [replica for replica in self._fleet.up if model in replica.models]):
-            raise HeadwayError(f"no replica is serving '{model}'")
+        replicas = [replica for replica in self._fleet.up if replica.is_triton and model in replica.models]
+        if not replicas:
+            raise HeadwayError(f"no replica is serving '{model}' from Triton")
         return sorted(replicas, key=lambda replica: replica.pool)
 
     async def _restore(self, due: list[tuple[Replica, str]]) -> None:

@@ -204,10 +204,10 @@ class StreamForecast(Forecast):
             return
         self._check(now - request.sent_at, self._stream_s)
         self._stream_s = blend(self._stream_s, now - request.sent_at)
-        if request.produced_tokens > 1 and request.tpot_target_s < math.inf:
+        if (tokens := request.produced_tokens // request.rows) > 1 and request.tpot_target_s < math.inf:
             began_at = request.first_output_at or request.sent_at + self.alone_s(request)
             streams = (self._row_seconds - request.stream_seconds_before) / (now - request.sent_at)
-            self._adapt((now - began_at) / (request.produced_tokens - 1) / request.tpot_target_s, streams)
+            self._adapt((now - began_at) / (tokens - 1) / request.tpot_target_s, streams)
 
     def _adapt(self, slo_ratio: float, streams: float) -> None:
         if slo_ratio <= 1:

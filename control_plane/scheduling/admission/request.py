@@ -40,6 +40,7 @@ class QueuedRequest:
     tpot_target_s: float = math.inf
     # A hash for each block of its prompt, which stands for all up to there.
     prefix_keys: tuple[int, ...] = ()
+    urgent_tpot_s: float = math.inf  # of the same classes as `urgent_target_s`
 
     stage: Stage = Stage.NEW
     sent_at: float = 0.0
@@ -56,9 +57,10 @@ class QueuedRequest:
     def slo_ratio(self, ended_at: float) -> float:
         """Its worst time as a share of its target, or 0 without one."""
         targets_s = (self.first_output_target_s, self.tpot_target_s)
+        tokens = self.produced_tokens / self.rows
         if self.first_output_at is not None:
-            tpot_s = sla.time_per_token_s(ended_at - self.first_output_at, self.produced_tokens)
+            tpot_s = sla.time_per_token_s(ended_at - self.first_output_at, tokens)
             return sla.slo_ratio(self.first_output_at - self.arrived_at, tpot_s, *targets_s)
         if self.output_tokens:
-            return sla.unstreamed_slo_ratio(ended_at - self.arrived_at, self.produced_tokens, *targets_s)
+            return sla.unstreamed_slo_ratio(ended_at - self.arrived_at, tokens, *targets_s)
         return sla.slo_ratio(ended_at - self.arrived_at, 0.0, *targets_s)

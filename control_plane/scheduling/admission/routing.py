@@ -12,6 +12,7 @@ import math
 from collections import OrderedDict
 from collections.abc import Sequence
 
+from control_plane.scheduling.admission.bulk import BulkGuard
 from control_plane.scheduling.admission.request import OUTPUT_TOKEN_WORK, QueuedRequest
 
 _REMEMBERED_BLOCKS = 8192
@@ -24,7 +25,8 @@ class ReplicaLoad:
     """What one gateway has in flight on one model of one replica."""
 
     def __init__(self, limit_rows: int) -> None:
-        self.limit_rows = limit_rows
+        self.limit_rows = self.slots = limit_rows
+        self.guard = BulkGuard()
         self.rows = 0
         self.work = 0.0
         self.sent_at = -math.inf

@@ -163,7 +163,7 @@ class StepScheduler:
             ]
             if not (lower and self._fits(tokens, step, lower)):
                 return False
-            lower.sort(key=_eviction_order)
+            lower.sort(key=eviction_order)
             while not self._fits(tokens, step, []):
                 self._evict(lower.pop(), step)
         pool = self._levels[request.level].pool
@@ -180,7 +180,7 @@ class StepScheduler:
         victims = [
             other for other in self.running if other.level >= decodes[0].level and other not in planned
         ]
-        victims.sort(key=_eviction_order)
+        victims.sort(key=eviction_order)
         while len(step.decodes) + len(decodes) > self.ledger.free_tokens:
             self._evict(victim := victims.pop(), step)
             self._short_of_kv = True
@@ -263,5 +263,5 @@ class StepScheduler:
                 top.pool.enqueue(request, _PROMOTED_RANK)
 
 
-def _eviction_order(request: Request) -> tuple[int, int, bool, int]:
+def eviction_order(request: Request) -> tuple[int, int, bool, int]:
     return request.level, request.urgency.priority, request.missed, request.number

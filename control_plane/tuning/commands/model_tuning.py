@@ -96,7 +96,10 @@ class ModelTuning(Generic[Settings]):
 
     def written(self, result: TuneResult) -> TuneResult:
         texts = config_texts(self.live_model, self.chosen)
-        return replace(result, config=write_configs(self.live_model, self.chosen, result), config_texts=texts)
+        config = write_configs(self.live_model, self.chosen, result)
+        return replace(
+            result, config=config, config_texts=texts, server=self.live_model.hand_over(self.chosen)
+        )
 
     def so_far(self) -> TuneResult:
         observations = self._journal.observations if self._journal else []

@@ -45,10 +45,10 @@ def tune_models(request: TuneRequest, limit: BudgetLimit, progress: Progress) ->
 def _tune(job: Job, limit: BudgetLimit, progress: Progress) -> tuple[ModelTuning[Any] | None, TuneResult]:
     budget = Budget(job.model, limit)
     tuning: ModelTuning[Any] | None = None
-    progress(f"using the Triton at {job.request.triton}" if job.request.triton else "starting Triton")
+    progress(job.request.server_words)
     result = TuneResult(setup_of(job, None, job.request.name), 0)
     try:
-        with opened(job, budget) as live_model:
+        with opened(job, budget, progress) as live_model:
             tuning = ModelTuning(live_model, budget, progress)
             result = tuning.run()
     except HeadwayError as error:

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from control_plane.errors import BadInput, HeadwayError
+from control_plane.errors import BadInput, HeadwayError, parse_option
+from control_plane.spec.gateway import api_url
 from control_plane.triton.configs import ModelConfig, parameter, read_config
 from control_plane.triton.provenance import changes_since_tuning, tuned_goodput_rps, without_provenance
 from control_plane.tuning.budget import Budget, BudgetLimit
@@ -12,6 +13,7 @@ from control_plane.tuning.commands.effort import affordable_simulator
 from control_plane.tuning.commands.trials import Progress, TrialRunner, pooled
 from control_plane.tuning.job import Job
 from control_plane.tuning.kinds.opening import choose_jobs, make_ready, opened
+from control_plane.tuning.kinds.served_llm.deployment import BACKEND, ServedDeployment
 from control_plane.tuning.live.endpoint import Endpoint, UrlModel, setup_of
 from control_plane.tuning.live.live_model import LiveModel
 from control_plane.tuning.request import TuneRequest, check_rate
@@ -39,7 +41,9 @@ def verify_models(
 ) -> Iterator[VerifyResult]:
     """One model's trouble is in its result, and does not cost the others theirs."""
     check_rate(rate_rps)
-    if url:
+    if url and (as_tuned := _as_tuned_at(url, key, request)):
+        request = as_tuned
+    elif url:
         yield _verify_url(UrlModel(request, url, key), limit, rate_rps, progress)
         return
     jobs = choose_jobs(request)
@@ -52,13 +56,25 @@ def verify_models(
     make_ready(jobs, progress)
     for job in jobs:
         budget, said = Budget(job.model, limit), job.reporting(progress)
-        said(f"using the Triton at {request.triton}" if request.triton else "starting Triton")
+        said(request.server_words)
         try:
-            with opened(job, budget) as live_model:
+            with opened(job, budget, said, is_verifying=True) as live_model:
                 result = _verify_model(live_model, rate_rps, budget, said)
         except HeadwayError as error:
             result = VerifyResult(setup_of(job, None, request.name), 0, rate_rps or 0, error=error)
         yield replace(result, seconds=budget.spent_s)
+
+
+def _as_tuned_at(url: str, key: str | None, request: TuneRequest) -> TuneRequest | None:
+    """A server that was tuned behind a gateway is verified behind one, unless the URL is a gateway's."""
+    if len(request.models) != 1 or request.triton or request.input_data:
+        return None
+    job = Job(
+        replace(request, url=parse_option("--url", api_url, url), key=key, repository=None), request.models[0]
+    )
+    if not (tuned := _tuned_config(job)) or tuned.backend != BACKEND:
+        return None
+    return None if ServedDeployment(job, lambda _: None).card().get("owned_by") == "headway" else job.request
 
 
 def _verify_model(
@@ -71,8 +87,7 @@ def _verify_model(
     rate_rps = _rate_to_verify(job, rate_rps, tuned)
     # The files themselves, since someone may have edited more in them than a tune would.
     earlier = {name: without_provenance(config) for name, config in live_model.earlier_configs().items()}
-    route = _route(live_model, tuned)
-    live_model.take_route(Overheads(route=route))
+    live_model.take_route(Overheads(route=_route(live_model, tuned)))
     live_model.activate(settings, budget, live_model.parts.written | earlier)
     live_model.notes += _differences(live_model, tuned) if tuned else []
     simulator = _stored_simulator(live_model, budget)
@@ -83,7 +98,7 @@ def _verify_model(
         settings=settings.describe(),
         config=job.tuned_path(job.model) if earlier else None,
         notes=live_model.all_notes,
-        route=route,
+        route=live_model.overheads.route,
         workers=simulator.performance.overheads.workers_for(rate_rps) if simulator else None,
     )
     result = _judged(result, live_model, simulator, budget, progress)

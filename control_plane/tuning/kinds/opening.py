@@ -20,15 +20,21 @@ from control_plane.tuning.kinds.external_llm.live import LiveExternalLlm
 from control_plane.tuning.kinds.external_llm.performance import ExternalLlmPerformance
 from control_plane.tuning.kinds.llm.live import LiveLlm
 from control_plane.tuning.kinds.llm.performance import LlmPerformance
+from control_plane.tuning.kinds.served_llm.deployment import ServedDeployment
+from control_plane.tuning.kinds.served_llm.live import LiveServedLlm
+from control_plane.tuning.kinds.served_llm.performance import ServedLlmPerformance
 from control_plane.tuning.live.deployment import deployment_for
 from control_plane.tuning.live.live_model import LiveModel, load_timeout_s
 from control_plane.tuning.request import TuneRequest
 
-AnyPerformance = BatcherPerformance | LlmPerformance | ExternalLlmPerformance
+AnyPerformance = BatcherPerformance | LlmPerformance | ExternalLlmPerformance | ServedLlmPerformance
 _TEXT_ENGINES = (Engine.DECODER, Engine.EMBEDDER, Engine.RERANKER)
 
 
 def choose_jobs(request: TuneRequest) -> list[Job]:
+    if request.is_openai:
+        (job := Job(request, request.models[0])).mix(streaming=True)
+        return [job]
     configs = _running_models(request.triton) if request.triton else _repository_models(request)
     root = request.repository and request.repository.root
     where = f"the Triton at {request.triton}" if request.triton else root
@@ -110,7 +116,18 @@ def make_ready(jobs: list[Job], progress: Callable[[str], None]) -> None:
 
 
 @contextmanager
-def opened(job: Job, budget: Budget, *, bare: bool = False) -> Iterator[LiveModel[Any]]:
+def opened(
+    job: Job,
+    budget: Budget,
+    progress: Callable[[str], None] = lambda _: None,
+    *,
+    bare: bool = False,
+    is_verifying: bool = False,
+) -> Iterator[LiveModel[Any]]:
+    if job.request.is_openai:
+        with closing(served := ServedDeployment(job, progress)):
+            yield LiveServedLlm(served, served.inspect(job.model, 0), budget, is_verifying=is_verifying)
+        return
     with closing(deployment_for(job)) as live:
         parts = live.inspect(job.model, load_timeout_s(job.request.load_timeout_s, budget))
         config = parts.served[job.model]

@@ -1,4 +1,4 @@
-"""Where a model runs while it is measured: a Triton of Headway's own, or a borrowed one."""
+"""Where a model runs while it is measured. A Triton is Headway's own, or a borrowed one."""
 
 import contextlib
 import time
@@ -64,6 +64,14 @@ class Deployment(ABC):
         self._front, self._workers = ExitStack(), 1
         self.callees: dict[str, CalleeLoader] = {}  # by each model that has been inspected
 
+    @property
+    def triton_version(self) -> str:
+        return self.triton.version
+
+    @property
+    def is_healthy(self) -> bool:
+        return self.triton.healthy
+
     @abstractmethod
     def inspect(self, model: str, timeout_s: float) -> Parts:
         """Starts or connects, and reads the configs of the model and of all that it calls."""
@@ -79,8 +87,7 @@ class Deployment(ABC):
         route, grpc_address, http_address = route or Route(), self.triton.grpc_address, self.http_address
         if self.gateway and route.way != "triton":
             grpc_address, http_address = self.gateway.addresses["grpc"], self.gateway.addresses["http"]
-        timeout_s = min(max(3 * mix.first_output_s, _MIN_SILENCE_S), _MAX_SILENCE_S)
-        server = Server(grpc_address, timeout_s, lambda: self.triton.healthy, self.drain_s)
+        server = Server(grpc_address, self._silence_s(mix), lambda: self.is_healthy, self.drain_s)
         server = replace(server, driver_processes=route.processes)
         if http_address and route.way != "gateway_grpc":
             limit = TRITON_CONNECTIONS if route.way == "triton" else MAX_CONNECTIONS * route.processes
@@ -119,6 +126,9 @@ class Deployment(ABC):
             )
         if self.gateway:
             self.gateway.require_running()
+
+    def _silence_s(self, mix: Mix) -> float:
+        return min(max(3 * mix.first_output_s, _MIN_SILENCE_S), _MAX_SILENCE_S)
 
     def _start_gateway(self, mix: Mix | None) -> None:
         if mix:

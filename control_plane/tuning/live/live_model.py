@@ -20,7 +20,7 @@ from control_plane.tuning.live.deployment import TOLERATED_FAILURES, Deployment
 from control_plane.tuning.live.endpoint import Endpoint
 from control_plane.tuning.live.trial_gateway import PROBE_METADATA, class_metadata
 from control_plane.tuning.parts import Configs, Parts
-from control_plane.tuning.result import Trial
+from control_plane.tuning.result import ServerSetup, Trial
 from control_plane.tuning.settings import Settings
 from control_plane.tuning.simulation.overheads import Overheads, Usage
 from control_plane.tuning.simulation.performance_model import PerformanceModel
@@ -37,7 +37,7 @@ class LiveModel(Endpoint[Settings]):
     def __init__(self, live: Deployment, parts: Parts, *, bare: bool = False) -> None:
         super().__init__(live.job, streaming=parts.streams)
         self.live, self.parts = live, parts
-        self.triton_version = live.triton.version
+        self.triton_version = live.triton_version
         self.overheads = Overheads()
         self._light: Usage | None = None  # of the run on this route that was merged least
         self._bare = bare
@@ -98,6 +98,10 @@ class LiveModel(Endpoint[Settings]):
 
     def survives_bursts(self, settings: Settings, budget: Budget) -> bool:
         return True
+
+    def hand_over(self, settings: Settings) -> ServerSetup | None:
+        """Writes whatever is needed to serve with them, beyond their configs."""
+        return None
 
     def earlier_configs(self) -> Configs:
         """A running server's own config is the one before, whatever lies on disk."""
@@ -213,7 +217,7 @@ class LiveModel(Endpoint[Settings]):
             trial = replace(trial, gateway_load=round(load, 3))
         count_overheads(run)
         trial = replace(trial, gpu=gpu_use(pages))
-        if run.went_silent or not run.finished or not self.live.triton.healthy:
+        if run.went_silent or not run.finished or not self.live.is_healthy:
             return trial, run
         batch_sizes, time_ms = breakdown(run)
         rounded_ms = {stage: round(max(ms, 0.0), 3) for stage, ms in time_ms.items()}

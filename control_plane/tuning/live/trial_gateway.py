@@ -1,11 +1,13 @@
 """The gateway that trials go through, as users' traffic does."""
 
 import json
+import os
 import tempfile
 import time
 from contextlib import ExitStack, suppress
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 from tritonclient.utils import InferenceServerException
@@ -19,6 +21,7 @@ from control_plane.triton.connection import Triton
 # The class of requests that measure cost: as urgent as any, and never refused.
 PROBE_METADATA: Metadata = (("x-headway-sla", "probe"),)
 _START_TIMEOUT_S = 60
+_KEY_VARIABLE = "HEADWAY_TRIAL_KEY"
 
 
 def class_metadata(mix: Mix) -> list[Metadata]:
@@ -26,12 +29,20 @@ def class_metadata(mix: Mix) -> list[Metadata]:
     return [(("x-headway-sla", f"class{index}"),) if index else () for index in range(len(mix.classes))]
 
 
+class UrlBackend(NamedTuple):
+    url: str
+    key: str
+    model: str
+    max_in_flight: int  # or 0, for the gateway to find
+
+
 class TrialGateway:
     """In a process of its own, so that it does not share an event loop with the load driver."""
 
     def __init__(
-        self, triton_address: str, mix: Mix, repository: Path | None, workers: int, stack: ExitStack
+        self, backend: str | UrlBackend, mix: Mix, repository: Path | None, workers: int, stack: ExitStack
     ) -> None:
+        """`backend` is a Triton's address, or an OpenAI-compatible server."""
         folder = Path(tempfile.mkdtemp(prefix="headway-trial-"))
         self._ready_file, self._cpu_s = folder / "ready.json", 0.0
         files: dict[str, object] = {
@@ -43,11 +54,18 @@ class TrialGateway:
             for index, sla_class in enumerate(mix.classes)
         }
         files["probe.json"] = {"priority": mix.priorities[0], "attainment": "best effort", "latency": "1h"}
-        files["gateway.json"] = {
+        settings: dict[str, object] = {
             "slas": list(files),
             "limits": {"max_body": "2GB", "queue_size": "2GB"},
             "feedback": False,
         }
+        files["gateway.json"], environment = settings, None
+        if isinstance(backend, UrlBackend):
+            environment = {**os.environ, _KEY_VARIABLE: backend.key}
+            settings["upstreams"] = [
+                {"url": backend.url, "key": f"env:{_KEY_VARIABLE}" if backend.key else None}
+            ]
+            settings["models"] = {backend.model: {"max_in_flight": backend.max_in_flight or None}}
         for name, content in files.items():
             (folder / name).write_text(json.dumps(content))
         options = {
@@ -56,13 +74,13 @@ class TrialGateway:
             "repository": repository,
             # Or it would load whatever was last applied in place of the config under trial.
             "state": folder,
-            "triton": triton_address,
+            "triton": backend if isinstance(backend, str) else None,
             "workers": workers if workers > 1 else None,
             "ready-file": self._ready_file,
         }
         flags = [f"--{name}={value}" for name, value in options.items() if value]
         command = [*PYTHON, "-m", "control_plane", "serve", "--http-port=0", "--grpc-port=0", *flags]
-        self._child = stack.enter_context(Child(command, scratch=folder))
+        self._child = stack.enter_context(Child(command, scratch=folder, env=environment))
 
     @cached_property
     def addresses(self) -> dict[str, str]:

@@ -14,11 +14,14 @@ from numpy.typing import NDArray
 
 from control_plane.load.schedule import Schedule
 from control_plane.load.statistics import Timings
+from control_plane.scheduling.admission.bulk import BulkGuard
 from control_plane.scheduling.admission.queue import AdmissionQueue, Capacity, QueueLimits
 from control_plane.scheduling.admission.request import QueuedRequest, Stage
 from control_plane.spec.mix import Mix
 
 _UNBOUNDED = QueueLimits(1 << 60, 1 << 60, shared=False)
+# At work that is held back. The gateway looks more often, but each look breaks a run of like steps.
+_LOOK_AGAIN_S = 0.05
 
 
 class SimulatedServer(Protocol):
@@ -52,25 +55,47 @@ def simulate_gateway(
     outputs = schedule.output_tokens.tolist()
     first_at, ended_at = [math.inf] * count, [math.inf] * count
     hopeless: list[tuple[float, int]] = []
-    arrived = 0
-    while (now := min(server.next_answers_at(arrivals[arrived]), arrivals[arrived])) < math.inf:
+    is_guarded = (
+        capacity.streams and not capacity.preempts and len(set(mix.priorities)) > 1 and max_tokens.any()
+    )
+    guard = BulkGuard() if is_guarded else None
+    arrived, looks_at = 0, math.inf
+
+    def admits(queued: QueuedRequest) -> bool:
+        nonlocal looks_at
+        slots = capacity.parallel_rows
+        if not guard or guard.admits(queued, now, slots - queue.rows_in_flight, slots):
+            return True
+        looks_at = now + _LOOK_AGAIN_S
+        return False
+
+    while True:
+        due_at, looks_at = min(arrivals[arrived], looks_at), math.inf
+        if (now := min(server.next_answers_at(due_at), due_at)) == math.inf:
+            break
         while hopeless and hopeless[0][0] <= now:
             if (queued := requests[heapq.heappop(hopeless)[1]]).stage is Stage.QUEUED:
                 queue.end(queued, now)
         newcomer = None
-        if now < arrivals[arrived]:
+        if now < due_at:
             started, ended = server.take_answers()
             for index in started:
                 first_at[index] = now
                 queue.first_output(requests[index], now)
+                if guard:
+                    guard.first_output(requests[index], now)
             for index in ended:
                 ended_at[index], requests[index].produced_tokens = now, outputs[index]
                 queue.end(requests[index], now, succeeded=True)
-        else:
+                if guard:
+                    guard.ended(requests[index], now, succeeded=True)
+        elif now == arrivals[arrived]:
             queue.offer(newcomer := requests[arrived])
             arrived += 1
         if queue.queued:
-            for queued in queue.dispatch(now):
+            for queued in queue.release(now, admits):
+                if guard:
+                    guard.sent(queued, now)
                 server.add(indices[queued], now)
         if newcomer and newcomer.stage is Stage.QUEUED:
             heapq.heappush(hopeless, (queue.send_by(newcomer), arrived - 1))
@@ -110,10 +135,28 @@ def _queued_requests(
     for own in mix.classes:
         limits_s = (own.targets.first_output_s, own.targets.tpot_s or math.inf)
         binding_s = limits_s if own.targets.attainment else (math.inf, math.inf)
-        terms.append((own.priority, urgent_target_s(mix, own.priority), *binding_s))
+        above = (other.targets.tpot_s or math.inf for other in mix.classes if other.priority < own.priority)
+        terms.append(
+            (own.priority, urgent_target_s(mix, own.priority), *binding_s, min(above, default=math.inf))
+        )
     return [
-        QueuedRequest("", 1, priority, at, prompt, cap, 1, 0, streams, urgent_s, first_output_s, tpot_s)
-        for at, prompt, cap, (priority, urgent_s, first_output_s, tpot_s) in zip(
+        QueuedRequest(
+            "",
+            1,
+            priority,
+            at,
+            prompt,
+            cap,
+            1,
+            0,
+            streams,
+            urgent_s,
+            first_output_s,
+            tpot_s,
+            (),
+            urgent_tpot_s,
+        )
+        for at, prompt, cap, (priority, urgent_s, first_output_s, tpot_s, urgent_tpot_s) in zip(
             arrivals,
             work.tolist(),
             max_tokens.tolist(),

@@ -88,7 +88,8 @@ def model_key(job: Job) -> str:
 
 def measurement_key(live_model: LiveModel[Any]) -> str:
     """Of all else that a profile depends on. The tightest target decides how far batches are measured."""
-    job, callees = live_model.job, live_model.live.callees[live_model.job.model]
+    job, callees = live_model.job, live_model.live.callees.get(live_model.job.model)
+    called = callees.configs.values() if callees else ()
     return digest(
         live_model.triton_version,
         job.request.triton_binary,
@@ -97,7 +98,7 @@ def measurement_key(live_model: LiveModel[Any]) -> str:
         (data := job.request.input_data) and (data.requests, data.sequence_lengths),
         live_model.mix.first_output_s,
         *["black box"] * job.request.black_box,
-        [config.SerializeToString(deterministic=True) for config in callees.configs.values() if config],
+        [config.SerializeToString(deterministic=True) for config in called if config],
         _METHOD,
     )
 

@@ -21,6 +21,7 @@ def write_configs(live_model: LiveModel[Settings], settings: Settings, result: T
     job, proof, traffic = live_model.job, result.proof, result.setup.traffic
     assert proof
     source = "the running server's config" if job.request.triton else "config.pbtxt"
+    source = "an OpenAI-compatible server" if job.request.is_openai else source
     for model, config in live_model.configs(settings).items():
         facts = provenance(job.repository, model, live_model.triton_version) | {
             "tuned_hardware": job.hardware

@@ -38,11 +38,14 @@ async def forward(gateway: Gateway, method: str, request: bytes) -> bytes:
         asked = service_pb2.ModelReadyRequest.FromString(request).name if method == "ModelReady" else ""
     except DecodeError:
         raise Invalid(f"the request is not a valid {method} message") from None
-    if asked and gateway.catalog.is_out_of_order(asked):
-        return bytes(service_pb2.ModelReadyResponse(ready=False).SerializeToString())
+    is_at_a_url = any(not replica.is_triton and asked in replica.models for replica in gateway.fleet.up)
+    is_out_of_order = bool(asked) and gateway.catalog.is_out_of_order(asked)
+    if is_out_of_order or is_at_a_url or (asked and not gateway.fleet.has_triton):
+        is_ready = is_at_a_url and not is_out_of_order
+        return bytes(service_pb2.ModelReadyResponse(ready=is_ready).SerializeToString())
     if not any(word in method for word in _CHANGES):
         return await _ask_in_turn(gateway, method, request)
-    calls = (replica.upstream.forward(method, request) for replica in gateway.fleet.reachable())
+    calls = (replica.upstream.forward(method, request) for replica in gateway.fleet.tritons())
     answers = await asyncio.gather(*calls, return_exceptions=True)
     if loaded:
         await gateway.reloaded(loaded)
@@ -56,7 +59,7 @@ async def forward(gateway: Gateway, method: str, request: bytes) -> bytes:
 async def _ask_in_turn(gateway: Gateway, method: str, request: bytes) -> bytes:
     """A replica may have just died, or lack the model."""
     outcome: bytes | Exception = Unavailable("no replica answers")
-    for replica in gateway.fleet.reachable():
+    for replica in gateway.fleet.tritons():
         try:
             outcome = await replica.upstream.forward(method, request)
         except RequestError as error:

@@ -6,18 +6,15 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from control_plane.errors import brief
 from control_plane.gateway.errors import Invalid, NotFound, RequestError
-from control_plane.gateway.frontends.exchange import Exchange
-from control_plane.gateway.frontends.json_text import INLINE_JSON_BYTES, parse_json_object, utf8
+from control_plane.gateway.frontends.json_text import utf8
 from control_plane.gateway.models.tokenizer import BYTES_PER_TOKEN
-from control_plane.gateway.pipeline.fallback import Builder
-from control_plane.gateway.requests.execution import Reply
 from control_plane.gateway.requests.request import Message
 
 MAX_CHOICES = 128
 MAX_INPUTS = 2048
 MAX_MESSAGES = 4096
 MAX_TEXT_CHARACTERS = 4_000_000
-_PRIORITIES = {"priority": 1, "default": 2, "flex": 3}
+PRIORITIES = {"priority": 1, "default": 2, "flex": 3}
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 # Options that are not supported, with the values at which they change nothing.
 _HARMLESS: dict[str, tuple[Any, ...]] = {
@@ -55,9 +52,9 @@ class BaseBody(BaseModel):
     model: str
     service_tier: Literal["auto", "priority", "default", "flex"] = "auto"
 
-    async def submit(self, exchange: Exchange, build: Builder) -> Reply:
-        priority = _PRIORITIES.get(self.service_tier, 0)
-        return await exchange.gateway.pipeline.submit(exchange.hand_over(), self.model, build, priority)
+    @property
+    def priority(self) -> int:
+        return PRIORITIES.get(self.service_tier, 0)
 
     @model_validator(mode="before")
     @classmethod
@@ -255,18 +252,9 @@ def checked_body(kind: type[Body], written: dict[str, Any]) -> Body:
         raise Invalid(f"{key}: {problem}" if key else problem, parameter=key or None) from None
 
 
-async def read_body(exchange: Exchange, kind: type[Body]) -> Body:
-    exchange.authenticate()
-    if len(body := await exchange.body()) > INLINE_JSON_BYTES:
-        return await exchange.parse_elsewhere(_parsed_body, body, kind)
-    return _parsed_body(body, kind)
-
-
-def _parsed_body(body: bytes, kind: type[Body]) -> Body:
-    return checked_body(kind, parse_json_object(body))
-
-
 def error_body(error: RequestError) -> dict[str, Any]:
+    if error.body is not None:
+        return error.body
     kind = _ERROR_TYPES.get(
         error.http_status, "invalid_request_error" if error.http_status < 500 else "server_error"
     )

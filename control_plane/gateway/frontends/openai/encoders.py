@@ -21,8 +21,8 @@ from control_plane.gateway.frontends.openai.bodies import (
     Rerank,
     Transcription,
     checked_body,
-    read_body,
 )
+from control_plane.gateway.frontends.openai.forwarding import Plan
 from control_plane.gateway.models.model import Model
 from control_plane.gateway.models.tokenizer import BYTES_PER_TOKEN, Text, characters
 from control_plane.gateway.requests.execution import Reply
@@ -39,10 +39,11 @@ _SUB_REQUEST_TOKENS = 512
 _MAX_LOGIT = 700
 
 
-async def embeddings(exchange: Exchange) -> None:
-    body = await read_body(exchange, Embeddings)
-    with await body.submit(exchange, partial(_embedding_request, body)) as reply:
+async def plan_embeddings(exchange: Exchange, body: Embeddings) -> Plan:
+    async def send(reply: Reply) -> None:
         exchange.respond(await _written_embeddings(body, reply), headers=reply.headers)
+
+    return Plan(partial(_embedding_request, body), send)
 
 
 async def _written_embeddings(body: Embeddings, reply: Reply) -> bytes:
@@ -67,10 +68,11 @@ async def _written_embeddings(body: Embeddings, reply: Reply) -> bytes:
     return b'%b,"data":[%b]}' % (head[:-1], b",".join(data))
 
 
-async def rerank(exchange: Exchange) -> None:
-    body = await read_body(exchange, Rerank)
-    with await body.submit(exchange, partial(_rerank_request, body)) as reply:
+async def plan_rerank(exchange: Exchange, body: Rerank) -> Plan:
+    async def send(reply: Reply) -> None:
         exchange.respond(await _written_ranking(body, reply), headers=reply.headers)
+
+    return Plan(partial(_rerank_request, body), send)
 
 
 async def _written_ranking(body: Rerank, reply: Reply) -> bytes:
@@ -96,7 +98,10 @@ async def transcriptions(exchange: Exchange) -> None:
             f"the file is larger than the limit of {MAX_AUDIO_BYTES // 2**20} MB: compress or split it",
             parameter="file",
         )
-    with await body.submit(exchange, partial(_transcription_request, body)) as reply:
+    build = partial(_transcription_request, body)
+    with await exchange.gateway.pipeline.submit(
+        exchange.hand_over(), body.model, build, body.priority
+    ) as reply:
         pieces = [first_string(chunk.output("text").data or b"") for chunk in await reply.collect()]
     text = b"".join(pieces).decode(errors="replace")
     if body.response_format == "text":

@@ -16,8 +16,8 @@ from control_plane.gateway.frontends.openai.bodies import (
     Completion,
     GenerationBody,
     error_body,
-    read_body,
 )
+from control_plane.gateway.frontends.openai.forwarding import Plan
 from control_plane.gateway.models.model import Model
 from control_plane.gateway.models.tokenizer import TextCodec
 from control_plane.gateway.requests.execution import Reply
@@ -36,33 +36,34 @@ Json = dict[str, Any]
 _ANSWER_SHARE = 0.25
 
 
-async def chat(exchange: Exchange) -> None:
-    body = await read_body(exchange, Chat)
+async def plan_chat(exchange: Exchange, body: Chat) -> Plan:
     truncation = exchange.headers.get("x-headway-truncation", body.truncation)
     if truncation not in ("auto", "disabled"):
         raise Invalid(f"x-headway-truncation must be auto or disabled, not {brief(truncation)}")
-    with await body.submit(exchange, partial(_chat_request, body, truncation == "auto")) as reply:
-        await _Answer(body, reply, [""] * body.n, is_chat=True).send(exchange)
+    build = partial(_chat_request, body, truncation == "auto")
+    return Plan(build, lambda reply: _Answer(body, reply, [""] * body.n, is_chat=True).send(exchange))
 
 
-async def completions(exchange: Exchange) -> None:
-    body = await read_body(exchange, Completion)
+async def plan_completion(exchange: Exchange, body: Completion) -> Plan:
     echoes = [""] * len(body.prompt)
     if body.echo:
         model = await exchange.gateway.pipeline.model(body.model)
         echoes = [
             text if isinstance(text, str) else model.required_codec.decode(text) for text in body.prompt
         ]
-    with await body.submit(exchange, partial(_completion_request, body)) as reply:
-        await _Answer(body, reply, [echo for echo in echoes for _ in range(body.n)], is_chat=False).send(
-            exchange
-        )
+    each = [echo for echo in echoes for _ in range(body.n)]
+    build = partial(_completion_request, body)
+    return Plan(build, lambda reply: _Answer(body, reply, each, is_chat=False).send(exchange))
 
 
 async def _chat_request(body: Chat, truncate: bool, model: Model, _: Model) -> InferenceRequest:
     model.info.require(Task.GENERATE)
-    codec, messages = model.required_codec, body.messages
-    max_tokens = body.max_completion_tokens or body.max_tokens
+    messages, max_tokens = body.messages, body.max_completion_tokens or body.max_tokens
+    if model.info.passes_through:
+        # Its server has the template, so this text serves only to guess the length.
+        text = "".join(message["content"] for message in messages)
+        return InferenceRequest(await _choices(model, body, max_tokens, text, None, messages))
+    codec = model.required_codec
     text, tokens = await codec.chat_prompt(messages)
     if model.context_tokens and truncate and len(tokens) + (max_tokens or 1) > model.context_tokens:
         room = model.context_tokens - (max_tokens or int(_ANSWER_SHARE * model.context_tokens))

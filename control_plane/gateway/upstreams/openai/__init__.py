@@ -1,0 +1,1 @@
+"""Servers that speak OpenAI's protocol: vLLM, llama.cpp's server, SGLang, or a hosted API."""
