@@ -4,19 +4,20 @@ PYTHON ?= $(shell for p in python3 python3.12 python3.11; do \
 BIN := .venv/bin
 
 # Users' values reach the recipes through the environment, so the shell never parses them.
-export SLA MODEL BUDGET WORKLOAD RATE
+export SLA MODEL BUDGET WORKLOAD RATE VLLM VLLM_MODEL
 
 # The tests start Python hundreds of times, and each start takes twice as long without cached bytecode.
 # It is kept in one place, since tests copy model folders while Triton imports from them.
-lint test test-gpu: export PYTHONDONTWRITEBYTECODE :=
-lint test test-gpu: export PYTHONPYCACHEPREFIX := $(CURDIR)/.venv/pycache
+lint test test-gpu test-vllm: export PYTHONDONTWRITEBYTECODE :=
+lint test test-gpu test-vllm: export PYTHONPYCACHEPREFIX := $(CURDIR)/.venv/pycache
 
-# With GPU=1, the containers get this machine's GPUs.
-COMPOSE := docker compose --file docker/compose.yaml $(if $(GPU),--file docker/compose.gpu.yaml)
+# With GPU=1, the containers get this machine's GPUs. With VLLM_MODEL=NAME, vLLM takes Triton's place.
+COMPOSE := docker compose --file docker/compose.yaml $(if $(GPU),--file docker/compose.gpu.yaml) \
+	$(if $(value VLLM_MODEL),--file docker/compose.vllm.yaml)
 MEASURING = --sla "$${SLA:-chat}" $${MODEL:+--model "$$MODEL"} $${BUDGET:+--budget "$$BUDGET"}
 TUNE = tune $(MEASURING)
 
-.PHONY: tune verify serve tools test test-gpu install-gpu lint bench lock docker-build docker-up docker-down docker-tune
+.PHONY: tune verify serve tools test test-gpu test-vllm install-gpu lint bench lock docker-build docker-up docker-down docker-tune
 
 tune: .venv/.installed
 	@exec $(BIN)/headway $(TUNE) $${WORKLOAD:+--workload "$$WORKLOAD"} $(ARGS)
@@ -38,6 +39,11 @@ test: .venv/.installed-dev
 # Here a missing GPU is a failure, where `make test` skips.
 test-gpu: install-gpu
 	HEADWAY_TEST_GPU=1 $(BIN)/pytest -m gpu $(ARGS)
+
+# Against the vLLM that VLLM names, or the one on the PATH. With neither, it installs a CPU build.
+test-vllm: .venv/.installed-dev
+	@command -v "$${VLLM:-vllm}" >/dev/null || .ci/vllm $(PYTHON)
+	$(BIN)/pytest -m vllm tests/vllm $(ARGS)
 
 install-gpu: .venv/.installed-gpu
 

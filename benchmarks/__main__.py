@@ -29,6 +29,7 @@ from benchmarks import (
 )
 from benchmarks.rig import RESULTS
 from benchmarks.tuner import command as tuner
+from benchmarks.vllm import front, scheduler
 from control_plane.machine import describe_hardware
 
 BENCHMARKS = {
@@ -63,6 +64,11 @@ BENCHMARKS = {
     "scaling": overhead.scaling,
     "stall": overhead.stall,
     **{name: partial(any_model.compare, name) for name in any_model.CASES},
+    "vllm-flood": front.flood,
+    "vllm-overhead": front.overhead,
+    "vllm-failover": front.failover,
+    "vllm-scheduler": scheduler.live,
+    "vllm-scheduler-simulated": scheduler.simulated,
     "tuner": tuner.run,
 }
 

@@ -25,18 +25,18 @@ LIVE_S, ACCURACY_S = 35, 90
 _PROFILING = Budget("benchmark", UNLIMITED)
 
 
-def _trace() -> Path:
+def trace_path() -> Path:
     if not (path := Path(os.environ.get("TRACE", ""))).is_file():
         sys.exit("this benchmark needs the Azure LLM inference trace of 2023, conversations: set TRACE=FILE")
     return path
 
 
 def clipped_trace() -> Workload:
-    return load_workload(_trace(), TraceOptions(max_prompt_tokens=3000, max_output_tokens=1000))
+    return load_workload(trace_path(), TraceOptions(max_prompt_tokens=3000, max_output_tokens=1000))
 
 
 def simulated() -> Iterator[Row]:
-    command = ["simulate", "--json", "--profile=a100-7b", f"--workload={_trace()}", *CLIPPED]
+    command = ["simulate", "--json", "--profile=a100-7b", f"--workload={trace_path()}", *CLIPPED]
     for slas in (MIX, ["chat"], ["documents"], ["analytics"]):
         for result in headway_json(*command, *(f"--sla={sla}" for sla in slas))["policies"]:
             fields = ("policy", "goodput_rps", "bound_rps", "ttft_p50_ms", "tpot_p99_ms", "settings")
@@ -73,7 +73,7 @@ def _rehearsed(live_model):
 
 def live() -> Iterator[Row]:
     """Each policy at its own best settings, on the same requests, at the best simulated goodput."""
-    with opened(_job(load_workload(_trace(), SCALED_DOWN)), _PROFILING) as live_model:
+    with opened(_job(load_workload(trace_path(), SCALED_DOWN)), _PROFILING) as live_model:
         performance = _rehearsed(live_model)
         comparison = PolicyComparison.of(performance, live_model.job.workload, live_model.mix, {}, 1500, 0)
         best = {policy: comparison.best_settings(policy) for policy in POLICIES}

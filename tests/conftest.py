@@ -19,8 +19,10 @@ SLOWEST = {
 }
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """The slowest files go first, so that the test processes end together."""
+    if config.option.markexpr != "vllm":
+        items[:] = [item for item in items if not item.get_closest_marker("vllm")]
     items.sort(key=lambda item: item.path.name not in SLOWEST)
 
 
@@ -55,6 +57,13 @@ def checkpoint_fixture(kind):
 tiny_llama, tiny_bert, tiny_reranker, tiny_whisper, tiny_resnet = map(
     checkpoint_fixture, ("llama", "bert", "reranker", "whisper", "resnet")
 )
+
+
+@pytest.fixture(scope="session")
+def tiny_gguf(made_once):
+    from tests.support.llama_cpp import save_gguf
+
+    return made_once("gguf", lambda folder: save_gguf(folder / "tiny.gguf")) / "tiny.gguf"
 
 
 @pytest.fixture(scope="session")

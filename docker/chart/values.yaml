@@ -11,7 +11,13 @@ modelsClaim: ""
 
 imagePullSecrets: []
 
+# OpenAI-compatible servers, such as vLLM, that you deploy yourself. Give a headless Service, whose name
+# resolves to every replica: http://vllm:8000/v1. Put one that wants a key in gateway.settings.upstreams.
+urls: []
+
 triton:
+  # Turn it off to serve only those.
+  enabled: true
   image: headway-triton:gpu
   replicas: 1
   gpus: 1
@@ -60,6 +66,8 @@ networkPolicy:
 # It needs an adapter that serves headway_replicas_needed as an external metric.
 autoscaling:
   enabled: false
+  # The Deployment to scale, if not the chart's own Triton.
+  deployment: ""
   minReplicas: 1
   maxReplicas: 8
   # The label under which your Prometheus keeps the gateway pods' app.kubernetes.io/instance.

@@ -20,7 +20,15 @@ from tests.support.programs import program, reserved_port
 from tests.support.usage import parse_command
 
 EVERYTHING = "modelsClaim=models,triton.tlsSecret=inner,gateway.tlsSecret=outer,autoscaling.enabled=true"
-VARIANTS = ["sla=chat", EVERYTHING, "triton.gpus=0,valkey.enabled=false,networkPolicy.enabled=false"]
+ONLY_VLLM = (
+    "triton.enabled=false,urls={http://vllm:8000/v1},autoscaling.enabled=true,autoscaling.deployment=vllm"
+)
+VARIANTS = [
+    "sla=chat",
+    EVERYTHING,
+    ONLY_VLLM,
+    "triton.gpus=0,valkey.enabled=false,networkPolicy.enabled=false",
+]
 
 
 def helm(*arguments):
@@ -127,3 +135,17 @@ def test_gateways_outlast_triton_keep_their_metrics_private_and_scale_only_their
     assert [port["port"] for port in named["Service", "shop-gateway"]["spec"]["ports"]] == [8000, 8001]
     (metric,) = named["HorizontalPodAutoscaler", "shop-triton"]["spec"]["metrics"]
     assert metric["external"]["metric"]["selector"] == {"matchLabels": {"app_kubernetes_io_instance": "shop"}}
+
+
+def test_it_can_front_servers_that_it_does_not_deploy():
+    objects = {
+        (each["kind"], each["metadata"]["name"]): each["spec"]
+        for each in rendered(ONLY_VLLM)
+        if "spec" in each
+    }
+    assert {name for kind, name in objects if kind == "Deployment"} == {"shop-gateway", "shop-valkey"}
+    arguments = objects["Deployment", "shop-gateway"]["template"]["spec"]["containers"][0]["args"]
+    assert "--url=http://vllm:8000/v1" in arguments and "--triton" not in " ".join(arguments)
+    assert objects["HorizontalPodAutoscaler", "shop-triton"]["scaleTargetRef"]["name"] == "vllm"
+    with pytest.raises(subprocess.CalledProcessError):
+        rendered("triton.enabled=false")

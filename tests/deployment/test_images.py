@@ -6,6 +6,7 @@ import re
 import shutil
 import ssl
 import subprocess
+import sys
 import urllib.request
 from contextlib import ExitStack
 from pathlib import Path
@@ -50,6 +51,35 @@ def test_the_compose_file_is_valid_and_keeps_triton_private(files, monkeypatch):
         else:
             assert service["user"] not in ("0", "root") and service["healthcheck"]
     assert load_gateway(DOCKER / "settings/gateway.yaml", []).file.tenants
+
+
+def test_compose_can_put_vllm_in_tritons_place(monkeypatch):
+    for name, value in (KEYS | {"VLLM_MODEL": "acme/large"}).items():
+        monkeypatch.setenv(name, value)
+    files = [f"--file={DOCKER / each}" for each in ("compose.yaml", "compose.vllm.yaml")]
+    command = [program("docker-compose"), *files, "config", "--format=json"]
+    services = json.loads(subprocess.check_output(command))["services"]
+    assert services.keys() == {"vllm", "gateway", "valkey", "prometheus", "grafana"}
+    assert services["vllm"]["command"][0] == "acme/large" and "ports" not in services["vllm"]
+    options = parse_command(*services["gateway"]["command"])
+    assert list(options["url"]) == ["http://vllm:8000/v1"] and not options["triton"]
+
+
+def test_the_engines_install_step_keeps_the_packages_of_an_image_that_has_vllm(tmp_path):
+    for name, version in (("vllm", "0.32.0"), ("tokenizers", "0.20.1"), ("NumPy", "2.3.5")):
+        (folder := tmp_path / f"{name}-{version}.dist-info").mkdir()
+        (folder / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+    script = "import install; print(*install.engine_requirements(['av~=18.1', 'tokenizers~=0.23.3']))"
+    environment = {
+        "PYTHONPATH": f"{tmp_path}:{DOCKER}",
+        "TMPDIR": str(tmp_path),
+        "PYTHONDONTWRITEBYTECODE": "1",
+    }
+    flag, pins, *wanted = subprocess.check_output(
+        [sys.executable, "-S", "-c", script], env=environment, text=True
+    ).split()
+    assert (flag, wanted) == ("--constraint", ["av~=18.1"])
+    assert set(Path(pins).read_text().split()) == {"vllm==0.32.0", "tokenizers==0.20.1", "numpy==2.3.5"}
 
 
 def test_prometheus_accepts_its_config_and_the_alerts():

@@ -232,11 +232,14 @@ def test_a_vllm_folder_loads_with_its_tuned_parameters_and_gets_each_class_as_a_
     arguments = ("export", tiny_llama, "--name=large", "--target=vllm", "--repository", root)
     assert headway(*arguments, "--tensor-parallel=4", "--pipeline-parallel=2").returncode == 0
     assert_refused(headway(*arguments), 2, "left alone")
+    assert_refused(headway(*arguments, "--name=long", "--max-context-tokens=5000"), 2, "at most 4,096")
     config = Repository(root).config("large")
     assert (config.backend, config.instance_group[0].kind) == ("vllm", config.instance_group[0].KIND_MODEL)
     set_parameters(config, max_num_seqs=48)
     (root / "large/config.pbtxt").write_text(config_text(config))
     (tmp_path / "model.py").write_text(models.VLLM_STAND_IN)
+    (tmp_path / "utils").mkdir()
+    (tmp_path / "utils/vllm_backend_utils.py").write_text(models.VLLM_UTILS_STAND_IN)
     monkeypatch.setenv("HEADWAY_VLLM_BACKEND", str(tmp_path))
     with serving(tmp_path, "--repository", root) as gateway:
         assert gateway.metric("headway_in_flight_limit_rows", model="large") == 50, gateway.log
@@ -250,9 +253,25 @@ def test_a_vllm_folder_loads_with_its_tuned_parameters_and_gets_each_class_as_a_
             model="large", messages=[{"role": "user", "content": "a"}]
         )
         assert json.loads(answer.choices[0].message.content)["sampling"]["max_tokens"] > 10**6
-        gateway.request("/v2/models/large/generate", {"text_input": "crash"})
+        for wrong, status, code, words in (
+            ({"prompt": "long"}, 400, "context_length_exceeded", "maximum model length"),
+            ({"prompt": "a", "max_tokens": 4096}, 400, "context_length_exceeded", "holds 4096 tokens"),
+            ({"prompt": "odd"}, 400, "invalid", "out of vocabulary"),
+            ({"prompt": "bug"}, 500, "failed", "a bug"),
+        ):
+            error = gateway.request("/v1/completions", {"model": "large"} | wrong)
+            assert (error.status, error.json()["error"]["code"]) == (status, code)
+            assert words in error.json()["error"]["message"]
+        error = gateway.request("/v2/models/large/generate", {"text_input": "a", "temperature": -1})
+        assert error.status == 400 and "must be non-negative" in error.json()["error"]
+        assert gateway.request("/v2/models/large/generate", {"text_input": "crash"}).status == 503
         eventually(lambda: "has died; starting it again" in gateway.log)
     assert (
         seen["engine"].items()
-        >= {"tensor_parallel_size": 4, "pipeline_parallel_size": 2, "max_num_seqs": 48}.items()
+        >= {
+            "tensor_parallel_size": 4,
+            "pipeline_parallel_size": 2,
+            "max_num_seqs": 48,
+            "max_model_len": 4096,
+        }.items()
     )

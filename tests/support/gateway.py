@@ -1,10 +1,11 @@
 """`headway serve`, run as a user would."""
 
+import http.client
 import json
 import threading
 import urllib.error
 import urllib.request
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from types import SimpleNamespace
 
 import openai
@@ -40,6 +41,13 @@ class Gateway:
 
     def request(self, path, body=None, **headers):
         return fetch(f"http://{self.http_address}{path}", body, **headers)
+
+    @contextmanager
+    def begin(self, path, body, **headers):
+        """Sends a request, and hangs up when the block ends."""
+        with closing(http.client.HTTPConnection(self.http_address, timeout=120)) as connection:
+            connection.request("POST", path, json.dumps(body), headers)
+            yield connection
 
     def write_settings(self, text):
         write_atomically(self.folder / "gateway.json", text)

@@ -108,32 +108,76 @@ ECHO_CONFIG = 'backend: "python"\nmax_batch_size: 8\n' + "".join(
     for name in ECHO_TYPES
 )
 VLLM_STAND_IN = """
-import asyncio, json, pathlib, types
+import asyncio, json, pathlib, threading
 import numpy as np
 import triton_python_backend_utils as pb_utils
+from utils.vllm_backend_utils import TritonSamplingParams
 
 AsyncEngineArgs = dict
 
+class VLLMClientError(Exception):
+    pass
+
+class Engine:
+    '''Answers with what it was given. Like vLLM's, it fails only once it is iterated.'''
+    errored = False
+
+    def __init__(self, arguments):
+        self.arguments = arguments
+
+    async def generate(self, prompt, sampling, request_id, priority=0):
+        self.errored = self.errored or prompt == "crash"
+        if self.errored:
+            raise RuntimeError("EngineCore encountered an issue")
+        if prompt == "long":
+            raise VLLMClientError("The prompt is longer than the maximum model length of 9.")
+        if prompt == "odd":
+            raise VLLMClientError("Token id 9 is out of vocabulary")
+        if prompt == "bug":
+            raise KeyError("a bug")
+        yield {"sampling": sampling.given, "priority": priority, "engine": self.arguments}
+
 class TritonPythonModel:
-    '''Answers with what vLLM would have been given.'''
+    '''As the real backend does, it answers an error itself, and then raises it where nobody listens.'''
     def initialize(self, arguments):
         self.vllm_engine_config = json.loads(pathlib.Path(pb_utils.get_model_dir(), "model.json").read_text())
-        engine = AsyncEngineArgs(**self.vllm_engine_config)
-        generate = lambda sampling, priority=0: {"sampling": sampling, "priority": priority, "engine": engine}
-        self._llm_engine = types.SimpleNamespace(generate=generate)
+        self._llm_engine = Engine(AsyncEngineArgs(**self.vllm_engine_config))
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+
+    def finalize(self):
+        pass
 
     def execute(self, requests):
         for request in requests:
-            asyncio.run(self._infer(request))
+            asyncio.run_coroutine_threadsafe(self._infer(request), self._loop)
 
     async def _infer(self, request):
-        given = pb_utils.get_input_tensor_by_name(request, "sampling_parameters")
-        seen = self._llm_engine.generate(json.loads(given.as_numpy()[0] if given else request.parameters()))
-        seen["prompt"] = pb_utils.get_input_tensor_by_name(request, "text_input").as_numpy()[0].decode()
-        self._llm_engine.errored = seen["prompt"] == "crash"
-        text = pb_utils.Tensor("text_output", np.array([json.dumps(seen).encode()], object))
-        sender = request.get_response_sender()
-        sender.send(pb_utils.InferenceResponse([text]), pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+        sender, last = request.get_response_sender(), pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+        try:
+            given = pb_utils.get_input_tensor_by_name(request, "sampling_parameters")
+            written = given.as_numpy()[0] if given else request.parameters()
+            sampling = TritonSamplingParams.from_dict(written, pb_utils.Logger)
+            sampling.lora_name
+            prompt = pb_utils.get_input_tensor_by_name(request, "text_input").as_numpy()[0].decode()
+            async for seen in self._llm_engine.generate(prompt, sampling, "id"):
+                text = pb_utils.Tensor("text_output", np.array([json.dumps(seen).encode()], object))
+                sender.send(pb_utils.InferenceResponse([text]), last)
+        except Exception as error:
+            problem = pb_utils.TritonError(f"Error generating stream: {error}")
+            sender.send(pb_utils.InferenceResponse([], problem), last)
+            raise
+"""
+VLLM_UTILS_STAND_IN = """
+import json, types
+
+class TritonSamplingParams:
+    @staticmethod
+    def from_dict(written, logger):
+        if (given := json.loads(written)).get("temperature", 0) < 0:
+            logger.log_error("It got exception: temperature must be non-negative")
+            return None
+        return types.SimpleNamespace(given=given, lora_name=None)
 """
 ROWWISE = """
 import pathlib, time

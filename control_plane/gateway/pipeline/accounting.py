@@ -62,6 +62,7 @@ class Account:
         self._rows, self._streams = request.rows, first.streams
         self._choices = first.rows if first.forwarded else len(request.sub_requests)
         self._taken_tokens, self._prompt_tokens = request.expected_tokens, sum(request.prompt_tokens)
+        self._expected_output_tokens = self._taken_tokens - self._prompt_tokens
         self._opened_at = now = time.monotonic()
         quota = caller.tenant.quota
         # Its own quota goes first, since only that tells a request that could never fit.
@@ -106,6 +107,8 @@ class Account:
         caller, info, execution, telemetry = self._caller, self._info, reply.execution, self._telemetry
         arrived_at, sent_at, served_by = caller.arrived_at, execution.sent_at, execution.source.model
         now, refused, (prompt_tokens, output_tokens) = self._ended_at, self._refused, self._usage
+        # The model's own count has by now replaced any guess.
+        self._prompt_tokens = prompt_tokens or sum(execution.source.prompt_tokens)
         if error and isinstance(error, Cancelled) and now > caller.deadline_at - _DEADLINE_SLACK_S:
             error = too_late(caller)
         series = telemetry.metrics.series[info.name, caller.sla.name, caller.tenant.name]
@@ -174,7 +177,7 @@ class Account:
         terms, waited_s = self._terms, (self._first_at or now) - self._caller.arrived_at
         choices = self._choices
         if self._info.streams and not self._streams:
-            tokens = (self._taken_tokens - self._prompt_tokens) / choices
+            tokens = self._expected_output_tokens / choices
             return not is_met(unstreamed_slo_ratio(waited_s, tokens, terms.first_output_s, terms.tpot_s))
         tpot_s = time_per_token_s(now - (self._first_at or now), self._output_tokens / choices + 1)
         return not is_met(slo_ratio(waited_s, tpot_s, terms.first_output_s, terms.tpot_s))
@@ -185,7 +188,7 @@ class Account:
         caller, info = self._caller, self._info
         # A request that got no answer is demand all the same, of the size that it asked for.
         answered = outcome == "ok" or self._output_tokens
-        output_tokens = self._output_tokens if answered else self._taken_tokens - self._prompt_tokens
+        output_tokens = self._output_tokens if answered else self._expected_output_tokens
         # Other models are charged by rows and responses, which a trace would pass off as lengths.
         tokens = (self._prompt_tokens if info.reads_text else 0, output_tokens if info.generates else 0)
         record(Row(caller.arrived_at, info.name, caller.sla.name, *tokens, outcome))

@@ -19,9 +19,10 @@ from control_plane.scheduling.sla import percentile
 # Of the urgent TPOT, what a step may take. The rest pays for prompts.
 _FIRST_STEP_SHARE, _MIN_STEP_SHARE, _MAX_STEP_SHARE = 0.6, 0.2, 0.75
 # Of each urgent target, what is planned with. The rest covers the error of these predictions.
-_AIM = 0.85
+_AIM = 0.78
 _STALL_SHARE_OF_TTFT = 0.4
 _FIRST_STREAMS = 4
+_STEPS_KEPT, _ANSWERS_GIVEN_UP = 8, 50
 _LENGTHS_KEPT, _SHORT_SHARE = 200, 0.05
 
 
@@ -29,7 +30,8 @@ class BulkGuard:
     def __init__(self) -> None:
         self._streams, self._allowed = 0, float(_FIRST_STREAMS)
         self._step_share, self._step_s = _FIRST_STEP_SHARE, 0.0
-        self._is_too_slow_alone = False
+        self._recent_steps_s: deque[float] = deque(maxlen=_STEPS_KEPT)
+        self._gives_up_until = -math.inf
         self._first_output = OnlineFit(features=2, memory=100)
         # The time of all the bulk prompts that were ever sent, and when the last of them will be done.
         self._stalled_s = self._stalled_until = 0.0
@@ -45,7 +47,7 @@ class BulkGuard:
             return True
         if self._streams and free_slots - request.rows < math.isqrt(slots):
             return False
-        if self._is_too_slow_alone:
+        if now < self._gives_up_until:
             return True
         if self._streams and self._streams + request.rows > self._allowed:
             return False
@@ -85,12 +87,16 @@ class BulkGuard:
         stalls_s = self._stalled_s - max(0.0, self._stalled_until - now) - stalled_s
         step_s = max(now - began_at - stalls_s, (now - began_at) / 4) / (tokens - 1)
         self._step_s += (step_s - self._step_s) * (0.2 if self._step_s else 1)
+        self._recent_steps_s.append(step_s)
         if is_urgent:
             self._lengths.append(tokens)
             self._short_answer = percentile(self._lengths, _SHORT_SHARE)
             self._judge(request.slo_ratio(now), has_company=bool(streams) or stalls_s > 0)
         if _is_bulk(request) and request.urgent_tpot_s < math.inf:
-            self._resize(step_s / request.urgent_tpot_s, streams, is_alone=not self._sent)
+            self._resize(step_s / request.urgent_tpot_s, streams)
+            # Where no limit would help, holding work back only wastes the server. It may be a slow spell.
+            if streams == request.rows and min(self._recent_steps_s) > request.urgent_tpot_s:
+                self._gives_up_until = now + _ANSWERS_GIVEN_UP * (now - request.sent_at)
 
     def _prefill_s(self, request: QueuedRequest) -> float:
         return self._first_output.weights[1] * request.prompt_work
@@ -116,11 +122,8 @@ class BulkGuard:
             change = -0.05 if slo_ratio > (1 + _AIM) / 2 else 0.0005
             self._step_share = min(max(self._step_share + change, _MIN_STEP_SHARE), _MAX_STEP_SHARE)
 
-    def _resize(self, share_of_tpot: float, streams: int, *, is_alone: bool) -> None:
+    def _resize(self, share_of_tpot: float, streams: int) -> None:
         """Over one round of answers, the number of streams moves halfway to where it should be."""
-        if share_of_tpot <= 1 or (is_alone and streams == 1):
-            # Where no limit would help, holding work back would only waste the server.
-            self._is_too_slow_alone = share_of_tpot > 1
         room = self._step_share / share_of_tpot - 1
         if room < 0 or streams + 1 > self._allowed:
             self._allowed = max(self._allowed + min(room / 2, 1), 1.0)

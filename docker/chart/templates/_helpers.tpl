@@ -4,6 +4,11 @@ app.kubernetes.io/instance: {{ index . 0 | quote }}
 app.kubernetes.io/component: {{ index . 1 }}
 {{- end }}
 
+{{- /* Values that were kept from an earlier release do not have the key. */}}
+{{- define "headway.hasTriton" -}}
+{{- if ne (toString .Values.triton.enabled) "false" }}true{{ end }}
+{{- end }}
+
 {{- define "headway.pod" -}}
 automountServiceAccountToken: false
 enableServiceLinks: false

@@ -1,4 +1,4 @@
-{{- range list "triton" "gateway" }}
+{{- range list (and (include "headway.hasTriton" .) "triton") "gateway" | compact }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
@@ -16,7 +16,7 @@ kind: HorizontalPodAutoscaler
 metadata:
   name: {{ .Release.Name }}-triton
 spec:
-  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ .Release.Name }}-triton}
+  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ .Values.autoscaling.deployment | default (printf "%s-triton" .Release.Name) | quote }}}
   minReplicas: {{ .Values.autoscaling.minReplicas }}
   maxReplicas: {{ .Values.autoscaling.maxReplicas }}
   metrics:

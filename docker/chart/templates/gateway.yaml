@@ -51,10 +51,17 @@ spec:
             - --host=0.0.0.0
             - --config=/etc/headway/gateway.json
             - --state=/state
+            {{- range .Values.urls }}
+            - {{ printf "--url=%s" . | quote }}
+            {{- end }}
+            {{- if include "headway.hasTriton" . }}
             - --triton={{ if .Values.triton.tlsSecret }}grpcs://{{ end }}{{ .Release.Name }}-triton:8001
             - --triton-metrics=http://{{ .Release.Name }}-triton:8002/metrics
             {{- if .Values.modelsClaim }}
             - --repository=/data/model_repository
+            {{- end }}
+            {{- else if not (or .Values.urls $settings.upstreams) }}
+            {{- fail "without Triton, the gateways need urls or gateway.settings.upstreams" }}
             {{- end }}
             {{- if $gateway.tlsSecret }}
             - --tls-cert=/tls/tls.crt

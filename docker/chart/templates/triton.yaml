@@ -1,3 +1,4 @@
+{{- if include "headway.hasTriton" . }}
 {{- $labels := include "headway.labels" (list .Release.Name "triton") }}
 {{- $triton := .Values.triton }}
 # Headless, so that its name resolves to each ready replica, and the gateways choose among them.
@@ -88,3 +89,4 @@ spec:
         - name: tls
           secret: {secretName: {{ quote $triton.tlsSecret }}}
         {{- end }}
+{{- end }}

@@ -1,0 +1,1 @@
+"""Headway in front of a real vLLM, and inside it."""
