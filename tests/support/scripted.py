@@ -61,7 +61,10 @@ def scripted_server(answer=says_hello, maker="someone", slots=None):
     """Its one model is `far`. With `slots`, it passes for a vLLM that has Headway's scheduler."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.answer, server.maker, server.slots, server.seen, server.headers = answer, maker, slots, [], []
-        server.pages, server.url = dict.fromkeys(("/health", "/metrics"), (200, b"")), f"http://127.0.0.1:{server.server_port}/v1"
+        server.pages, server.url = (
+            dict.fromkeys(("/health", "/metrics"), (200, b"")),
+            f"http://127.0.0.1:{server.server_port}/v1",
+        )
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
         try:
             yield server

@@ -192,7 +192,11 @@ def test_it_stands_beside_triton_and_each_is_the_others_fallback(tiny_gguf, in_f
         assert gateway.request("/v2/models/chat/config").status == 200
         with pytest.raises(openai.BadRequestError, match="is in Triton"):
             gateway.openai().responses.create(model="chat", input="a")
-        assert_refused(headway("rollback", "--model=wide", f"--gateway={gateway.grpc_address}"), 2)
+        assert_refused(
+            headway("apply", "--model=wide", "--version=1", f"--server={gateway.grpc_address}"),
+            1,
+            "from Triton",
+        )
 
 
 def test_a_wrong_key_or_url_is_named(llama, tmp_path):
