@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.rig import Row, chat_in, headway_json, machine_gflops
-from control_plane.scheduling.steps.policies import POLICIES
+from control_plane.scheduling.steps.policies import DEFAULT_POLICY, POLICIES
 from control_plane.spec.mix import load_sla_mix
 from control_plane.spec.trace import TraceOptions
 from control_plane.spec.workload import Workload, load_workload
@@ -17,10 +17,12 @@ from control_plane.tuning.job import Job
 from control_plane.tuning.kinds.opening import opened
 from control_plane.tuning.request import TuneRequest
 from control_plane.tuning.storage.profiles import find_profile
+from tests.support.policy_family import case, rivals_passing
 
 MIX = ["chat:30", "documents:50", "analytics:20"]
 CLIPPED = ["--max-prompt-tokens=3000", "--max-output-tokens=1000"]
 SCALED_DOWN = TraceOptions(length_scale=0.06, max_prompt_tokens=180, max_output_tokens=60)
+FAMILY_CASES = 48
 LIVE_S, ACCURACY_S = 35, 90
 _PROFILING = Budget("benchmark", UNLIMITED)
 
@@ -41,6 +43,34 @@ def simulated() -> Iterator[Row]:
         for result in headway_json(*command, *(f"--sla={sla}" for sla in slas))["policies"]:
             fields = ("policy", "goodput_rps", "bound_rps", "ttft_p50_ms", "tpot_p99_ms", "settings")
             yield {"sla": " ".join(slas)} | {key: result[key] for key in fields}
+
+
+def family() -> Iterator[Row]:
+    """Every policy has its best settings. A rival is named only where it reaches Headway's goodput."""
+    ratios = []
+    for seed in range(FAMILY_CASES):
+        comparison = case(seed)
+        if not (ours_rps := comparison.best_settings(DEFAULT_POLICY)[1]):
+            continue
+        best_rps, best = ours_rps, None
+        for rival in rivals_passing(comparison, ours_rps):
+            if comparison.passing(rival, comparison.schedule, best_rps):
+                best_rps, best = (
+                    max(best_rps, comparison.climb(rival, comparison.schedule, best_rps)[0]),
+                    rival,
+                )
+        ratios.append(best_rps / ours_rps)
+        yield {
+            "case": seed,
+            "goodput_rps": ours_rps,
+            "rival": best and best.policy,
+            "over_headway": ratios[-1],
+        }
+    yield {
+        "cases": len(ratios),
+        "a_rival_over_3%_ahead": sum(r > 1.03 for r in ratios),
+        "furthest": max(ratios),
+    }
 
 
 def simulator_speed() -> Iterator[Row]:

@@ -59,6 +59,7 @@ def simulated() -> Iterator[Row]:
         "kv_tokens": performance.kv_tokens,
         "overlaps": True,
         "max_steps": 10**6,
+        "max_tokens": 1000,
     }
     with stepper() as run:
         for name, mix in MIXES.items():

@@ -27,7 +27,7 @@ from vllm.v1.structured_output import StructuredOutputManager  # noqa: E402
 
 from control_plane.vllm import steering  # noqa: E402
 
-BLOCK_TOKENS, CONTEXT_TOKENS = 16, 4096
+BLOCK_TOKENS, CONTEXT_TOKENS, END = 16, 4096, 8
 clock = SimpleNamespace(now=0.0)
 steering.time = SimpleNamespace(monotonic=lambda: clock.now, time=lambda: clock.now)
 
@@ -76,6 +76,12 @@ def step_s(cost, scheduler, output):
     )
 
 
+def sample(request, output_tokens):
+    """An answer ends by a token, so that the scheduler cannot know when."""
+    generated = request.num_computed_tokens + 1 - request.num_prompt_tokens
+    return [] if request.is_prefill_chunk else [END if generated == output_tokens else 7]
+
+
 def run(job, folder):
     scheduler, waiting, under_way = make_scheduler(job, folder), deque(enumerate(job["requests"])), deque()
     first_at, last_at, tokens = ([0] * len(waiting) for _ in range(3))
@@ -86,7 +92,11 @@ def run(job, folder):
         while waiting and waiting[0][1][0] <= clock.now:
             index, (at, prompt_tokens, output_tokens, class_index) = waiting.popleft()
             own = job["classes"][class_index]
-            sampling = SamplingParams(max_tokens=output_tokens, ignore_eos=True, extra_args=own.get("hints"))
+            sampling = SamplingParams(
+                max_tokens=max(output_tokens, job.get("max_tokens", 0)),
+                stop_token_ids=[END],
+                extra_args=own.get("hints"),
+            )
             every.append(
                 Request(str(index), [7] * prompt_tokens, sampling, None, 0, at, priority=own["priority"])
             )
@@ -95,7 +105,7 @@ def run(job, folder):
             output, steps = scheduler.schedule(), steps + 1
             busy_until = max(busy_until, clock.now) + step_s(job["cost"], scheduler, output)
             names = list(output.num_scheduled_tokens)
-            sampled = [[] if scheduler.requests[name].is_prefill_chunk else [7] for name in names]
+            sampled = [sample(scheduler.requests[name], job["requests"][int(name)][2]) for name in names]
             under_way.append(
                 (busy_until, output, ModelRunnerOutput(names, {n: i for i, n in enumerate(names)}, sampled))
             )

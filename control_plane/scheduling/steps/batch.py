@@ -7,7 +7,7 @@ Its rules:
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from control_plane.scheduling.steps.pool import KvLedger, Pool
@@ -61,15 +61,24 @@ class Batch:
         if not (requests := requests[: min(self.tokens_left, self._requests_left())]):
             return
         if (limit_s := self._limit_for(requests[0])) < math.inf:
-            fitting = self.timer.decodes_within(requests, limit_s - self.predicted_s())
+            fitting = self.timer.decodes_within(requests, step.shape, limit_s)
             requests = requests[: fitting if step else max(fitting, 1)]
         requests = self._memory.make_room(requests, step)
         step.decodes += requests
         step.decode_context += sum([request.computed for request in requests])
         self.tokens_left -= len(requests)
 
-    def prompts(self, requests: Iterable[Request], *, whole: bool = False) -> int:
-        """Begun or waiting ones, from a list of the policy's own. Returns how many it took."""
+    def prompts(
+        self,
+        requests: Iterable[Request],
+        due_in_s: Callable[[Request], float] | None = None,
+        *,
+        whole: bool = False,
+    ) -> int:
+        """Begun or waiting ones, from a list of the policy's own. Returns how many it took.
+
+        A token comes only when its step ends. So once a prompt is in, others join only until it is due.
+        """
         step, pool = self.step, self._pool
         taken, admitting = 0, True
         for request in requests:
@@ -94,6 +103,8 @@ class Batch:
             step.chunk_attention += tokens * (request.computed + tokens)
             self.tokens_left -= tokens
             taken += 1
+            if due_in_s:
+                self.limit_s = min(self.limit_s, due_in_s(request))
         return taken
 
     def next_prompts(self) -> list[Request]:
@@ -108,7 +119,7 @@ class Batch:
         if request.promoted_until:
             tokens = min(tokens, _PROMOTED_CHUNK_TOKENS)
         if (limit_s := self._limit_for(request)) < math.inf:
-            fitting = self.timer.tokens_within(request, tokens, limit_s - self.predicted_s())
+            fitting = self.timer.tokens_within(request, tokens, self.step.shape, limit_s)
             tokens = fitting if self.step else max(fitting, 1)
         return tokens
 

@@ -19,9 +19,6 @@ class Pool:
     def __len__(self) -> int:
         return len(self.decoding) + len(self.prefilling) + len(self.waiting)
 
-    def has_prompt(self, request: Request) -> bool:
-        return request in self.prefilling or self.first_waiting_from(request.rank) is request
-
     def first_waiting_from(self, rank: tuple[float, ...]) -> Request | None:
         index = bisect_left(self.waiting, rank, key=by_rank)
         return self.waiting[index] if index < len(self.waiting) else None

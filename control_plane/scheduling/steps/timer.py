@@ -1,6 +1,7 @@
 """Predicts a step's time from recent steps, so that work can be cut to the time that there is."""
 
 import math
+from bisect import bisect_left
 
 from control_plane.scheduling.online_fit import OnlineFit
 from control_plane.scheduling.steps.step import Request, StepShape, Urgency
@@ -33,50 +34,81 @@ def spare_step_s(urgent: list[Request], now: float) -> float:
 
 
 class StepTimer:
+    """Steps of decodes wait on memory, and steps with prompts on arithmetic, so each has its own fit."""
+
     def __init__(self) -> None:
-        self._fit = OnlineFit(features=5, memory=300)
-        # Follows the machine's slow spells faster than the fit can.
+        self._decoding, self._mixed = (OnlineFit(features=5, memory=300) for _ in range(2))
+        # Follows the machine's slow spells faster than the fits can.
         self._slowdown = 1.0
-        self.empty_s = self._decode_s = self._prompt_s = self._context_s = self._attention_s = 0.0
+        self.error = 0.0  # by which a prediction of a step with prompts is usually off, as a share
+        self._decoding_terms = self._mixed_terms = [0.0] * 5
+
+    @property
+    def empty_s(self) -> float:
+        return self._decoding_terms[0]
 
     def observe(self, shape: StepShape, seconds: float) -> None:
-        if (expected_s := self._fit.predict((1, *shape))) > 0:
-            self._slowdown += 0.3 * (min(seconds / expected_s, 2.0) - self._slowdown)
-        self._fit.observe((1, *shape), seconds)
-        self.empty_s, self._decode_s, self._prompt_s, self._context_s, self._attention_s = (
-            self._slowdown * weight for weight in self._fit.weights
+        fit = self._mixed if shape[1] else self._decoding
+        if (expected_s := self.predict_s(shape)) > 0 and fit.samples:
+            ratio = min(seconds / expected_s, 2.0)
+            self._slowdown += 0.3 * (min(ratio * self._slowdown, 2.0) - self._slowdown)
+            self.error += 0.05 * (abs(ratio - 1) - self.error) if shape[1] else 0
+        fit.observe((1, *shape), seconds)
+        self._decoding_terms, self._mixed_terms = (
+            [self._slowdown * weight for weight in (own if own.samples else fit).weights]
+            for own in (self._decoding, self._mixed)
         )
 
     def predict_s(self, shape: StepShape) -> float:
+        decodes, prompt_tokens, context, _ = shape
+        empty_s, decode_s, _, context_s, _ = self._decoding_terms
+        decoding_s = empty_s + decodes * decode_s + context * context_s
+        return max(decoding_s, self.beside_prompts_s(shape)) if prompt_tokens else decoding_s
+
+    def beside_prompts_s(self, shape: StepShape) -> float:
+        """The time to which further prompts add their own."""
+        empty_s, decode_s, prompt_s, context_s, attention_s = self._mixed_terms
         decodes, prompt_tokens, context, attention = shape
         return (
-            self.empty_s
-            + decodes * self._decode_s
-            + prompt_tokens * self._prompt_s
-            + context * self._context_s
-            + attention * self._attention_s
+            empty_s
+            + decodes * decode_s
+            + prompt_tokens * prompt_s
+            + context * context_s
+            + attention * attention_s
         )
 
-    def prefill_s(self, request: Request) -> float:
+    def prefill_s(self, request: Request, chunk_tokens: int) -> float:
         """What the rest of its prompt adds to the steps that it joins."""
-        tokens = request.uncomputed
-        return tokens * (self._prompt_s + self._attention_s * (request.computed + tokens))
-
-    def decodes_s(self, requests: list[Request]) -> float:
-        return len(requests) * self._decode_s + self._context_s * sum(
-            [request.computed for request in requests]
+        tokens, (_, _, prompt_s, _, attention_s) = request.uncomputed, self._mixed_terms
+        return tokens * (
+            prompt_s + attention_s * (request.computed + (tokens + min(tokens, chunk_tokens)) / 2)
         )
 
-    def tokens_within(self, request: Request, tokens: int, spare_s: float) -> int:
-        token_s = self._prompt_s + self._attention_s * (request.computed + tokens)
-        if spare_s <= 0:
+    def tokens_within(self, request: Request, tokens: int, shape: StepShape, limit_s: float) -> int:
+        """How many of these can join a step."""
+        if (spare_s := limit_s - self.beside_prompts_s(shape)) <= 0 or self.predict_s(shape) >= limit_s:
             return 0
-        return tokens if tokens * token_s <= spare_s else int(spare_s / token_s)
+        _, _, prompt_s, _, attention_s = self._mixed_terms
+        token_s = prompt_s + attention_s * request.computed
+        if tokens * (token_s + attention_s * tokens) <= spare_s:
+            return tokens
+        return int(2 * spare_s / (token_s + math.sqrt(token_s**2 + 4 * attention_s * spare_s)))
 
-    def decodes_within(self, requests: list[Request], spare_s: float) -> int:
-        if self.decodes_s(requests) >= spare_s:
-            for count, request in enumerate(requests):
-                spare_s -= self._decode_s + self._context_s * request.computed
-                if spare_s <= 0:
-                    return count
-        return len(requests)
+    def decodes_within(self, requests: list[Request], shape: StepShape, limit_s: float) -> int:
+        if self.predict_s(with_decodes(shape, requests)) < limit_s:
+            return len(requests)
+        return bisect_left(
+            range(1, len(requests) + 1),
+            limit_s,
+            key=lambda count: self.predict_s(with_decodes(shape, requests[:count])),
+        )
+
+
+def with_decodes(shape: StepShape, requests: list[Request]) -> StepShape:
+    decodes, prompt_tokens, context, attention = shape
+    return (
+        decodes + len(requests),
+        prompt_tokens,
+        context + sum([one.computed for one in requests]),
+        attention,
+    )

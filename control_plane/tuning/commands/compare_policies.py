@@ -9,7 +9,7 @@ import numpy as np
 
 from control_plane.load.schedule import Schedule, draw_schedule
 from control_plane.load.statistics import Timings
-from control_plane.scheduling.steps.policies import DEFAULT_POLICY, POLICIES
+from control_plane.scheduling.steps.policies import POLICIES
 from control_plane.spec.mix import Mix
 from control_plane.spec.workload import Workload
 from control_plane.tuning.kinds.llm.performance import LlmPerformance, StepSettings
@@ -63,13 +63,13 @@ class PolicyComparison:
 
     def run(self, policy: str, rate_rps: float | None = None) -> PolicyResult:
         settings, goodput_rps = self.best_settings(policy)
-        goodput_rps, timings = self._climb(settings, self.schedule, goodput_rps)
+        goodput_rps, timings = self.climb(settings, self.schedule, goodput_rps)
         # A cap that suited the stretch may be too low for the trace's peak.
         uncapped = replace(settings, max_running_requests=self.performance.base.max_running_requests)
         if (uncapped := uncapped.changed(self.fixed)).max_running_requests > settings.max_running_requests:
             target_rps = goodput_rps * RESOLUTION**2
-            if goodput_rps and self._passing(uncapped, self.schedule, target_rps):
-                rival_rps, rival_timings = self._climb(uncapped, self.schedule, target_rps)
+            if goodput_rps and self.passing(uncapped, self.schedule, target_rps):
+                rival_rps, rival_timings = self.climb(uncapped, self.schedule, target_rps)
                 if rival_rps > goodput_rps:
                     settings, goodput_rps, timings = uncapped, rival_rps, rival_timings
         bound_rps = self.performance.bound_rps(settings, self.schedule)
@@ -81,22 +81,29 @@ class PolicyComparison:
         return PolicyResult(policy, shown, goodput_rps, bound_rps, point)
 
     def best_settings(self, policy: str) -> tuple[StepSettings, float]:
-        """The budget first and then the cap. A published policy runs as published: without preemption."""
+        """The budget, then the cap, then whether classes preempt. Every policy has the same choices."""
         stretch, base = self.schedule.middle(_STRETCH), self.performance.base
-        best = replace(base, policy=policy, preemption=policy == DEFAULT_POLICY).changed(self.fixed)
-        best_rps, _ = self._climb(best, stretch, 0)
+        best = replace(base, policy=policy, preemption=True).changed(self.fixed)
+        best_rps, _ = self.climb(best, stretch, 0)
         budget_shares = _BUDGET_SHARES if POLICIES[policy].cuts_prompts else ()
-        for name, shares in (("step_token_budget", budget_shares), ("max_running_requests", _CAP_SHARES)):
-            for share in () if name in self.fixed else shares[1:]:
-                value = min(max(1, round(share * getattr(base, name))), 1024 if "max" in name else 16384)
+        choices: dict[str, list[object]] = {
+            name: [min(max(1, round(share * getattr(base, name))), most) for share in shares[1:]]
+            for name, shares, most in (
+                ("step_token_budget", budget_shares, 16384),
+                ("max_running_requests", _CAP_SHARES, 1024),
+            )
+        }
+        choices["preemption"] = [False] * (len(self.mix.classes) > 1)
+        for name, values in choices.items():
+            for value in () if name in self.fixed else values:
                 rival = best.changed({name: str(value)})
                 target_rps = best_rps * RESOLUTION**2
-                if not best_rps or self._passing(rival, stretch, target_rps):
-                    rival_rps, _ = self._climb(rival, stretch, target_rps)
+                if not best_rps or self.passing(rival, stretch, target_rps):
+                    rival_rps, _ = self.climb(rival, stretch, target_rps)
                     best, best_rps = (rival, rival_rps) if rival_rps > best_rps else (best, best_rps)
         return best, best_rps
 
-    def _passing(self, settings: StepSettings, schedule: Schedule, rate_rps: float) -> Timings | None:
+    def passing(self, settings: StepSettings, schedule: Schedule, rate_rps: float) -> Timings | None:
         if rate_rps > self.performance.bound_rps(settings, schedule):
             return None
         counts = np.bincount(schedule.classes, minlength=len(self.mix.classes)).tolist()
@@ -104,7 +111,7 @@ class PolicyComparison:
         timings = self.performance.simulate_engine(settings, schedule.at_rate(rate_rps), self.mix, allowed)
         return timings if timings.meets(self.mix) else None
 
-    def _climb(
+    def climb(
         self, settings: StepSettings, schedule: Schedule, guess_rps: float
     ) -> tuple[float, Timings | None]:
         """The highest rung that passes."""
@@ -112,7 +119,7 @@ class PolicyComparison:
 
         @cache
         def tried(rung: int) -> Timings | None:
-            return self._passing(settings, schedule, min_rps * RESOLUTION**rung)
+            return self.passing(settings, schedule, min_rps * RESOLUTION**rung)
 
         guess = max(0, round(math.log((guess_rps or 0.5 * min_rps / _MIN_SHARE) / min_rps, RESOLUTION)))
         stride = 4 if guess_rps else 32

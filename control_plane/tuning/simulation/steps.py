@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from control_plane.load.schedule import Schedule
+from control_plane.load.schedule import LengthLimits, Schedule
 from control_plane.load.statistics import Timings
 from control_plane.model_contract.parameters import BLOCK_TOKENS
 from control_plane.scheduling.sla import is_met, slo_ratio, time_per_token_s
@@ -182,7 +182,11 @@ def simulate_steps(
     urgencies: Sequence[Urgency] = (Urgency(),),
     allowed_misses: Sequence[int] = (),
 ) -> Timings:
-    """Of the engine alone. The last two are by class; past its misses, the run is cut short."""
+    """Of the engine alone. The last two are by class; past its misses, the run is cut short.
+
+    As in service, the policy is not told how long an answer will be.
+    """
+    max_tokens = schedule.max_tokens(LengthLimits(limits.context_tokens, generates=True)).tolist()
     engine, count, arrivals = SimulatedEngine(limits, policy, cost), len(schedule), schedule.at_s.tolist()
     prompts, outputs, classes = (
         column.tolist() for column in (schedule.prompt_tokens, schedule.output_tokens, schedule.classes)
@@ -190,7 +194,10 @@ def simulate_steps(
     ttfts_s, tpots_s = [math.inf] * count, [math.inf] * count
     misses_left = list(allowed_misses) or [count] * len(urgencies)
     for index, until in enumerate([*arrivals[1:], math.inf][:count]):
-        engine.add(Request(prompts[index], outputs[index], urgencies[classes[index]], arrivals[index]))
+        engine.add(
+            Request(prompts[index], max_tokens[index], urgencies[classes[index]], arrivals[index]),
+            outputs[index],
+        )
         for request in engine.run_until(until) if engine.now < until else ():
             ttft_s, tpot_s = ttfts_s[request.number], tpots_s[request.number] = engine.times_s(request)
             if not is_met(slo_ratio(ttft_s, tpot_s, request.urgency.ttft_s, request.urgency.tpot_s)):

@@ -5,8 +5,10 @@ import random
 
 import pytest
 
-from control_plane.scheduling.steps.policies.headway import MAX_GAP_TPOTS
+from control_plane.scheduling.steps.policies.headway import MAX_WAIT_TTFTS
+from control_plane.scheduling.steps.policies.outlook import MAX_GAP_TPOTS
 from control_plane.scheduling.steps.step import Request, Urgency
+from tests.support.policy_family import case, rivals_passing
 from tests.support.steps import URGENT, advance, met, play, scheduler_with, step_s
 
 
@@ -15,7 +17,7 @@ def timed(policy, **limits):
     scheduler = scheduler_with(
         policy=policy, **{"max_running": 32, "step_tokens": 256, "kv_tokens": 10**6} | limits
     )
-    for decodes, tokens in [(1, 0), (8, 0), (0, 100), (4, 30)] * 30:
+    for decodes, tokens in [(1, 0), (8, 0), (0, 100), (4, 30), (0, 10), (9, 250)] * 30:
         scheduler.timer.observe((decodes, tokens, 0, 0), 0.02 + 0.002 * decodes + 0.0015 * tokens)
     return scheduler
 
@@ -85,14 +87,49 @@ def test_headway_sets_one_long_prompt_aside_to_save_several_short_ones():
     assert sum(hits("sarathi")) < 3
 
 
-def test_headway_spends_little_on_requests_that_have_missed_and_yet_they_end():
-    dice = random.Random(0)
-    overload = [Request(dice.randint(10, 60), 10, URGENT, n / 25) for n in range(1500)]
+def test_headway_spends_little_on_requests_that_have_missed_until_they_have_waited_their_longest():
+    dice, patient = random.Random(0), Urgency(1, ttft_s=3, tpot_s=0.1)
+    overload = [Request(dice.randint(10, 60), 10, patient, n / 25) for n in range(1500)]
     hopeless = Request(190, 2, Urgency(1, ttft_s=0.1, tpot_s=0.1))
-    play(timed("headway"), [hopeless, *overload], 60)
-    assert hopeless.generated == 2 and hopeless.last_token_at < 30
+    play(timed("headway"), [hopeless, *overload], MAX_WAIT_TTFTS * patient.ttft_s)
+    assert 0 < hopeless.first_token_at < MAX_WAIT_TTFTS * 0.1 + 1
     ended = [request for request in overload if request.generated == 10]
     assert sum(map(met, ended)) > 0.75 * len(ended) > 400
+
+
+def test_headway_bounds_the_wait_of_a_request_that_has_missed():
+    # The short ones alone keep the engine busy.
+    short = [Request(30, 1, URGENT, n / 19) for n in range(300)]
+    long = Request(199, 1, Urgency(1, ttft_s=0.2), 1)
+    play(timed("headway"), [*short[:19], long, *short[19:]], 99)
+    assert 0 < long.first_token_at - long.arrived_at < MAX_WAIT_TTFTS * 0.2 + 0.5
+
+
+@pytest.mark.parametrize(("usual_tokens", "borrows"), [(60, True), (5, False)])
+def test_headway_borrows_from_streams_only_if_answers_like_theirs_have_lasted(usual_tokens, borrows):
+    scheduler = timed("headway")
+    for _ in range(50):
+        scheduler.add(earlier := Request(1, 100, URGENT))
+        earlier.generated = usual_tokens
+        scheduler.remove(earlier)
+    # They all ask for 100 tokens, which says nothing of when they will end.
+    streams, prompt = [Request(1, 100, URGENT) for _ in range(12)], Request(190, 1, URGENT, 0.03)
+    play(scheduler, [*streams, prompt], 9)
+    assert met(prompt) == borrows
+
+
+def test_headway_adds_nothing_to_a_step_that_would_make_a_prompt_in_it_late():
+    first, second = Request(190, 1, URGENT), Request(190, 1, Urgency(1, ttft_s=5))
+    play(timed("headway", step_tokens=512), [first, second], 9)
+    assert met(first) and met(second)
+
+
+@pytest.mark.parametrize("seed", [3, 8, 31])
+def test_no_other_policy_is_ahead_of_headway(seed):
+    """Cases with a tight TTFT, of the family that `make bench` runs whole."""
+    comparison = case(seed, 400)
+    goodput_rps, _ = comparison.climb(comparison.performance.base, comparison.schedule, 0)
+    assert not list(rivals_passing(comparison, 1.03 * goodput_rps))
 
 
 @pytest.mark.parametrize("seed", range(3))
