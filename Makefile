@@ -85,12 +85,14 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 # The lock file is a constraint, so that torch can bring the libraries of its own build.
-.venv/.installed: pyproject.toml requirements.lock | $(BIN)/pip
+# An install compiles the LLM's native step.
+INSTALLED_FROM := pyproject.toml requirements.lock $(wildcard control_plane/engine/runtimes/native/c/*)
+.venv/.installed: $(INSTALLED_FROM) | $(BIN)/pip
 	@echo "Installing Headway into .venv" >&2
 	@$(BIN)/pip install --quiet --no-compile -c requirements.lock -e . >&2
 	@touch $@
 
-.venv/.installed-dev: pyproject.toml requirements.lock | $(BIN)/pip
+.venv/.installed-dev: $(INSTALLED_FROM) | $(BIN)/pip
 	@echo "Installing Headway and its development tools into .venv" >&2
 	@$(BIN)/pip install --quiet --no-compile -c requirements.lock -e '.[dev]' >&2
 	@touch $@ .venv/.installed

@@ -25,9 +25,10 @@ from benchmarks import (
     routing,
     shaping,
     soak,
+    step,
     throughput,
 )
-from benchmarks.rig import RESULTS
+from benchmarks.rig import LARGER_LLM, RESULTS
 from benchmarks.tuner import command as tuner
 from benchmarks.vllm import front, scheduler
 from control_plane.machine import describe_hardware
@@ -38,12 +39,17 @@ BENCHMARKS = {
     **{f"flood-{model}": partial(shaping.flood, model) for model in ("chat", "embed")},
     "overload": shaping.overload,
     "fairness": shaping.fairness,
+    "step": step.step,
+    "step-beside-busy": step.beside_busy,
     "throughput": throughput.throughput,
+    "throughput-larger": partial(throughput.throughput, LARGER_LLM),
+    "llm-memory": throughput.memory,
     "perplexity": throughput.perplexity,
-    **{f"goodput-{precision}": partial(goodput.goodput, precision) for precision in ("int8", "fp32")},
+    "goodput": goodput.goodput,
     "prefix": kv_cache.prefix,
     "soak": kv_cache.soak,
     "policies-simulated": policies.simulated,
+    "policies-family": policies.family,
     "policies-live": policies.live,
     "simulator-speed": policies.simulator_speed,
     "simulator-accuracy": policies.accuracy,

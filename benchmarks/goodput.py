@@ -1,4 +1,4 @@
-"""Goodput under the chat SLA at an OpenAI-compatible URL: the gateway's, and `llama-server`'s."""
+"""Goodput under the chat SLA at an OpenAI-compatible URL: Headway's on each runtime, and vLLM's."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,19 +19,10 @@ from control_plane.tuning.live.trial import run_trial
 from control_plane.tuning.result import Trial
 from control_plane.tuning.search.bracket import bracket
 
-ROUNDS, SAMPLE, RUNG = 3, 300, 1.1
+ROUNDS, SAMPLE, RUNG = 3, 200, 1.1
 _MAX_RUNGS = 19
 _PILOT_S, _PILOT_LOAD = 15, 0.7
-_LLAMA_OPTIONS = [
-    f"-np {slots} -c {512 * slots} -b {tokens} -ub {tokens} -fa {flash}"
-    for slots, tokens, flash in (
-        (8, 256, "off"),
-        (8, 256, "on"),
-        (16, 256, "off"),
-        (16, 64, "off"),
-        (4, 128, "off"),
-    )
-]
+_VLLM_FLAGS = ("--dtype=bfloat16", "--dtype=bfloat16 --max-num-batched-tokens=64 --max-num-seqs=32")
 
 
 class _Load:
@@ -70,32 +61,29 @@ class _Load:
 
 
 @contextmanager
-def _headway(precision: str) -> Iterator[str]:
+def _headway(runtime: str) -> Iterator[str]:
     with (
-        triton("chat", config_name=None, models=chat_in(precision), prefix_cache_size="off") as server,
+        triton(
+            "chat", config_name=None, models=chat_in("fp32"), prefix_cache_size="off", runtime=runtime
+        ) as server,
         gateway(behind=server) as front,
     ):
         yield f"http://{front.http_address}/v1"
 
 
-def goodput(precision: str) -> Iterator[Row]:
-    """In each round both get the same arrivals, from too high a rate down to the first that passes."""
-    llm_peers.install_llama(chat_in("fp32").manifest("chat").checkpoint)
-    load, slo_ratios, pilot = _Load(), {}, None
-    for options in _LLAMA_OPTIONS:
-        with llm_peers.llama_server(*options.split()) as url:
-            if not pilot:
-                rate_rps = _PILOT_LOAD * load.capacity_rps(url)
-                pilot = load.draw(round(rate_rps * _PILOT_S)).at_rate(rate_rps)
-            slo_ratios[options] = round(load.slo_ratio(url, pilot), 2)
-    yield {"pilot_rps": rate_rps, "p90_share_of_target": slo_ratios}
+def goodput() -> Iterator[Row]:
+    """In each round all get the same arrivals, from too high a rate down to the first that passes."""
+    load, checkpoint = _Load(), chat_in("fp32").manifest("chat").checkpoint
     with ExitStack() as stack:
-        urls = {
-            "llama-server": stack.enter_context(
-                llm_peers.llama_server(*min(slo_ratios, key=slo_ratios.get).split())
-            ),
-            f"Headway {precision}": stack.enter_context(_headway(precision)),
+        vllms = {
+            flags: stack.enter_context(llm_peers.vllm(checkpoint, *flags.split())) for flags in _VLLM_FLAGS
         }
+        rate_rps = _PILOT_LOAD * load.capacity_rps(vllms[_VLLM_FLAGS[0]])
+        pilot = load.draw(round(rate_rps * _PILOT_S)).at_rate(rate_rps)
+        slo_ratios = {flags: round(load.slo_ratio(url, pilot), 2) for flags, url in vllms.items()}
+        yield {"pilot_rps": rate_rps, "p90_share_of_target": slo_ratios}
+        urls = {runtime: stack.enter_context(_headway(runtime)) for runtime in ("native", "onnx")}
+        urls["vLLM"] = vllms[min(slo_ratios, key=slo_ratios.get)]
         starts_rps = {name: load.capacity_rps(url) for name, url in urls.items()}
         found_rps = {name: [] for name in urls}
         for _ in range(ROUNDS):
@@ -105,5 +93,5 @@ def goodput(precision: str) -> Iterator[Row]:
                 found_rps[name].append(round(rate_rps, 2))
                 starts_rps[name] = rate_rps * RUNG**2 or starts_rps[name]
                 yield {"engine": name, "passed_rps": found_rps[name][-1], "higher_rates_failed": failed}
-    theirs, ours = found_rps.values()
-    yield {**found_rps, "ratio": median(a / b for a, b in zip(ours, theirs, strict=True))}
+    for name, own in found_rps.items():
+        yield {"engine": name, "rounds": own, "native_over_it": median(np.divide(found_rps["native"], own))}

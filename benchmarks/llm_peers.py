@@ -1,24 +1,24 @@
-"""llama.cpp and OpenVINO GenAI, installed apart from Headway's environment, with the same checkpoint."""
+"""llama.cpp, OpenVINO GenAI and vLLM, installed apart from Headway's environment, with the same checkpoint."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
 import tarfile
-import time
-import urllib.request
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
+from benchmarks.vllm.rig import install as install_vllm
 from control_plane.machine import usable_cores
 from control_plane.processes import Child
-from control_plane.triton.server.host import reserve_port
+from tests.support.vllm import vllm_server
 
 HOME = Path(".peers").resolve()
 # Its source archive holds the whole of llama.cpp.
 LLAMA_SOURCE = "llama-cpp-python==0.3.38"
-_LLAMA, _GGUF = HOME / "llama.cpp", HOME / "q8_0.gguf"
+_LLAMA = HOME / "llama.cpp"
 _THREADS = ["-t", str(usable_cores()), "-tb", str(usable_cores())]
 # Given requests, prompt tokens and output tokens, says how many tokens it did in a second.
 Measure = Callable[[int, int, int], float]
@@ -44,14 +44,14 @@ def _install_python() -> None:
 
 def install_openvino(checkpoint: str, weights: str) -> Path:
     _install_python()
-    if not ((model := HOME / f"openvino-{weights}") / "openvino_model.xml").exists():
+    if not ((model := HOME / f"{Path(checkpoint).name}-openvino-{weights}") / "openvino_model.xml").exists():
         options = ["--task", "text-generation-with-past", "--weight-format", weights]
         _run(HOME / "bin/optimum-cli", "export", "openvino", "-m", checkpoint, *options, model)
     return model
 
 
-def install_llama(checkpoint: str) -> None:
-    """Builds it for this CPU, which needs cmake and a C++ compiler."""
+def install_llama(checkpoint: str) -> Path:
+    """Builds it for this CPU, which needs cmake and a C++ compiler. Returns the model in Q8_0."""
     _install_python()
     if not _LLAMA.exists():
         _run(
@@ -67,52 +67,39 @@ def install_llama(checkpoint: str) -> None:
         with tarfile.open(archive) as source:
             source.extractall(HOME, filter="data")
         (HOME / archive.name.removesuffix(".tar.gz") / "vendor/llama.cpp").rename(_LLAMA)
-    if not (_LLAMA / "build/bin/llama-server").exists():
+    if not (_LLAMA / "build/bin/llama-batched-bench").exists():
         off = ("BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_APP", "USE_PREBUILT_UI", "OPENSSL")
         options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", *(f"-DLLAMA_{flag}=OFF" for flag in off)]
         _run("cmake", "-S", _LLAMA, "-B", _LLAMA / "build", *options)
-        _run(
-            "cmake",
-            "--build",
-            _LLAMA / "build",
-            "-j",
-            usable_cores(),
-            "-t",
-            "llama-batched-bench",
-            "llama-server",
-        )
-    if not _GGUF.exists():
+        _run("cmake", "--build", _LLAMA / "build", "-j", usable_cores(), "-t", "llama-batched-bench")
+    if not (model := HOME / f"{Path(checkpoint).name}-q8_0.gguf").exists():
         from control_plane.export.checkpoint import fetch
 
         convert = [HOME / "bin/python", _LLAMA / "convert_hf_to_gguf.py", fetch(checkpoint, weights=True)]
-        _run(*convert, "--outtype", "q8_0", "--outfile", _GGUF)
+        _run(*convert, "--outtype", "q8_0", "--outfile", model)
+    return model
 
 
-def llama_batched(*options: str) -> Measure:
+def llama_batched(model: Path, *options: str) -> Measure:
     def measure(requests: int, prompt_tokens: int, output_tokens: int) -> float:
         shape = ["-npl", requests, "-npp", prompt_tokens, "-ntg", output_tokens]
         shape += ["-c", requests * (prompt_tokens + output_tokens), "--output-format", "jsonl"]
-        lines = _run(_LLAMA / "build/bin/llama-batched-bench", "-m", _GGUF, *_THREADS, *shape, *options)
+        lines = _run(_LLAMA / "build/bin/llama-batched-bench", "-m", model, *_THREADS, *shape, *options)
         return json.loads(lines.strip().splitlines()[-1])["speed"]
 
     return measure
 
 
 @contextmanager
-def llama_server(*options: str) -> Iterator[str]:
-    """With its prefix caches off. Yields its URL."""
-    # Let go at once, since llama-server may bind it without SO_REUSEADDR.
-    with ExitStack() as stack:
-        port = reserve_port(stack)
-    command = [_LLAMA / "build/bin/llama-server", "-m", _GGUF, "--host", "127.0.0.1", "--port", str(port)]
-    command += [*_THREADS, "--no-cache-prompt", "--cache-ram", "0", "--log-disable", *options]
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with Child(command, process_group=0):
-        for _ in range(600):
-            with suppress(OSError), direct.open(f"http://127.0.0.1:{port}/health", timeout=1):
-                break
-            time.sleep(0.1)
-        yield f"http://127.0.0.1:{port}/v1"
+def vllm(checkpoint: str, *flags: str) -> Iterator[str]:
+    """On every core, with its prefix cache off. Yields its URL."""
+    install_vllm()
+    cores = ",".join(map(str, sorted(os.sched_getaffinity(0))))
+    options = "--served-model-name=chat", "--no-enable-prefix-caching", *flags
+    variables = {"OMP_NUM_THREADS": str(usable_cores()), "VLLM_CPU_KVCACHE_SPACE": "2"}
+    with vllm_server(*options, checkpoint=checkpoint, engine_core=cores, **variables) as server:
+        server.openai.completions.create(model="chat", prompt=["time " * 100] * 4, max_tokens=4)
+        yield server.url
 
 
 @contextmanager

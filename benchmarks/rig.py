@@ -18,7 +18,7 @@ import numpy as np
 import psutil
 from tritonclient.grpc import service_pb2
 
-from control_plane.export.install import change_precision, export_missing
+from control_plane.export.install import change_precision, export_missing, export_model
 from control_plane.load.calls import Call, Message, Metadata, Outcome, call_for
 from control_plane.load.driver import Run
 from control_plane.load.makers import EmbeddingMaker, GenerationMaker
@@ -36,6 +36,7 @@ RESULTS = Path("bench-results").resolve()
 REPOSITORY = RESULTS / "model_repository"
 HEADWAY = str(Path(sys.executable).with_name("headway"))
 ANALYTICS: Metadata = (("x-headway-sla", "analytics"),)
+LARGER_LLM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 Row = dict[str, Any]
 
 SLEEP_S, SLEEPER_ROWS = 0.05, 8
@@ -93,13 +94,16 @@ def repository() -> Repository:
     return Repository(REPOSITORY)
 
 
-def chat_in(precision: str) -> Repository:
-    if precision == "fp32":
+def chat_in(precision: str, checkpoint: str = "") -> Repository:
+    """By default with the bundled checkpoint."""
+    if precision == "fp32" and not checkpoint:
         models = repository()
     else:
-        if not (root := RESULTS / precision).exists():
+        if not (root := RESULTS / f"{precision}{Path(checkpoint).name}").exists():
             lay_out_bundled(root)
         models = Repository(root)
+    if checkpoint and models.needs_export("chat"):
+        export_model(models, "chat", checkpoint, print, precision)
     change_precision(models, "chat", precision, print)
     return models
 

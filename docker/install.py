@@ -16,7 +16,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 NGC_BACKENDS = Path("/opt/tritonserver/backends")
-ENGINE = {"av", "cuda-bindings", "onnxruntime", "tokenizers"}
+ENGINE = {"av", "cuda-bindings", "onnx", "onnxruntime", "tokenizers"}
 NOT_FOR_A_GATEWAY = {"av", "nvidia-pytriton", "onnx", "onnxruntime", "onnxscript", "torch", "transformers"}
 
 

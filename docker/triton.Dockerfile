@@ -6,6 +6,9 @@ FROM nvcr.io/nvidia/tritonserver:${TRITON_TAG}
 ARG GPU=--gpu
 ENV PIP_NO_CACHE_DIR=1 PIP_BREAK_SYSTEM_PACKAGES=1
 
+# The install compiles the LLM's native step.
+RUN command -v cc || { apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev; }
+
 # The command has an environment of its own, since its pins need not suit Triton's Python.
 RUN --mount=type=bind,target=/source,rw \
     python3 /source/docker/install.py engine ${GPU} \

@@ -27,13 +27,13 @@ class ChatModel:
         model = LoadedModel(arguments)
         is_half = Manifest.read(model.folder).precision == "fp16"
         gpu = model.gpu_if(is_half and has_cuda(), "a GPU needs onnxruntime-gpu, and --precision fp16")
-        self._engine = engine = LlmEngine(model.folder, model.parameters, model.instances, gpu)
-        kv_tokens = engine.limits.kv_tokens
-        if kv_tokens < engine.wanted_kv_tokens:
-            pb_utils.Logger.log_warn(
-                f"{model.name}: the KV cache holds {kv_tokens} tokens, not {engine.wanted_kv_tokens}, "
-                "to leave 20% of the available memory free"
-            )
+        self._engine = engine = LlmEngine(
+            model.folder,
+            model.parameters,
+            model.instances,
+            gpu,
+            lambda text: pb_utils.Logger.log_warn(f"{model.name}: {text}"),
+        )
         self._metrics = LlmMetrics(model, engine.metrics)
         self._wake = threading.Event()
         self._closing = False

@@ -15,5 +15,6 @@ LLM_METRICS = {
     "kv_capacity_tokens": "KV cache tokens in all",
     "prefix_cache_tokens": "Tokens in the prefix cache",
     "cached_tokens_total": "Prompt tokens that came from the prefix cache",
+    "max_step_prompts": "Most prompts that can share a step",
     "context_tokens": "Most tokens of prompt and answer in one request",
 }

@@ -1,12 +1,14 @@
 """The `parameters` of a model's config, as the engine reads them."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from control_plane.errors import BadInput, brief, suggest
 from control_plane.model_contract.manifest import DecoderShape, Manifest
+from control_plane.native_build import KERNELS
 from control_plane.scheduling.steps.policies import DEFAULT_POLICY, POLICIES
-from control_plane.scheduling.steps.step import slots_for
+from control_plane.scheduling.steps.step import StepLimits, slots_for
 from control_plane.spec.units import parse_size_bytes
 
 MEMORY_HEADROOM = 0.2
@@ -32,6 +34,12 @@ def switch(parameters: dict[str, str], key: str, *, default: bool) -> bool:
     return written == "true"
 
 
+def one_of(parameters: dict[str, str], key: str, default: str, choices: Collection[str]) -> str:
+    if (written := parameters.get(key, default)) not in choices:
+        raise BadInput(f"unknown {key} {brief(written)}: {suggest(written, choices)}")
+    return written
+
+
 def truncates(parameters: dict[str, str]) -> bool:
     return switch(parameters, "truncate", default=False)
 
@@ -51,14 +59,13 @@ class LlmSettings:
     kv_cache_size: str
     prefix_cache_size: str
     preemption: bool
+    runtime: str
+    kernels: str
 
     @classmethod
     def read(cls, parameters: dict[str, str]) -> "LlmSettings":
-        policy = parameters.get("policy", DEFAULT_POLICY)
-        if policy not in POLICIES:
-            raise BadInput(f"unknown policy {brief(policy)}: {suggest(policy, POLICIES)}")
         return cls(
-            policy,
+            one_of(parameters, "policy", DEFAULT_POLICY, POLICIES),
             whole_number(parameters, "max_running_requests", 32, 1, 1024),
             whole_number(parameters, "step_token_budget", 512, 1, 16384),
             whole_number(parameters, "max_context_tokens", 4096, 2, 1 << 20),
@@ -66,6 +73,8 @@ class LlmSettings:
             parameters.get("kv_cache_size", "auto").strip().lower(),
             parameters.get("prefix_cache_size", "auto").strip().lower(),
             switch(parameters, "preemption", default=True),
+            one_of(parameters, "runtime", "auto", ("auto", "native", "onnx")),
+            one_of(parameters, "kernels", "auto", ("auto", *KERNELS)),
         )
 
     def context_tokens(self, manifest: Manifest) -> int:
@@ -97,10 +106,10 @@ class LlmSettings:
         fitting = gpu_bytes * self.max_running_requests // self.gpu_pool_bytes(shape, context_tokens)
         return replace(self, max_running_requests=min(self.max_running_requests, fitting))
 
-    def affordable_kv_tokens(self, shape: DecoderShape, available_bytes: int) -> int:
-        rounding_bytes = slots_for(self.max_running_requests) * shape.rounding_bytes_per_slot
-        return max(
-            0, int(available_bytes * (1 - MEMORY_HEADROOM) - rounding_bytes) // shape.kv_bytes_per_token
+    def step_limits(self, kv_tokens: int, context_tokens: int, max_chunks: int) -> StepLimits:
+        running, tokens = self.max_running_requests, self.step_token_budget
+        return StepLimits(
+            running, tokens, kv_tokens, max_chunks, min(context_tokens, kv_tokens), self.preemption
         )
 
 

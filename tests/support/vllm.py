@@ -53,9 +53,9 @@ def vllm_command(checkpoint=CHECKPOINT, name="small"):
 
 
 @contextmanager
-def vllm_server(*flags, checkpoint=CHECKPOINT, engine_core=None):
+def vllm_server(*flags, checkpoint=CHECKPOINT, engine_core=None, **variables):
     port = reserved_port()
-    environment = os.environ | vllm_variables(engine_core) | {"PYTHONPATH": str(ROOT)}
+    environment = os.environ | vllm_variables(engine_core) | {"PYTHONPATH": str(ROOT)} | variables
     command = [*vllm_command(checkpoint), "--host=127.0.0.1", f"--port={port}", *flags]
     with Child(command, env=environment) as server:
         server.url = f"http://127.0.0.1:{port}/v1"

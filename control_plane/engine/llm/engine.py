@@ -3,16 +3,16 @@
 import itertools
 import time
 from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
-from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from control_plane.engine.llm.bookkeeping import Stats, Steering
 from control_plane.engine.llm.prefix_cache import PrefixCache
 from control_plane.engine.llm.sequence import Listener, Sequence
-from control_plane.engine.runtimes.onnx import load_onnx_runtime
+from control_plane.engine.llm.twins import Twins
+from control_plane.engine.runtimes.loading import load_runtime
 from control_plane.engine.runtimes.protocol import KvBlock
 from control_plane.errors import BadInput, HeadwayError, Overloaded
 from control_plane.model_contract.error_tags import ErrorTag, tagged
@@ -34,26 +34,37 @@ class LlmEngine:
     """`submit` may be called from another thread than `step`."""
 
     def __init__(
-        self, folder: Path, parameters: dict[str, str], instances: int = 1, gpu: int | None = None
+        self,
+        folder: Path,
+        parameters: dict[str, str],
+        instances: int = 1,
+        gpu: int | None = None,
+        warn: Callable[[str], None] = lambda _: None,
     ) -> None:
         manifest = Manifest.read(folder)
         if manifest.decoder is None:
             raise HeadwayError(f"{folder} holds an encoder, not a language model: export one there")
-        self._shape = shape = manifest.decoder
         self._settings = settings = LlmSettings.read(parameters)
         self._tokenizer = Tokenizer.from_file(str(folder / TOKENIZER_FILE))
         self._longest_token_bytes = max(len(token.encode()) for token in self._tokenizer.get_vocab())
         self._wanted_context_tokens = settings.context_tokens(manifest)
-        self.wanted_kv_tokens = settings.wanted_kv_tokens(shape, self._wanted_context_tokens)
-        self._runtime, self.limits = load_onnx_runtime(
-            folder, manifest, settings, thread_count(parameters), instances, gpu
+        self._runtime, self.limits, self._shape = load_runtime(
+            folder, manifest, settings, thread_count(parameters), instances, gpu, warn
         )
+        if self.limits.kv_tokens < (
+            wanted := settings.wanted_kv_tokens(self._shape, self._wanted_context_tokens)
+        ):
+            warn(
+                f"the KV cache holds {self.limits.kv_tokens} tokens, not {wanted}, "
+                "to leave 20% of the available memory free"
+            )
         self.scheduler = StepScheduler(self.limits, POLICIES[settings.policy], self._reuse_prefix)
         # It lives in the part of the KV budget that no request holds.
-        self.prefixes = PrefixCache(settings.prefix_cache_tokens(shape, self.limits.context_tokens))
+        self.prefixes = PrefixCache(settings.prefix_cache_tokens(self._shape, self.limits.context_tokens))
         self._prefixes_found: dict[Request, list[KvBlock]] = {}
         self._arrivals: deque[Sequence] = deque()
         self._sequences: dict[Request, Sequence] = {}
+        self._twins = Twins()
         self._waiting_checked = 0
         self.steering, self.stats = Steering(self.scheduler, self._sequences), Stats()
 
@@ -88,7 +99,7 @@ class LlmEngine:
                 f"has {len(prompt)} tokens and max_tokens is {max_tokens}, but",
                 f"shorten the prompt, or set max_tokens to at most {room}",
             )
-        waiting = len(self._sequences) - self.scheduler.ledger.owners + len(self._arrivals)
+        waiting = len(self._sequences) - self.scheduler.ledger.owners + len(self._arrivals) + self._twins.held
         if waiting >= (limit := self._settings.max_waiting_requests):
             message = f"the queue is full at {limit} requests (max_waiting_requests)"
             raise Overloaded(tagged(message, ErrorTag.QUEUE_FULL))
@@ -104,25 +115,27 @@ class LlmEngine:
         if not (step := self._schedule(started_at)):
             return 0.0 if self.scheduler.idle else min(step.retry_at - started_at, _MAX_PAUSE_S)
         try:
-            logits = self._run(step)
-            self._apply(step, logits, started_at)
+            self._run(step)
+            self._apply(step, started_at)
         except Exception as error:
             self._fail(step.requests, error)
         return 0.0
 
     def abort(self, error: Exception) -> None:
         self._take_arrivals()
-        self._fail(list(self._sequences), error)
+        while self._sequences:
+            self._fail(list(self._sequences), error)
 
     def metrics(self) -> dict[str, float]:
         """By their names in `LLM_METRICS`."""
         return self.stats.totals | {
             "step_token_budget": self.scheduler.token_budget,
             "running_requests": self.scheduler.ledger.owners,
-            "waiting_requests": self.scheduler.waiting_count,
+            "waiting_requests": self.scheduler.waiting_count + self._twins.held,
             "kv_used_tokens": self.scheduler.ledger.used_tokens,
             "kv_capacity_tokens": self.limits.kv_tokens,
             "prefix_cache_tokens": self.prefixes.used_tokens,
+            "max_step_prompts": self.limits.max_chunks,
             "context_tokens": self.limits.context_tokens,
         }
 
@@ -137,23 +150,25 @@ class LlmEngine:
         self.stats.totals["evictions_total"] += len(step.evicted)
         return step
 
-    def _run(self, step: Step) -> NDArray[np.float32]:
+    def _run(self, step: Step) -> None:
         while self._prefixes_found:
             self._runtime.restore_blocks(*self._prefixes_found.popitem())
         self.prefixes.shrink_to(self.scheduler.ledger.free_tokens - len(step.decodes))
-        return self._runtime.run(
+        self._runtime.run(
             [self._sequences[request].next_chunk(1) for request in step.decodes],
             [self._sequences[request].next_chunk(tokens) for request, tokens in step.chunks],
         )
 
-    def _apply(self, step: Step, logits: NDArray[np.float32], started_at: float) -> None:
+    def _apply(self, step: Step, started_at: float) -> None:
         now = time.perf_counter()
         self.stats.begin_step(step, [self._sequences[request].listener for request in step.requests])
         advanced = self.scheduler.complete(step, now, now - started_at)
+        sequences = [self._sequences[request] for request in advanced]
+        tokens = self._runtime.sample([sequence.sampler.draw() for sequence in sequences])
         finished = [
-            request
-            for request, row in zip(advanced, logits, strict=True)
-            if self._send_next_token(self._sequences[request], row, started_at)
+            sequence.request
+            for sequence, token in zip(sequences, tokens, strict=True)
+            if self._send_next_token(sequence, token, started_at)
         ]
         # A prompt is kept as soon as it is computed, for others that begin as it does.
         for request in dict.fromkeys([*advanced[len(step.decodes) :], *finished]):
@@ -164,10 +179,10 @@ class LlmEngine:
         self.stats.end_step(step, seconds, self.scheduler.token_budget)
         self.steering.stepped(started_at, seconds)
 
-    def _send_next_token(self, sequence: Sequence, logits: NDArray[np.float32], started_at: float) -> bool:
+    def _send_next_token(self, sequence: Sequence, token: int, started_at: float) -> bool:
         """Returns whether that finished the sequence. A failure here spares its batch mates."""
         try:
-            output = sequence.advance(logits)
+            output = sequence.advance(token)
             if output.finish_reason:
                 self.stats.time_step(time.perf_counter() - started_at)
             sequence.listener.output(output)
@@ -179,10 +194,21 @@ class LlmEngine:
     def _take_arrivals(self) -> None:
         while self._arrivals:
             sequence = self._arrivals[0]
-            self._sequences[sequence.request] = sequence
-            sequence.request.computed = BLOCK_TOKENS * len(self.prefixes.find(sequence.prefix_keys()))
-            self.scheduler.add(sequence.request)
+            keys = sequence.prefix_keys()
+            cached = len(self.prefixes.find(keys))
+            can_share = cached < len(keys) <= self.prefixes.capacity_tokens // BLOCK_TOKENS
+            if not (can_share and self._twins.holds(sequence, keys[-1])):
+                self._queue(sequence, cached)
             self._arrivals.popleft()
+
+    def _queue(self, sequence: Sequence, cached_blocks: int) -> None:
+        self._sequences[sequence.request] = sequence
+        sequence.request.computed = BLOCK_TOKENS * cached_blocks
+        self.scheduler.add(sequence.request)
+
+    def _release_twins(self, request: Request) -> None:
+        for twin in self._twins.release(request):
+            self._queue(twin, len(self.prefixes.find(twin.prefix_keys())))
 
     def _drop_cancelled(self) -> None:
         waiting = self.scheduler.waiting
@@ -203,6 +229,7 @@ class LlmEngine:
     def _keep_prefix(self, request: Request, *, ends: bool) -> None:
         room_tokens = self.scheduler.ledger.free_tokens + (held_tokens(request) if ends else 0)
         self.prefixes.store(self._sequences[request].prefix_keys(), self._runtime, request, room_tokens)
+        self._release_twins(request)
         if ends:
             self._remove(request)
 
@@ -214,6 +241,7 @@ class LlmEngine:
     def _remove(self, request: Request) -> Listener:
         listener = self._sequences.pop(request).listener
         self._prefixes_found.pop(request, None)
+        self._release_twins(request)
         self.scheduler.remove(request)
         self._runtime.release(request)
         return listener

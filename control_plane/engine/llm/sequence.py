@@ -5,9 +5,6 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
 from control_plane.engine.llm.detokenizer import Detokenizer
 from control_plane.engine.llm.prefix_cache import block_keys
 from control_plane.engine.llm.sampler import Sampler
@@ -58,7 +55,7 @@ class Sequence:
         self._tenant = hints.tenant
         self.tokens = list(prompt)
         self.listener = listener
-        self._sampler = Sampler(sampling)
+        self.sampler = Sampler(sampling)
         self._text = Detokenizer(decode, prompt, sampling.stop)
         self._eos_token_ids = () if sampling.ignore_eos else eos_token_ids
         self._eos_at = len(prompt) + sampling.eos_after if sampling.eos_after else None
@@ -71,8 +68,7 @@ class Sequence:
         request, start = self.request, self.request.computed
         return SequenceChunk(request, self.tokens[start : start + count], start, count == request.uncomputed)
 
-    def advance(self, logits: NDArray[np.float32]) -> Output:
-        token = self._sampler.choose(logits)
+    def advance(self, token: int) -> Output:
         self.tokens.append(token)
         at_eos = token in self._eos_token_ids or len(self.tokens) == self._eos_at
         text = "" if at_eos else self._text.push(token)

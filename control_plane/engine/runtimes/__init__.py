@@ -1,1 +1,1 @@
-"""What computes a model: ONNX Runtime or TensorRT."""
+"""What computes a model: Headway's native step, ONNX Runtime or TensorRT."""

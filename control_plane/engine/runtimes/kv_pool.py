@@ -1,6 +1,5 @@
 """ONNX Runtime's KV cache: a contiguous slot for each request."""
 
-import contextlib
 import heapq
 import math
 import mmap
@@ -9,11 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from control_plane.engine.runtimes.memory import reserve
 from control_plane.gpus import GpuMemory, cuda, driver, use_gpu
 from control_plane.model_contract.manifest import DecoderShape
-
-# Linux's value, which Python's mmap module does not name before 3.13.
-_MAP_NORESERVE = 0x4000
 
 
 class KvPool:
@@ -50,10 +47,8 @@ class KvPool:
         target[...] = source
 
     def _allocate(self, size_bytes: int) -> int:
-        self._memory = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
-        # A huge page would commit 2 MB for a head's first token. Some kernels have none to turn off.
-        with contextlib.suppress(OSError):
-            self._memory.madvise(mmap.MADV_NOHUGEPAGE)
+        # A huge page would commit 2 MB for a head's first token.
+        self._memory = reserve(size_bytes, huge_pages=False)
         shape = len(self._offsets), -1, *self.slot_shape
         self._values = np.frombuffer(self._memory, self.dtype).reshape(shape)
         return int(self._values.ctypes.data)

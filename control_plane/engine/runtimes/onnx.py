@@ -14,52 +14,38 @@ import onnxruntime
 from numpy.typing import NDArray
 
 from control_plane.engine.runtimes.kv_pool import GpuKvPool, KvPool
+from control_plane.engine.runtimes.memory import fitting_kv_tokens, kv_budget
 from control_plane.engine.runtimes.onnx_session import open_session
-from control_plane.engine.runtimes.protocol import KvBlock, Runtime, SequenceChunk
-from control_plane.errors import HeadwayError
+from control_plane.engine.runtimes.protocol import Draw, KvBlock, LoadedRuntime, SequenceChunk
+from control_plane.engine.runtimes.sampling import choose
 from control_plane.gpus import affordable_gpu_bytes
-from control_plane.machine import available_memory_bytes
 from control_plane.model_contract.manifest import ONNX_FILE, DecoderShape, Manifest
 from control_plane.model_contract.parameters import BLOCK_TOKENS, MEMORY_HEADROOM, LlmSettings
-from control_plane.scheduling.steps.step import StepLimits
-
-# Faulting pages in again costs a short request a tenth of its time. So where no size was set and memory is
-# to spare, a slot that held no more than this keeps its pages.
-_MAX_WARM_TOKENS = 256
 
 
 def load_onnx_runtime(
     folder: Path, manifest: Manifest, settings: LlmSettings, threads: int, instances: int, gpu: int | None
-) -> tuple[Runtime, StepLimits]:
+) -> LoadedRuntime:
     """With as much of the wanted KV cache as fits in this instance's share of the memory."""
     shape, context_tokens = manifest.decoder, settings.context_tokens(manifest)
     assert shape
     # A thread that spins loses its turn to any other busy process, and then holds the step up. Only
     # int8's operators are so short that waking a thread for each costs more.
     session = open_session(folder / ONNX_FILE, threads, gpu, spins=manifest.precision == "int8")
-    # Read with the weights loaded, so that they are not counted as free.
     if gpu is None:
-        affordable = settings.affordable_kv_tokens(shape, available_memory_bytes() // instances)
-    else:
-        gpu_bytes = affordable_gpu_bytes(gpu, MEMORY_HEADROOM) // instances
-        settings = settings.within(shape, context_tokens, gpu_bytes)
-        affordable = settings.max_running_requests * context_tokens
-    if affordable < 2:
-        raise HeadwayError(
-            "no memory is left for the KV cache: lower max_running_requests or max_context_tokens"
+        kv_tokens, warm_tokens = kv_budget(
+            settings, shape, context_tokens, shape.rounding_bytes_per_slot, instances
         )
-    kv_tokens = min(settings.wanted_kv_tokens(shape, context_tokens), affordable)
-    limits = StepLimits(
-        settings.max_running_requests,
-        settings.step_token_budget,
-        kv_tokens,
-        shape.chunk_lanes,
-        min(context_tokens, kv_tokens),
-        settings.preemption,
-    )
-    spare_tokens = affordable - kv_tokens if settings.kv_cache_size == "auto" else 0
-    warm_tokens = min(_MAX_WARM_TOKENS, spare_tokens // limits.slots)
-    return OnnxRuntime(session, shape, limits.slots, limits.context_tokens, gpu, warm_tokens), limits
+    else:
+        # Read with the weights loaded, so that they are not counted as free.
+        settings = settings.within(
+            shape, context_tokens, affordable_gpu_bytes(gpu, MEMORY_HEADROOM) // instances
+        )
+        affordable = settings.max_running_requests * context_tokens
+        kv_tokens, warm_tokens = fitting_kv_tokens(settings, shape, context_tokens, affordable), 0
+    limits = settings.step_limits(kv_tokens, context_tokens, shape.chunk_lanes)
+    runtime = OnnxRuntime(session, shape, limits.slots, limits.context_tokens, gpu, warm_tokens)
+    return LoadedRuntime(runtime, limits, shape)
 
 
 def cache_names(lane: int, layers: int) -> list[str]:
@@ -136,6 +122,9 @@ class OnnxRuntime:
         self._binding.bind_output("logits", "cpu", 0, np.float32, logits.shape, self._logits.ctypes.data)
         self._session.run_with_iobinding(self._binding)
         return logits[:wanted]
+
+    def sample(self, draws: Sequence[Draw]) -> list[int]:
+        return list(map(choose, self._logits, draws))
 
     def release(self, owner: Hashable) -> None:
         if (slot := self._slots.pop(owner, None)) is not None:

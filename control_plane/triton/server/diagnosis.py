@@ -7,6 +7,7 @@ from pathlib import Path
 from control_plane.errors import HeadwayError
 from control_plane.gpus import gpus
 from control_plane.machine import available_memory_bytes, describe_hardware
+from control_plane.native_build import HOW_TO_BUILD, NOT_BUILT, is_built, runnable_kernels
 from control_plane.triton.callees import in_call_order
 from control_plane.triton.layout import misplaced_config
 from control_plane.triton.ragged import misplaced_flag_notes
@@ -23,12 +24,19 @@ def diagnose(root: Path | None, models: Sequence[str], binary: Path | None) -> I
     if any(check.fix for check in host_checks):
         return
     yield Check("machine", f"{describe_hardware()}, {available_memory_bytes() / 1e9:.1f} GB available")
+    yield _native_step()
     for port, flag in ((8000, "--http-port"), (8001, "--grpc-port"), (8002, "--metrics-port")):
         # Only `serve` needs these, and it may well be what is using them.
         yield replace(check_port("127.0.0.1", port, flag), fatal=False)
     yield from _start_and_load(
         Repository.open(root) if root or DEFAULT_ROOT.is_dir() else None, models, binary
     )
+
+
+def _native_step() -> Check:
+    if is_built():
+        return Check("native LLM step", f"built, with the {runnable_kernels()[0]} kernels for this CPU")
+    return Check("native LLM step", NOT_BUILT, HOW_TO_BUILD, fatal=False)
 
 
 def _start_and_load(

@@ -28,7 +28,7 @@ from control_plane.tuning.settings import Settings
 
 FORMAT = 1
 # Of measuring. A profile by an earlier one can still be simulated, but a tune measures again.
-_METHOD = 3
+_METHOD = 4
 _RESULT_FOLDERS = {"configs", "reports", "profiles"}
 # A larger file is known by its size and its time.
 _MAX_HASHED_BYTES = 4_000_000

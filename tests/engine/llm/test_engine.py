@@ -6,7 +6,7 @@ import random
 import pytest
 
 from control_plane.engine.llm.engine import LlmEngine
-from control_plane.engine.runtimes import onnx
+from control_plane.engine.runtimes import memory
 from control_plane.errors import BadInput, Overloaded
 from control_plane.model_contract.hints import SchedulingHints
 from control_plane.model_contract.sampling import Sampling
@@ -37,10 +37,11 @@ class Recorder:
         self.endings.append("cancelled")
 
 
-@pytest.fixture
-def open_engine(tiny_repository):
+@pytest.fixture(params=["native", "onnx"])
+def open_engine(tiny_repository, request):
     return lambda **parameters: LlmEngine(
-        tiny_repository.weights_folder("chat"), {key: str(value) for key, value in parameters.items()}
+        tiny_repository.weights_folder("chat"),
+        {"runtime": request.param} | {key: str(value) for key, value in parameters.items()},
     )
 
 
@@ -99,7 +100,7 @@ def test_a_request_may_fill_the_whole_context(open_engine, reference):
 
 @pytest.mark.parametrize("size", ["auto", "100GB"])
 def test_the_cache_leaves_a_fifth_of_the_available_memory(open_engine, monkeypatch, size):
-    monkeypatch.setattr(onnx, "available_memory_bytes", lambda: 10_000_000)
+    monkeypatch.setattr(memory, "available_memory_bytes", lambda: 10_000_000)
     kv_tokens = open_engine(kv_cache_size=size).scheduler.limits.kv_tokens
     assert 5_000_000 < kv_tokens * KV_BYTES_PER_TOKEN <= 8_000_000
 
@@ -194,6 +195,36 @@ def test_a_prefix_is_reused_by_its_own_tenant_until_it_is_the_least_recently_use
     assert (cached(one), cached(two), cached(one, "b")) == (32, 32, 0)
     cached(one, count=20)
     assert cached([*one, *reference.greedy(one, 20), 7]) == 48
+
+
+def test_choices_of_one_prompt_compute_it_once_even_if_the_first_is_cancelled(open_engine, reference):
+    engine, prompt = open_engine(), list(range(2, 70))
+    choices = [submit(engine, prompt, 5) for _ in range(4)]
+    drain(engine)
+    assert [choice.outputs for choice in choices] == [reference.greedy(prompt, 5)] * 4
+    assert engine.stats.totals["step_tokens_total"] == 64 + 4 * (4 + 4)
+    first, second = (submit(engine, prompt[::-1], 5) for _ in range(2))
+    first.gone = True
+    drain(engine)
+    assert (first.endings, second.outputs) == (["cancelled"], reference.greedy(prompt[::-1], 5))
+
+
+def test_an_abort_reaches_the_choices_that_are_held(open_engine):
+    engine, error = open_engine(), RuntimeError()
+    choices = [submit(engine, list(range(2, 70)), 5) for _ in range(3)]
+    engine.abort(error)
+    assert [choice.endings for choice in choices] == [[error]] * 3 and engine.idle
+
+
+def test_choices_and_the_prefix_cache_hold_one_copy_of_a_prompts_pages(tiny_repository):
+    engine = LlmEngine(tiny_repository.weights_folder("chat"), {"runtime": "native"})
+    for _ in range(4):
+        submit(engine, list(range(2, 70)), 5)
+    for _ in range(3):
+        engine.step()
+    assert engine._runtime.pool.used_pages == 4 + 4
+    drain(engine)
+    assert engine._runtime.pool.used_pages == 4
 
 
 def test_the_prefix_cache_can_be_turned_off(open_engine):

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from control_plane.engine.llm.sampler import Sampler
+from control_plane.engine.runtimes.sampling import choose
 from control_plane.model_contract.sampling import parse_sampling
 
 LOGITS = np.log(np.array([0.1, 0.5, 0.15, 0.25], np.float32))
@@ -22,6 +23,6 @@ LOGITS = np.log(np.array([0.1, 0.5, 0.15, 0.25], np.float32))
 )
 def test_tokens_are_drawn_with_the_right_odds(written, expected):
     sampler = Sampler(parse_sampling({"seed": -1, **written}))
-    shares = np.bincount([sampler.choose(LOGITS) for _ in range(4000)], minlength=4) / 4000
+    shares = np.bincount([choose(LOGITS, sampler.draw()) for _ in range(4000)], minlength=4) / 4000
     assert shares == pytest.approx(expected, abs=0.025)
     assert (shares == 0).tolist() == (np.array(expected) == 0).tolist()

@@ -40,10 +40,9 @@ class LiveLlm(LiveModel[StepSettings]):
         written = parameters(parts.written[model])
         self.base = StepSettings.read(written)
         self.previous = StepSettings.read(parameters(self.earlier_configs().get(model, parts.written[model])))
-        context_tokens, self._chunk_lanes = LlmSettings.read(written).max_context_tokens, CHUNK_LANES
+        context_tokens = LlmSettings.read(written).max_context_tokens
         if self.job.exported and (manifest := self.job.exported.manifest(model)).decoder:
             context_tokens = min(context_tokens, manifest.max_tokens)
-            self._chunk_lanes = manifest.decoder.chunk_lanes
         self.maker = GenerationMaker(
             model, self.texts(), context_tokens, ["return_steps"], hides_lengths=True
         )
@@ -55,10 +54,10 @@ class LiveLlm(LiveModel[StepSettings]):
         longest = max(*STEP_BUDGETS, *(settings.step_token_budget for settings in existing))
         self.activate(StepSettings("sarathi", widest, longest), budget)
         limits = self.maker.limits
-        kv_tokens = int(
-            self._engine_facts().get(f"{LLM_METRIC_PREFIX}kv_capacity_tokens", widest * limits.total_tokens)
-        )
-        performance = LlmPerformance(limits, self.base, kv_tokens, self._chunk_lanes)
+        facts = self._engine_facts()
+        kv_tokens = int(facts.get(f"{LLM_METRIC_PREFIX}kv_capacity_tokens", widest * limits.total_tokens))
+        chunk_lanes = int(facts.get(f"{LLM_METRIC_PREFIX}max_step_prompts", CHUNK_LANES))
+        performance = LlmPerformance(limits, self.base, kv_tokens, chunk_lanes)
         if (repository := self.job.exported) and (shape := repository.manifest(self.job.model).decoder):
             engine = LlmSettings.read(parameters(self.parts.written[self.job.model]))
             performance.cache_tokens = engine.prefix_cache_tokens(shape, limits.total_tokens)

@@ -1,0 +1,1 @@
+"""An LLM's step on the CPU, in one call to the C library in `c/`."""
