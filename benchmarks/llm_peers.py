@@ -1,4 +1,4 @@
-"""llama.cpp, OpenVINO GenAI and vLLM, installed apart from Headway's environment, with the same checkpoint."""
+"""llama.cpp, OpenVINO GenAI and vLLM, installed apart from Headway, with the same checkpoint."""
 
 import json
 import os

@@ -65,6 +65,7 @@ def _beside_a_flood(url: str, told: str, chats: Schedule | None) -> Row:
     if chat:
         percentiles = Timings.of(chat).percentiles_ms(streaming=True)
         row |= {"chats": len(chat.outcomes), "attainment": attainment(chat.outcomes, CHAT.classes[0].targets)}
+        row["chat_tokens_per_s"] = (chats.prompt_tokens + chats.output_tokens).sum() / seconds
         row |= {key: percentiles.get(key) for key in ("ttft_p99", "tpot_p99")}
     return row
 
@@ -82,7 +83,8 @@ def flood() -> Iterator[Row]:
 
         def row(way: str, url: str, told: str, schedule: Schedule) -> Row:
             measured = _beside_a_flood(url, told, schedule)
-            return {"way": way, **measured, "of_the_flood_alone": measured["flood_tokens_per_s"] / alone}
+            both = measured["flood_tokens_per_s"] + measured["chat_tokens_per_s"]
+            return {"way": way, **measured, "all_tokens_of_the_flood_alone": both / alone}
 
         # Where nearly all miss, fewer requests show it.
         few = chats.first(CHATS // 2)

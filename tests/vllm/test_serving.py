@@ -22,7 +22,7 @@ CITY = {
     "required": ["city"],
     "additionalProperties": False,
 }
-TOOL = {"type": "function", "function": {"name": "weather", "parameters": CITY}}
+TOOL = {"type": "function", "function": {"name": "weather", "parameters": CITY, "strict": True}}
 PROMPTS = [f"{'The bus waits at the stop. ' * repeats}Then it" for repeats in (1, 40, 3, 70, 10, 2)]
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from control_plane.scheduling.steps.guest import GuestScheduler, Progress
 from control_plane.scheduling.steps.policies import POLICIES
 from control_plane.scheduling.steps.step import Request
-from tests.support.steps import CLASSES, step_s
+from tests.support.steps import BULK, CLASSES, URGENT, step_s
 
 SLOTS, STEP_TOKENS = 4, 32
 
@@ -53,6 +53,28 @@ def test_plans_fit_the_engine_and_every_request_ends_whatever_it_refuses(seed):
         if guest.idle and not unsent:
             break
     assert all(tokens == request.max_output_tokens for request, tokens in generated.items())
+
+
+def test_a_flood_leaves_the_slots_that_urgent_requests_have_lately_needed():
+    guest, now = GuestScheduler(8, 256, POLICIES["headway"], lambda _: 0), 0.0
+    flood = [Request(20, 30 + n % 9, BULK) for n in range(900)]
+    chats, running, evictions = [Request(10, 6, URGENT, n) for n in range(1, 60)], {}, 0
+    for request in flood:
+        guest.add(request)
+    while chats:
+        if chats[0].arrived_at <= now:
+            guest.add(chats.pop(0))
+        guest.follow(running.values(), 10**6, now)
+        step = guest.plan(now)
+        evictions += len([running.pop(request) for request in step.evicted])
+        for request, tokens in [*((one, 1) for one in step.decodes), *step.chunks]:
+            generated = request.generated + (tokens == request.uncomputed)
+            running[request] = Progress(request, request.computed + tokens, generated)
+            if generated == request.max_output_tokens:
+                guest.remove(running.pop(request).request)
+        guest.timer.observe(step.shape, step_s(step))
+        now += step_s(step)
+    assert evictions == 1 and len(running) >= 6
 
 
 def test_an_unknown_vllm_gets_a_warning_and_its_own_scheduler_with_no_package_installed(tmp_path):
