@@ -1,6 +1,7 @@
 """Headway's scheduler against vLLM's priority policy at its best token budget. No gateway helps either."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
@@ -20,26 +21,41 @@ from tests.support.vllm import WITH_HEADWAY, stepper
 MIXES = {" ".join(slas): load_sla_mix(slas).mix("small", streaming=True) for slas in (MIX, ["chat"])}
 # So that one core carries about as many requests a second as the simulated GPU does.
 SCALED_DOWN = TraceOptions(length_scale=0.1, max_prompt_tokens=400, max_output_tokens=100)
-LIVE_REQUESTS, SIMULATED_REQUESTS = 300, 3000
-LIVE_BUDGETS, SIMULATED_BUDGETS = (64, 128, 256), (256, 512, 1024, 2048)
+# Enough that the mix has 100 of chat, so that one miss does not decide a rate.
+LIVE_REQUESTS, SIMULATED_REQUESTS = 400, 3000
+LIVE_BUDGETS, SIMULATED_BUDGETS = (96, 160, 320), (256, 512, 1024, 2048)
 OURS, THEIRS = "Headway's scheduler", "vLLM's priority policy"
 
 
 def live() -> Iterator[Row]:
+    """The priority policy's budget is the one that comes nearest to the SLA at Headway's goodput."""
     workload = load_workload(trace_path(), SCALED_DOWN)
-    guesses_rps = dict.fromkeys(MIXES, 7.0)
-    for scheduler, budget in ((OURS, 2048), *((THEIRS, budget) for budget in LIVE_BUDGETS)):
-        flags = WITH_HEADWAY if scheduler == OURS else ("--scheduling-policy=priority",)
-        with vllm(
-            *flags, f"--max-num-batched-tokens={budget}", f"--max-num-seqs={min(budget, 128)}"
-        ) as server:
-            for name, mix in MIXES.items():
-                requests = Requests(mix, "hints" if scheduler == OURS else "priority")
-                found_rps = live_goodput_rps(
-                    requests, server.url, drawn(workload, mix, LIVE_REQUESTS), guesses_rps[name], 0.06
-                )
-                guesses_rps[name] = found_rps or guesses_rps[name]
-                yield {"sla": name, "scheduler": scheduler, "step_tokens": budget, "goodput_rps": found_rps}
+    with ExitStack() as stack:
+
+        def start(budget: int, *flags: str) -> str:
+            sizes = f"--max-num-batched-tokens={budget}", f"--max-num-seqs={min(budget, 128)}"
+            return stack.enter_context(vllm(*flags, *sizes)).url
+
+        ours = start(2048, *WITH_HEADWAY)
+        theirs = {budget: start(budget, "--scheduling-policy=priority") for budget in LIVE_BUDGETS}
+        for name, mix in MIXES.items():
+            schedule, requests = drawn(workload, mix, LIVE_REQUESTS), Requests(mix, "priority")
+            ours_rps = live_goodput_rps(Requests(mix, "hints"), ours, schedule, 10, 0.06)
+            yield {"sla": name, "scheduler": OURS, "goodput_rps": ours_rps}
+            pilot = schedule.first(LIVE_REQUESTS // 2).at_rate(0.85 * (ours_rps or 10))
+            ratios = {
+                n: round(Timings.of(requests.run(url, pilot)).worst_slo_ratio(mix), 2)
+                for n, url in theirs.items()
+            }
+            budget = min(ratios, key=ratios.get)
+            found_rps = live_goodput_rps(requests, theirs[budget], schedule, ours_rps or 10, 0.06)
+            yield {
+                "sla": name,
+                "scheduler": THEIRS,
+                "pilots": ratios,
+                "step_tokens": budget,
+                "goodput_rps": found_rps,
+            }
 
 
 def simulated() -> Iterator[Row]:
