@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from benchmarks.rig import Row, chat_in, headway_json, machine_gflops
@@ -17,7 +17,7 @@ from control_plane.tuning.job import Job
 from control_plane.tuning.kinds.opening import opened
 from control_plane.tuning.request import TuneRequest
 from control_plane.tuning.storage.profiles import find_profile
-from tests.support.policy_family import case, rivals_passing
+from tests.support.policy_family import RIVALS, case, settings_passing
 
 MIX = ["chat:30", "documents:50", "analytics:20"]
 CLIPPED = ["--max-prompt-tokens=3000", "--max-output-tokens=1000"]
@@ -45,20 +45,27 @@ def simulated() -> Iterator[Row]:
             yield {"sla": " ".join(slas)} | {key: result[key] for key in fields}
 
 
-def family() -> Iterator[Row]:
+def _best_from(comparison: PolicyComparison, rate_rps: float, names: list[str]):
+    best_rps, best = rate_rps, None
+    for settings in settings_passing(comparison, rate_rps, names):
+        if comparison.passing(settings, comparison.schedule, best_rps):
+            best_rps, best = (
+                max(best_rps, comparison.climb(settings, comparison.schedule, best_rps)[0]),
+                settings,
+            )
+    return best_rps, best
+
+
+def family(seeds: Iterable[int] = range(FAMILY_CASES)) -> Iterator[Row]:
     """Every policy has its best settings. A rival is named only where it reaches Headway's goodput."""
     ratios = []
-    for seed in range(FAMILY_CASES):
+    for seed in seeds:
         comparison = case(seed)
         if not (ours_rps := comparison.best_settings(DEFAULT_POLICY)[1]):
             continue
-        best_rps, best = ours_rps, None
-        for rival in rivals_passing(comparison, ours_rps):
-            if comparison.passing(rival, comparison.schedule, best_rps):
-                best_rps, best = (
-                    max(best_rps, comparison.climb(rival, comparison.schedule, best_rps)[0]),
-                    rival,
-                )
+        best_rps, best = _best_from(comparison, ours_rps, RIVALS)
+        # Near its limit a policy passes some rates by luck, so Headway's gets the same tries as a rival.
+        ours_rps = _best_from(comparison, ours_rps, [DEFAULT_POLICY])[0] if best_rps > ours_rps else ours_rps
         ratios.append(best_rps / ours_rps)
         yield {
             "case": seed,

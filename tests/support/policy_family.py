@@ -16,6 +16,7 @@ from control_plane.tuning.kinds.llm.performance import LlmPerformance, StepSetti
 from control_plane.tuning.simulation.costs import Curve, StepCost
 
 CONTEXT_TOKENS = 8192
+RIVALS = [name for name in POLICIES if name != DEFAULT_POLICY]
 
 
 def case(seed, requests=1000):
@@ -46,13 +47,14 @@ def case(seed, requests=1000):
     return replace(comparison, mix=Mix.single(Targets(attainment, ttft_s, tpot_s)))
 
 
-def rivals_passing(comparison, rate_rps):
-    """The settings of other policies that meet the SLA at this rate."""
+def settings_passing(comparison, rate_rps, names=RIVALS):
+    """The settings of these policies that meet the SLA at this rate."""
     base = comparison.performance.base
-    for name, policy in POLICIES.items():
+    for name in names:
         budgets = [
-            base.step_token_budget * 2 // 2**halvings for halvings in range(7 if policy.cuts_prompts else 1)
+            base.step_token_budget * 2 // 2**halvings
+            for halvings in range(7 if POLICIES[name].cuts_prompts else 1)
         ]
-        for budget, cap in itertools.product(budgets * (name != DEFAULT_POLICY), (128, 16)):
+        for budget, cap in itertools.product(budgets, (128, 16)):
             if comparison.passing(settings := StepSettings(name, cap, budget), comparison.schedule, rate_rps):
                 yield settings

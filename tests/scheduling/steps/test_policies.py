@@ -8,7 +8,7 @@ import pytest
 from control_plane.scheduling.steps.policies.headway import MAX_WAIT_TTFTS
 from control_plane.scheduling.steps.policies.outlook import MAX_GAP_TPOTS
 from control_plane.scheduling.steps.step import Request, Urgency
-from tests.support.policy_family import case, rivals_passing
+from tests.support.policy_family import case, settings_passing
 from tests.support.steps import URGENT, advance, met, play, scheduler_with, step_s
 
 
@@ -129,7 +129,7 @@ def test_no_other_policy_is_ahead_of_headway(seed):
     """Cases with a tight TTFT, of the family that `make bench` runs whole."""
     comparison = case(seed, 400)
     goodput_rps, _ = comparison.climb(comparison.performance.base, comparison.schedule, 0)
-    assert not list(rivals_passing(comparison, 1.03 * goodput_rps))
+    assert not list(settings_passing(comparison, 1.03 * goodput_rps))
 
 
 @pytest.mark.parametrize("seed", range(3))
