@@ -3,6 +3,7 @@
 import json
 import threading
 from typing import Any
+from weakref import WeakValueDictionary
 
 import triton_python_backend_utils as pb_utils
 
@@ -17,7 +18,7 @@ from control_plane.engine.triton_models.backend import (
 from control_plane.engine.triton_models.chat_reply import ChatReply
 from control_plane.errors import BadInput
 from control_plane.gpus import has_cuda
-from control_plane.model_contract.hints import Adjustment, SchedulingHints
+from control_plane.model_contract.hints import CANCEL, NAME, Adjustment, SchedulingHints
 from control_plane.model_contract.manifest import Manifest
 from control_plane.model_contract.sampling import parse_sampling, written_sampling
 
@@ -35,6 +36,7 @@ class ChatModel:
             lambda text: pb_utils.Logger.log_warn(f"{model.name}: {text}"),
         )
         self._metrics = LlmMetrics(model, engine.metrics)
+        self._named = WeakValueDictionary[object, ChatReply]()
         self._wake = threading.Event()
         self._closing = False
         self._thread = threading.Thread(target=self._step_until_closed, name="steps", daemon=True)
@@ -63,8 +65,15 @@ class ChatModel:
         parameters = json.loads(request.parameters() or "{}")
         if adjustment := Adjustment.read(parameters):
             self._engine.steering.adjust(adjustment)
-            request.get_response_sender().send(flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+            reply.acknowledge()
             return
+        if CANCEL in parameters:
+            if named := self._named.get(parameters[CANCEL]):
+                named.is_withdrawn = True
+            reply.acknowledge()
+            return
+        if NAME in parameters:
+            self._named[parameters[NAME]] = reply
         sampling = parse_sampling(written_sampling(input_scalar(request, "sampling_parameters"), parameters))
         text, ids = input_scalar(request, "text_input"), input_array(request, "input_ids")
         if (text is None) == (ids is None):

@@ -13,6 +13,8 @@ _TIMES = {"headway_ttft_us": "ttft_s", "headway_tpot_us": "tpot_s", "headway_lon
 _NUMBERS = {"headway_priority", "headway_best_effort", "headway_waited_us", *_TIMES}
 # The config is in force again this long after the last word, so a gateway that dies leaves nothing behind.
 LEASE_S = 10.0
+# A request may be given a name. Another, which has only parameters, then ends it by that name.
+NAME, CANCEL = f"{PREFIX}request", f"{PREFIX}cancel"
 _MARK = f"{PREFIX}adjust"
 _MAX = {"step_token_budget": 16384, "max_running_requests": 2048, "yields_from": 100, "percent_of_time": 100}
 

@@ -27,6 +27,11 @@ def test_greedy_output_equals_transformers(address, reference):
     assert (answer.text, answer.finish_reason) == (reference.text(answer.ids), "length")
 
 
+def silent_stream(address):
+    """One that is safe to cancel. Triton 2.51 can crash if it is writing to the stream just then."""
+    return Stream(address, chat_inputs([5], greedy(4000), stream=False))
+
+
 def test_greedy_output_is_the_same_in_a_full_batch_with_chunked_prompts(address, reference):
     dice = random.Random(0)
     requests = [
@@ -34,7 +39,7 @@ def test_greedy_output_is_the_same_in_a_full_batch_with_chunked_prompts(address,
         for _ in range(16)
     ]
     # These keep slots busy until the rest are done, however fast the machine.
-    holders = [Stream(address, chat_inputs([5], greedy(4000))) for _ in range(5)]
+    holders = [silent_stream(address) for _ in range(5)]
     answers = generate_together(
         address, [(prompt, greedy(count)) for prompt, count in requests], return_steps=True
     )
@@ -124,8 +129,8 @@ def test_cancelling_frees_the_slots(address, triton):
 
     eventually(lambda: metric("running_requests") == 0)
     tokens_before = metric("step_tokens_total")
-    streams = [Stream(address, chat_inputs([5], greedy(4000))) for _ in range(10)]
-    streams[0].read()
+    streams = [silent_stream(address) for _ in range(10)]
+    eventually(lambda: metric("running_requests"))
     for stream in streams:
         stream.cancel()
     eventually(lambda: metric("step_tokens_total") > tokens_before and metric("kv_used_tokens") == 0)

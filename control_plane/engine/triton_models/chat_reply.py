@@ -20,6 +20,7 @@ class ChatReply:
         self._sender = request.get_response_sender()
         self._extras = [name for name in _EXTRAS if input_scalar(request, f"return_{name}")]
         self._prompt_tokens = self.cached_tokens = 0
+        self.is_withdrawn = False
         self._unsent_text: list[str] = []
         self._unsent_tokens: list[int] = []
 
@@ -28,7 +29,7 @@ class ChatReply:
         self._unsent_text.append(echo)
 
     def is_cancelled(self) -> bool:
-        return bool(self._sender.is_cancelled())
+        return self.is_withdrawn or bool(self._sender.is_cancelled())
 
     def output(self, output: Output) -> None:
         self._unsent_text.append(output.text)
@@ -41,6 +42,9 @@ class ChatReply:
         if output.finish_reason and self.steps:
             tensors.append(pb_utils.Tensor("steps", np.array(self.steps, np.float64)))
         self._sender.send(pb_utils.InferenceResponse(tensors), flags=_FINAL if output.finish_reason else 0)
+
+    def acknowledge(self) -> None:
+        self._sender.send(flags=_FINAL)
 
     def fail(self, error: Exception) -> None:
         self._end_with(error_response(error, on_stream=True))

@@ -3,8 +3,9 @@
 import asyncio
 import json
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import secrets
+from collections.abc import Callable, Coroutine, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -20,12 +21,13 @@ from control_plane.gateway.upstreams.protobuf import FINAL_PARAMETER, SERVICE
 from control_plane.gateway.upstreams.triton_models import model_info
 from control_plane.gateway.upstreams.upstream import Call, Metadata, ModelInfo, Upstream
 from control_plane.model_contract.error_tags import ErrorTag, split_tag
-from control_plane.model_contract.hints import Adjustment, SchedulingHints
-from control_plane.triton.configs import ModelConfig, config_json
+from control_plane.model_contract.hints import CANCEL, NAME, Adjustment, SchedulingHints
+from control_plane.triton.configs import ModelConfig, config_json, instance_count
 from control_plane.triton.connection import Address, model_error
 
 _CONTROL_TIMEOUT_S, _LOAD_TIMEOUT_S = 10, 600
 _STATISTICS_POLL_S = 0.25
+_CANCEL_GRACE_S = 2.0
 # vLLM's backend fails on a null max_tokens, and gives 16 tokens for none.
 _TO_THE_CONTEXTS_END = 2**24
 _OUTPUT_COUNT = "num_output_tokens"
@@ -60,12 +62,14 @@ class TritonUpstream(Upstream):
         )
         # Each with the model for whose silence it may be abandoned.
         self._open_calls: dict[Any, str | None] = {}
+        self._cancelling: set[asyncio.Task[None]] = set()
 
     async def infer(self, call: Call) -> None:
         model, generation = call.model, call.request.generation
         if model.passes_through:
             raise errors.NotFound(f"this replica's '{model.name}' is another model")
-        raw = protobuf.write_request(model.name, _tensors_for(call))
+        name = secrets.token_hex(8) if model.cancels_by_name else ""
+        raw = protobuf.write_request(model.name, _tensors_for(call, name))
         # Only a first try is given up for its model's silence, in case the request is just slow.
         tag = None if call.is_retry else model.name
         if not model.streams:
@@ -85,12 +89,14 @@ class TritonUpstream(Upstream):
                 _generated(chunk, call) if generation else chunk._replace(tokens=int(bool(chunk.outputs)))
             )
 
-        await self._send_on_stream(raw, call.metadata, on_response, tag)
+        answer = self._send_on_stream(raw, call.metadata, on_response, tag)
+        await (self._cancellable_by_name(answer, model, name) if name else answer)
         # Other engines may end with an empty response, which Triton does not send.
         if model.marks_last_response and not is_complete:
             raise Unavailable("Triton ended the stream before the answer was complete", retry_after_s=1)
 
     async def close(self) -> None:
+        await asyncio.gather(*self._cancelling)
         self.abandon()
         await self._channel.close()
 
@@ -160,11 +166,7 @@ class TritonUpstream(Upstream):
             raise Failed(cause) from None
 
     async def adjust(self, model: str, adjustment: Adjustment) -> None:
-        """Triton has no way into a loaded model but a request."""
-        request = TensorRequest(
-            [Tensor("stream", "BOOL", [1], b"\1")], parameters={**adjustment.parameters()}
-        )
-        await self._send_on_stream(protobuf.write_request(model, request), (), lambda _: None, None)
+        await self._tell(model, adjustment.parameters())
 
     async def batches(self) -> dict[tuple[str, str, int], int]:
         return {
@@ -183,6 +185,33 @@ class TritonUpstream(Upstream):
         request = getattr(service_pb2, described.input_type.name)(**fields)
         response = await self.forward(method, request.SerializeToString(), timeout_s)
         return getattr(service_pb2, described.output_type.name).FromString(response)
+
+    async def _tell(self, model: str, parameters: Mapping[str, int | str]) -> None:
+        """Triton has no way into a loaded model but a request."""
+        request = TensorRequest([Tensor("stream", "BOOL", [1], b"\1")], parameters={**parameters})
+        await self._send_on_stream(protobuf.write_request(model, request), (), lambda _: None, None)
+
+    async def _cancellable_by_name(
+        self, answer: Coroutine[Any, Any, None], model: ModelInfo, name: str
+    ) -> None:
+        """Triton can crash if a stream is cancelled as it writes to it, so the model is asked to end it."""
+
+        async def cancel() -> None:
+            with suppress(RequestError, TimeoutError):
+                async with asyncio.timeout(_CANCEL_GRACE_S):
+                    # No instance can be addressed, but Triton gives them requests in turn.
+                    for _ in range(instance_count(model.config)):
+                        await self._tell(model.name, {CANCEL: name})
+                    await asyncio.wait([reading])
+            reading.cancel()
+            await asyncio.gather(reading, return_exceptions=True)
+
+        try:
+            await asyncio.shield(reading := asyncio.create_task(answer))
+        except asyncio.CancelledError:
+            self._cancelling.add(cancelling := asyncio.create_task(cancel()))
+            cancelling.add_done_callback(self._cancelling.discard)
+            raise
 
     async def _send_on_stream(
         self, request: bytes, metadata: Metadata, on_response: Callable[[Any], None], tag: str | None
@@ -226,13 +255,15 @@ class TritonUpstream(Upstream):
             rpc.cancel()
 
 
-def _tensors_for(call: Call) -> TensorRequest:
+def _tensors_for(call: Call, name: str) -> TensorRequest:
     """The caller's own are left as they are, since another model may be tried with them."""
     model, generation, given = call.model, call.request.generation, call.request.tensors or TensorRequest()
     if not (generation or model.hints):
         return given
     hints = call.hints.parameters() if model.hints == "all" else {model.hints: call.hints.urgency.priority}
     request = replace(given, parameters=given.parameters | (hints if model.hints else {}))
+    if name:
+        request.parameters[NAME] = name
     if generation:
         request.inputs = [*given.inputs, *_generation_inputs(model, generation, call.request.tensors)]
         if given.outputs and _hides_output_count(call):

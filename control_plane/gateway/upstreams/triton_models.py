@@ -94,6 +94,7 @@ def model_info(
             preempts=True,
             has_known_options=True,
             marks_last_response=True,
+            cancels_by_name=True,
             hints="all",
         )
     if info.generates and has_vllm_wrapper(config) and config.backend == "python":

@@ -78,6 +78,8 @@ class ModelInfo:
     has_known_options: bool = False
     # It always marks an answer's last response, so one that lacks the mark was cut off.
     marks_last_response: bool = False
+    # It can be asked, by a request, to end another.
+    cancels_by_name: bool = False
     # It cannot be asked for an answer of no stated length.
     needs_max_tokens: bool = False
     # What it reads of a request's urgency: all the hints, or only the one parameter that is named.

@@ -4,6 +4,7 @@ import openai
 import pytest
 
 from tests.support.clients import greedy
+from tests.support.gateway import serving
 from tests.support.programs import reserved_port
 
 LONG = "the bus waits " * 40
@@ -28,8 +29,10 @@ def test_a_request_moves_on_for_context_or_cost_but_not_for_a_models_own_error(i
         assert gateway.metric("headway_fallbacks_total") == 2
 
 
-def test_a_url_stands_in_for_both_protocols(in_front, reference):
-    with in_front({"tenants": {"us": {"key": "far-key"}}}) as far:
+def test_a_url_stands_in_for_both_protocols(in_front, reference, own_repository, tmp_path):
+    # It has a Triton of its own, since to kill it in mid-stream can crash Triton 2.51.
+    config = {"tenants": {"us": {"key": "far-key"}}}
+    with serving(tmp_path, "--repository", own_repository.root, config=config) as far:
         url = f"http://{far.http_address}/v1"
         dead = {"url": f"http://127.0.0.1:{reserved_port()}/v1", "model": "dead", "cost": 0}
         models = {

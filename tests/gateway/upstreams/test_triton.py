@@ -3,16 +3,20 @@
 import asyncio
 from unittest import mock
 
+import grpc
 import pytest
 
 from control_plane.gateway import errors
-from control_plane.gateway.requests.request import SubRequest
+from control_plane.gateway.requests.request import Generation, SubRequest
 from control_plane.gateway.requests.tensors import Tensor, TensorRequest
+from control_plane.gateway.upstreams import triton as upstream_module
 from control_plane.gateway.upstreams.triton import TritonUpstream
 from control_plane.gateway.upstreams.upstream import Call
 from control_plane.model_contract.hints import SchedulingHints
 from control_plane.triton.connection import Address
+from control_plane.triton.metrics import model_metrics
 from control_plane.triton.server.process import TritonServer
+from tests.support.clients import eventually, greedy
 from tests.support.gateway import serving
 from tests.support.models import add_python_model
 
@@ -91,3 +95,35 @@ def test_each_error_of_a_stream_gets_its_status(request, upstream, sent, kind, w
 
 def test_a_flood_of_quick_errors_leaves_triton_running(server):
     assert {str(error) for error in refusals(server, [saying("no")] * 5000)} == {"no"}
+
+
+@pytest.mark.parametrize("is_understood", [True, False])
+def test_an_llms_answer_is_ended_by_its_engine_and_only_failing_that_by_cancelling(
+    tiny_repository, monkeypatch, is_understood
+):
+    """Triton 2.51 crashes on about one in 2,000 streams that are cancelled while it writes to them."""
+    monkeypatch.setattr(upstream_module, "_CANCEL_GRACE_S", 600)
+    if not is_understood:
+        monkeypatch.setattr(upstream_module, "CANCEL", "unknown_to_an_older_engine")
+
+    async def leave(upstream, model):
+        request = SubRequest(None, Generation(b"the", None, greedy(4000)), 1, 1, 4000, streams=True)
+        call = Call(model, request, SchedulingHints(), (), lambda _: answering.cancel())
+        await asyncio.wait([answering := asyncio.create_task(upstream.infer(call))])
+
+    async def codes(address):
+        upstream, streams = TritonUpstream(Address.parse(address)), []
+        model, opened = await upstream.describe("chat"), upstream._stream
+        upstream._stream = lambda *given, **named: streams.append(opened(*given, **named)) or streams[-1]
+        for _ in range(200 if is_understood else 1):
+            await leave(upstream, model)
+        await upstream.close()
+        return {await stream.code() for stream in streams}
+
+    with TritonServer(tiny_repository.root) as server:
+        server.load("chat")
+        assert (grpc.StatusCode.CANCELLED in asyncio.run(codes(server.grpc_address))) != is_understood
+        if is_understood:
+            eventually(lambda: not model_metrics(server.metrics_url, "chat")["headway_llm_kv_used_tokens"])
+            assert model_metrics(server.metrics_url, "chat")["headway_llm_step_tokens_total"] < 200 * 2000
+        server.stop(at_once=True)
