@@ -4,8 +4,7 @@ import asyncio
 import itertools
 import json
 import threading
-import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from statistics import fmean
@@ -15,7 +14,7 @@ import uvloop
 
 from benchmarks.rig import RESULTS, Row, attainment
 from benchmarks.vllm.rig import Requests, drawn, gateway, live_goodput_rps, vllm
-from control_plane.load.driver import Server, closed_loop, open_loop
+from control_plane.load.driver import Run, Server, closed_loop, open_loop
 from control_plane.load.schedule import Schedule
 from control_plane.load.statistics import Timings
 from control_plane.spec.mix import load_sla_mix
@@ -26,7 +25,9 @@ CHAT = load_sla_mix(["chat"]).mix("small", streaming=True)
 BOTH = load_sla_mix(["chat", "analytics"]).mix("small", streaming=True)
 # Summaries, say: four times chat's prompts, and twice its answers.
 BULK = Workload(prompt_tokens=Lengths(median=128, p95=256), output_tokens=Lengths(median=48, p95=128))
-FLOOD_CALLERS, WARM_S, FLOOD_S, CHATS = 256, 25, 40, 400
+FLOOD_CALLERS, FLOOD_REQUESTS = 256, 400
+# Chat is under way when the flood comes.
+LEAD_S, LIMIT_S = 5, 900
 
 
 def _chat_goodput_rps(url: str) -> float:
@@ -38,34 +39,46 @@ def _chat_goodput_rps(url: str) -> float:
     return json.loads(path.read_text())
 
 
-def _beside_a_flood(url: str, told: str, chats: Schedule | None) -> Row:
-    requests, bulk = Requests(BOTH, told), drawn(BULK, BOTH, 6000)
-    bulk_calls = requests.of(replace(bulk, classes=np.ones(len(bulk), np.int64)))
-    chat_calls, seconds = (requests.of(chats), chats.duration_s) if chats else ([], FLOOD_S)
-
-    async def run():
-        total_s = WARM_S + seconds
-        flood = asyncio.create_task(
-            closed_loop(Server(url), bulk_calls, FLOOD_CALLERS, send_s=total_s, limit_s=total_s + 1)
-        )
-        await asyncio.sleep(WARM_S)
-        since = time.perf_counter()
-        chat = chats and await open_loop(Server(url), chats.at_s.tolist(), chat_calls, limit_s=seconds + 10)
-        return since, chat, await flood
-
-    since, chat, flood = uvloop.run(run())
-    # Each request's tokens are spread over its time, since few of a flood's end within any one window.
+def _tokens_per_s(run: Run, schedule: Schedule, since: float, until: float) -> float:
+    """An answer's tokens are spread evenly over its time."""
     tokens = 0.0
-    for outcome, prompt_tokens in zip(flood.outcomes, bulk.prompt_tokens.tolist(), strict=False):
+    for outcome, prompt_tokens in zip(run.outcomes, schedule.prompt_tokens.tolist(), strict=False):
         if outcome.first_at:
-            tokens += prompt_tokens * (since <= outcome.first_at < since + seconds)
-            within_s = min(outcome.last_at, since + seconds) - max(outcome.first_at, since)
+            tokens += prompt_tokens * (since <= outcome.first_at < until)
+            within_s = min(outcome.last_at, until) - max(outcome.first_at, since)
             tokens += outcome.tokens * max(within_s, 0) / (outcome.last_at - outcome.first_at or 1)
-    row: Row = {"flood_tokens_per_s": tokens / seconds}
+    return tokens / (until - since)
+
+
+def _beside_a_flood(url: str, told: str, chats: Schedule | None, workload: Workload = BULK) -> Row:
+    """From its start until nine tenths of it have ended.
+
+    A window within a flood would hold more prompts or more answers, by chance, and their tokens cost unlike.
+    """
+    requests, bulk = Requests(BOTH, told), drawn(workload, BOTH, FLOOD_REQUESTS)
+    bulk_calls = requests.of(replace(bulk, classes=np.ones(len(bulk), np.int64)))
+    chat_calls, server = requests.of(chats) if chats else [], Server(url, drain_s=30)
+
+    async def send_flood() -> Run:
+        await asyncio.sleep(LEAD_S if chats else 0)
+        return await closed_loop(server, bulk_calls, FLOOD_CALLERS, send_s=LIMIT_S, limit_s=LIMIT_S)
+
+    async def run() -> tuple[Run | None, Run]:
+        flooding = asyncio.create_task(send_flood())
+        chat = chats and await open_loop(
+            server, chats.at_s.tolist(), chat_calls, limit_s=LIMIT_S, should_stop=lambda _: flooding.done()
+        )
+        return chat, await flooding
+
+    chat, flood = uvloop.run(run())
+    assert len(flood.finished) == FLOOD_REQUESTS
+    since, until = flood.outcomes[0].scheduled_at, np.quantile([one.last_at for one in flood.outcomes], 0.9)
+    row: Row = {"flood_tokens_per_s": _tokens_per_s(flood, bulk, since, until)}
     if chat:
+        row["chat_tokens_per_s"] = _tokens_per_s(chat, chats, since, until)
+        chat = replace(chat, outcomes=[one for one in chat.outcomes if since <= one.scheduled_at < until])
         percentiles = Timings.of(chat).percentiles_ms(streaming=True)
         row |= {"chats": len(chat.outcomes), "attainment": attainment(chat.outcomes, CHAT.classes[0].targets)}
-        row["chat_tokens_per_s"] = (chats.prompt_tokens + chats.output_tokens).sum() / seconds
         row |= {key: percentiles.get(key) for key in ("ttft_p99", "tpot_p99")}
     return row
 
@@ -73,47 +86,80 @@ def _beside_a_flood(url: str, told: str, chats: Schedule | None) -> Row:
 def flood() -> Iterator[Row]:
     """Chat at 40% of its goodput, beside callers who each keep a best-effort request open."""
     with vllm() as server:
-        chats = drawn(Workload(), CHAT, CHATS).at_rate(0.4 * _chat_goodput_rps(server.url))
-        alone = _beside_a_flood(server.url, "nothing", None)["flood_tokens_per_s"]
-        yield {
-            "way": "the flood alone, on bare vLLM",
-            "chat_rps": chats.rate_rps,
-            "flood_tokens_per_s": alone,
-        }
+        rate_rps = 0.4 * _chat_goodput_rps(server.url)
+        chats = drawn(Workload(), CHAT, round(LIMIT_S * rate_rps)).at_rate(rate_rps)
+        alone, chat_alone = (
+            _beside_a_flood(server.url, "nothing", None, own)["flood_tokens_per_s"]
+            for own in (BULK, Workload())
+        )
+        yield {"chat_rps": rate_rps, "flood_alone_tokens_per_s": alone, "with_chats_lengths": chat_alone}
 
-        def row(way: str, url: str, told: str, schedule: Schedule) -> Row:
-            measured = _beside_a_flood(url, told, schedule)
-            both = measured["flood_tokens_per_s"] + measured["chat_tokens_per_s"]
-            return {"way": way, **measured, "all_tokens_of_the_flood_alone": both / alone}
+        def row(way: str, url: str, told: str) -> Row:
+            measured = _beside_a_flood(url, told, chats)
+            own, chat = measured["flood_tokens_per_s"], measured["chat_tokens_per_s"]
+            shares = {"tokens_of_the_flood_alone": (own + chat) / alone}
+            # More of chat's tokens are answers', which cost more.
+            return {
+                "way": way,
+                **measured,
+                **shares,
+                "work_of_the_flood_alone": own / alone + chat / chat_alone,
+            }
 
-        # Where nearly all miss, fewer requests show it.
-        few = chats.first(CHATS // 2)
-        yield row("bare vLLM, first come first served", server.url, "nothing", few)
         with gateway(server.url) as url:
-            yield row("the gateway", url, "nothing", chats)
-    with vllm("--scheduling-policy=priority") as server:
-        yield row("bare vLLM, its priority policy", server.url, "priority", few)
+            yield row("the gateway", url, "nothing")
+        yield row("bare vLLM, first come first served", server.url, "nothing")
     with vllm(*WITH_HEADWAY) as server, gateway(server.url) as url:
-        yield row("the gateway and Headway's scheduler", url, "nothing", chats)
+        yield row("the gateway and Headway's scheduler", url, "nothing")
+    with vllm("--scheduling-policy=priority") as server:
+        yield row("bare vLLM, its priority policy", server.url, "priority")
+
+
+def _ratio(straight_s: Sequence[float], through_s: Sequence[float]) -> Row:
+    """Of pairs."""
+    error = np.std(np.subtract(through_s, straight_s), ddof=1) / len(through_s) ** 0.5 / fmean(straight_s)
+    ratio = fmean(through_s) / fmean(straight_s)
+    return {
+        "pairs": len(through_s),
+        "tpot_ms": 1e3 * fmean(straight_s),
+        "ratio": ratio,
+        "standard_error": error,
+    }
 
 
 def overhead() -> Iterator[Row]:
-    """The same arrivals at 80% of chat's goodput, by turns straight to vLLM and through the gateway."""
+    """TPOT through the gateway over TPOT straight to vLLM. Whole runs differ too much to show 3%."""
     with vllm() as server, gateway(server.url) as url:
         requests, rate_rps = Requests(CHAT), 0.8 * _chat_goodput_rps(server.url)
-        schedule = drawn(Workload(), CHAT, round(15 * rate_rps)).at_rate(rate_rps)
-        tpots_ms: dict[str, list[float]] = {server.url: [], url: []}
-        for target in itertools.chain.from_iterable([(server.url, url, url, server.url)] * 3):
-            tpots_ms[target].append(
-                1e3 * fmean(one.tpot_s for one in requests.run(target, schedule).finished)
+        half = drawn(Workload(), CHAT, round(30 * rate_rps)).at_rate(rate_rps / 2)
+        calls = {target: requests.of(half) for target in (server.url, url)}
+
+        async def twins() -> list[Run]:
+            # Either may come first, and be slowed by the other's prompt.
+            starts = (np.maximum.accumulate(half.at_s + random.uniform(0, 0.05, len(half))) for _ in calls)
+            return await asyncio.gather(
+                *(
+                    open_loop(Server(target), at_s.tolist(), own, limit_s=120)
+                    for at_s, (target, own) in zip(starts, calls.items(), strict=True)
+                )
             )
-    for way, own in zip(("straight", "through the gateway"), tpots_ms.values(), strict=True):
+
+        random = np.random.default_rng(0)
+        pairs = list(zip(*(run.outcomes for run in uvloop.run(twins())), strict=True))
+        both = [(one.tpot_s, other.tpot_s) for one, other in pairs if one.finished and other.finished]
         yield {
-            "way": way,
-            "mean_tpot_ms": fmean(own),
-            "of_straight": fmean(own) / fmean(tpots_ms[server.url]),
-            "runs": [round(ms, 1) for ms in own],
+            "way": "at 80% load, a twin each way",
+            "shed": len(pairs) - len(both),
+            **_ratio(*np.transpose(both)),
         }
+
+        # Twins share their steps, so they would hide any time that the gateway takes from vLLM.
+        batch = drawn(Workload(prompt_tokens=8, output_tokens=24), CHAT, 16)
+        tpots_s: dict[str, list[float]] = {server.url: [], url: []}
+        for target in itertools.chain.from_iterable([(server.url, url, url, server.url)] * 20):
+            run = uvloop.run(closed_loop(Server(target), requests.of(batch), 16, send_s=60, limit_s=60))
+            tpots_s[target].append(fmean(one.tpot_s for one in run.outcomes))
+        yield {"way": "16 at once, by turns", **_ratio(*tpots_s.values())}
 
 
 def failover() -> Iterator[Row]:
