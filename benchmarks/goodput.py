@@ -1,14 +1,14 @@
 """Goodput under the chat SLA at an OpenAI-compatible URL: Headway's on each runtime, and vLLM's."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from statistics import median
 
 import numpy as np
 import uvloop
 
 from benchmarks import llm_peers
-from benchmarks.rig import Row, Traffic, chat_in, gateway, triton
+from benchmarks.rig import Row, Traffic, chat_in, chat_url
 from control_plane.load.driver import Run, Server, closed_loop
 from control_plane.load.openai_calls import CompletionMaker
 from control_plane.load.schedule import Schedule, draw_schedule
@@ -20,9 +20,9 @@ from control_plane.tuning.result import Trial
 from control_plane.tuning.search.bracket import bracket
 
 ROUNDS, SAMPLE, RUNG = 3, 200, 1.1
-_MAX_RUNGS = 19
+_MAX_TRIALS = 8
 _PILOT_S, _PILOT_LOAD = 15, 0.7
-_VLLM_FLAGS = ("--dtype=bfloat16", "--dtype=bfloat16 --max-num-batched-tokens=64 --max-num-seqs=32")
+_VLLM_FLAGS = ("", "--max-num-batched-tokens=64 --max-num-seqs=32", "--no-enforce-eager")
 
 
 class _Load:
@@ -44,54 +44,47 @@ class _Load:
         allowed = [mix.classes[0].targets.allowed_misses(len(schedule))] * stop_early
         return run_trial(Server(url), schedule, calls, mix, limit_s, streaming=True, max_misses=allowed)
 
-    def first_passing(self, url: str, schedule: Schedule, top_rps: float) -> tuple[float, int]:
-        """Down from the top, a rung at a time: the rate or else 0, and how many failed above it."""
-        rung, _ = bracket(
-            lambda rung: self.trial(url, schedule.at_rate(top_rps * RUNG**rung))[0].passed,
+    def goodput_rps(self, url: str, schedule: Schedule, guess_rps: float) -> float:
+        """A rate that passed, a rung under one that failed."""
+        passed, failed = bracket(
+            lambda rung: self.trial(url, schedule.at_rate(guess_rps * RUNG**rung))[0].passed,
             0,
-            lambda rung, strides: rung - 1 if strides < 0 else None,
-            lambda *_: None,
-            _MAX_RUNGS,
+            lambda rung, strides: rung + strides,
+            lambda passed, failed: (passed + failed) // 2 if failed - passed > 1 else None,
+            _MAX_TRIALS,
         )
-        return (0, _MAX_RUNGS) if rung is None else (top_rps * RUNG**rung, -rung)
+        assert passed is not None and failed is not None, "the search found no goodput"
+        return guess_rps * RUNG**passed
 
     def slo_ratio(self, url: str, schedule: Schedule) -> float:
         run = self.trial(url, schedule, stop_early=False)[1]
         return quantile(Timings.of(run).slo_ratio(self._traffic.targets), 0.9)
 
 
-@contextmanager
-def _headway(runtime: str) -> Iterator[str]:
-    with (
-        triton(
-            "chat", config_name=None, models=chat_in("fp32"), prefix_cache_size="off", runtime=runtime
-        ) as server,
-        gateway(behind=server) as front,
-    ):
-        yield f"http://{front.http_address}/v1"
-
-
 def goodput() -> Iterator[Row]:
-    """In each round all get the same arrivals, from too high a rate down to the first that passes."""
+    """In each round all get the same arrivals."""
     load, checkpoint = _Load(), chat_in("fp32").manifest("chat").checkpoint
     with ExitStack() as stack:
         vllms = {
-            flags: stack.enter_context(llm_peers.vllm(checkpoint, *flags.split())) for flags in _VLLM_FLAGS
+            flags: stack.enter_context(llm_peers.vllm(checkpoint, "--dtype=bfloat16", *flags.split()))
+            for flags in _VLLM_FLAGS
         }
         rate_rps = _PILOT_LOAD * load.capacity_rps(vllms[_VLLM_FLAGS[0]])
         pilot = load.draw(round(rate_rps * _PILOT_S)).at_rate(rate_rps)
         slo_ratios = {flags: round(load.slo_ratio(url, pilot), 2) for flags, url in vllms.items()}
         yield {"pilot_rps": rate_rps, "p90_share_of_target": slo_ratios}
-        urls = {runtime: stack.enter_context(_headway(runtime)) for runtime in ("native", "onnx")}
+        urls = {
+            runtime: stack.enter_context(chat_url(chat_in("fp32"), runtime=runtime))
+            for runtime in ("native", "onnx")
+        }
         urls["vLLM"] = vllms[min(slo_ratios, key=slo_ratios.get)]
-        starts_rps = {name: load.capacity_rps(url) for name, url in urls.items()}
+        starts_rps = {name: _PILOT_LOAD * load.capacity_rps(url) for name, url in urls.items()}
         found_rps = {name: [] for name in urls}
         for _ in range(ROUNDS):
             schedule = load.draw(SAMPLE)
             for name, url in urls.items():
-                rate_rps, failed = load.first_passing(url, schedule, starts_rps[name])
-                found_rps[name].append(round(rate_rps, 2))
-                starts_rps[name] = rate_rps * RUNG**2 or starts_rps[name]
-                yield {"engine": name, "passed_rps": found_rps[name][-1], "higher_rates_failed": failed}
+                starts_rps[name] = load.goodput_rps(url, schedule, starts_rps[name])
+                found_rps[name].append(round(starts_rps[name], 2))
+                yield {"engine": name, "goodput_rps": starts_rps[name]}
     for name, own in found_rps.items():
         yield {"engine": name, "rounds": own, "native_over_it": median(np.divide(found_rps["native"], own))}

@@ -1,5 +1,6 @@
 """Every step policy on a real trace, simulated and live, and how well the simulator matches the engine."""
 
+import math
 import os
 import sys
 import time
@@ -62,6 +63,9 @@ def family(seeds: Iterable[int] = range(FAMILY_CASES)) -> Iterator[Row]:
     for seed in seeds:
         comparison = case(seed)
         if not (ours_rps := comparison.best_settings(DEFAULT_POLICY)[1]):
+            able = [name for name in RIVALS if comparison.best_settings(name)[1]]
+            ratios.append(math.inf if able else 1.0)
+            yield {"case": seed, "goodput_rps": 0, "rivals_with_any": able}
             continue
         best_rps, best = _best_from(comparison, ours_rps, RIVALS)
         # Near its limit a policy passes some rates by luck, so Headway's gets the same tries as a rival.

@@ -181,6 +181,16 @@ def gateway(
     return started([*words, *ANY_PORTS], process_group=0)
 
 
+@contextmanager
+def chat_url(models: Repository, *arguments: str, **parameters: str) -> Iterator[str]:
+    """Of an untuned `chat` behind a gateway. Its prefix cache is off, as its peers' are."""
+    with (
+        triton("chat", config_name=None, models=models, prefix_cache_size="off", **parameters) as server,
+        gateway(*arguments, f"--repository={models.root}", behind=server) as front,
+    ):
+        yield f"http://{front.http_address}/v1"
+
+
 class Traffic:
     """Requests for one model, from a fresh seed."""
 

@@ -16,7 +16,7 @@ from tokenizers import Tokenizer
 
 from benchmarks import llm_peers
 from benchmarks.llm_peers import Measure
-from benchmarks.rig import ANALYTICS, Row, Traffic, chat_in, gateway, triton
+from benchmarks.rig import ANALYTICS, Row, Traffic, chat_in, chat_url, triton
 from benchmarks.step import load
 from control_plane.engine.runtimes.protocol import SequenceChunk
 from control_plane.load.driver import Server, closed_loop
@@ -48,12 +48,8 @@ def _at(url: str) -> Measure:
 
 @contextmanager
 def _headway(precision: str, checkpoint: str) -> Iterator[Measure]:
-    models = chat_in(precision, checkpoint)
-    with (
-        triton("chat", config_name=None, models=models, prefix_cache_size="off") as server,
-        gateway("--sla=analytics", f"--repository={models.root}", behind=server) as front,
-    ):
-        (measure := _at(f"http://{front.http_address}/v1"))(4, 64, 8)
+    with chat_url(chat_in(precision, checkpoint), "--sla=analytics") as url:
+        (measure := _at(url))(4, 64, 8)
         yield measure
 
 

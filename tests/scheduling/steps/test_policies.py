@@ -132,6 +132,12 @@ def test_no_other_policy_is_ahead_of_headway(seed):
     assert not list(settings_passing(comparison, 1.03 * goodput_rps))
 
 
+def test_headway_tries_a_prompt_that_only_may_be_on_time_if_no_other_needs_the_time():
+    """Its steps are noisy, and its longest prompts take nearly the whole TTFT."""
+    comparison = case(13)
+    assert comparison.passing(comparison.performance.base, comparison.schedule, 1.728)
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_headway_bounds_the_gap_between_tokens(seed):
     dice, scheduler = random.Random(seed), timed("headway", step_tokens=2000)

@@ -33,8 +33,7 @@ def load_native_runtime(
     shape = replace(manifest.decoder, kv_item_bytes=4 if manifest.precision == "fp32" else 2)
     context_tokens, slots = settings.context_tokens(manifest), slots_for(settings.max_running_requests)
     runtime = NativeRuntime(open_library(settings.kernels), folder, shape, context_tokens, threads)
-    last_page_bytes = BLOCK_TOKENS * shape.kv_bytes_per_token
-    kv_tokens, warm_tokens = kv_budget(settings, shape, context_tokens, last_page_bytes, instances)
+    kv_tokens, warm_tokens = kv_budget(settings, shape, context_tokens, runtime.page_bytes, instances)
     runtime.reserve_pages(kv_tokens // BLOCK_TOKENS + slots, warm_tokens * slots // 2 // BLOCK_TOKENS)
     return LoadedRuntime(runtime, settings.step_limits(kv_tokens, context_tokens, slots), shape)
 
@@ -47,6 +46,7 @@ class NativeRuntime:
     ) -> None:
         weights = find_weights(folder / ONNX_FILE, shape)
         self._library, self._shape, self._embeddings = library, shape, weights.embeddings.map()
+        self.page_bytes = BLOCK_TOKENS * shape.kv_bytes_per_token
         self.packed = PackedModel(weights, shape, context_tokens, library.vector_lanes())
         self._workspace = library.open_workspace(self.packed.model, threads or usable_cores(), _MAX_ROWS)
         if not self._workspace:
@@ -57,7 +57,7 @@ class NativeRuntime:
         self._logits = np.empty((0, self.packed.model.head.outputs), np.float32)
 
     def reserve_pages(self, pages: int, warm_pages: int = 0) -> None:
-        self.pool = PagePool(BLOCK_TOKENS * self._shape.kv_bytes_per_token, pages, warm_pages)
+        self.pool = PagePool(self.page_bytes, pages, warm_pages)
         self.packed.model.pages = self.pool.address
 
     def run(self, decodes: Sequence[SequenceChunk], chunks: Sequence[SequenceChunk]) -> NDArray[np.float32]:

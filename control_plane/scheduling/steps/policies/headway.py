@@ -66,11 +66,14 @@ class Headway(Policy):
 
         pace = steady = outlook.steady()
         if len(on_time := outlook.on_time(steady, outlook.doubt)) < len(costs_s):
-            saved = outlook.on_time(hurried := outlook.hurried())
+            hurried, doubt = outlook.hurried(), 1.0
+            if not (saved := outlook.on_time(hurried)):
+                # None is likely to be on time, so one that may be takes the place of no other.
+                saved = outlook.on_time(hurried, doubt := outlook.luck)
             until = now + hurried.takes_s(sum(costs_s[prompt] for prompt in costs_s if prompt in saved))
             lost = self._streams_lost(streams, until, outlook.decoding_s)
             borrows = len(saved) - len(on_time) > _COST_OF_BORROWING * lost
-            pace, on_time = (hurried, saved) if borrows else (steady, outlook.on_time(steady))
+            pace, on_time = (hurried, saved) if borrows else (steady, outlook.on_time(steady, doubt))
 
         batch.limit_s = pace.first_s
         batch.decodes(pace.due)

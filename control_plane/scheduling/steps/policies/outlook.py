@@ -46,8 +46,14 @@ class Outlook:
             self._timer.predict_s(everyone),
             self._timer.beside_prompts_s(everyone),
         )
-        # A prediction times this is seldom exceeded.
-        self.doubt = 1 / _TTFT_AIM + 2 * self._timer.error
+        # A step seldom takes more than its prediction times the first, or less than that times the second.
+        self.doubt, self.luck = 1 / _TTFT_AIM + 2 * self._timer.error, 1 / (1 + 2 * self._timer.error)
+        # On a model that is far too slow for the target, prompts still get half the time.
+        self._gaps_end_at = [
+            stream.last_token_at
+            + max(MAX_GAP_TPOTS * _GAP_AIM * stream.urgency.tpot_s, 2 * self.decoding_s * stream.missed)
+            for stream in streams
+        ]
 
     def steady(self) -> Pace:
         """No stream falls behind its TPOT."""
@@ -59,11 +65,11 @@ class Outlook:
             else stream.first_token_at + stream.generated * aim * stream.urgency.tpot_s
             for stream in self._streams
         ]
-        return self._pace(list(map(min, due_at, self._gaps_end_at())), aim * self._tpot_s)
+        return self._pace(list(map(min, due_at, self._gaps_end_at)), aim * self._tpot_s)
 
     def hurried(self) -> Pace:
         """Streams wait for as long as they ever may."""
-        return self._pace(self._gaps_end_at(), MAX_GAP_TPOTS * _GAP_AIM * self._tpot_s)
+        return self._pace(self._gaps_end_at, MAX_GAP_TPOTS * _GAP_AIM * self._tpot_s)
 
     def on_time(self, pace: Pace, doubt: float = 1.0) -> set[Request]:
         """The most prompts that can all be on time. This is Moore and Hodgson's rule."""
@@ -75,14 +81,6 @@ class Outlook:
             if self._now + doubt * pace.takes_s(total_s) > prompt_due_at(request):
                 total_s += heapq.heappop(kept)[0]
         return {request for _, _, request in kept}
-
-    def _gaps_end_at(self) -> list[float]:
-        # On a model that is far too slow for the target, prompts still get half the time.
-        return [
-            stream.last_token_at
-            + max(MAX_GAP_TPOTS * _GAP_AIM * stream.urgency.tpot_s, 2 * self.decoding_s * stream.missed)
-            for stream in self._streams
-        ]
 
     def _pace(self, due_at: list[float], later_s: float) -> Pace:
         first_s = max(min(due_at, default=math.inf) - self._now, 1.001 * self.decoding_s)
