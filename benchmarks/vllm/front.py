@@ -23,6 +23,7 @@ from tests.support.vllm import WITH_HEADWAY
 
 CHAT = load_sla_mix(["chat"]).mix("small", streaming=True)
 BOTH = load_sla_mix(["chat", "analytics"]).mix("small", streaming=True)
+BEST_EFFORT = load_sla_mix(["analytics"]).mix("small", streaming=True)
 # Summaries, say: four times chat's prompts, and twice its answers.
 BULK = Workload(prompt_tokens=Lengths(median=128, p95=256), output_tokens=Lengths(median=48, p95=128))
 FLOOD_CALLERS, FLOOD_REQUESTS = 256, 400
@@ -129,8 +130,9 @@ def _ratio(straight_s: Sequence[float], through_s: Sequence[float]) -> Row:
 
 def overhead() -> Iterator[Row]:
     """TPOT through the gateway over TPOT straight to vLLM. Whole runs differ too much to show 3%."""
-    with vllm() as server, gateway(server.url) as url:
-        requests, rate_rps = Requests(CHAT), 0.8 * _chat_goodput_rps(server.url)
+    # In a best-effort class, so that the gateway does not lighten its own load by shedding.
+    with vllm() as server, gateway(server.url, sla="analytics") as url:
+        requests, rate_rps = Requests(BEST_EFFORT), 0.8 * _chat_goodput_rps(server.url)
         half = drawn(Workload(), CHAT, round(30 * rate_rps)).at_rate(rate_rps / 2)
         calls = {target: requests.of(half) for target in (server.url, url)}
 
@@ -167,7 +169,7 @@ def failover() -> Iterator[Row]:
     with ExitStack() as stack:
         doomed, spare = (stack.enter_context(vllm("--max-num-seqs=4")) for _ in range(2))
         url = stack.enter_context(gateway(doomed.url, spare.url))
-        requests = Requests(load_sla_mix(["analytics"]).mix("small", streaming=True))
+        requests = Requests(BEST_EFFORT)
         calls = requests.of(drawn(Workload(), requests.mix, 2000))
         (killing := threading.Timer(12, doomed.kill)).start()
         run = uvloop.run(closed_loop(Server(url), calls, 32, send_s=24, limit_s=90))

@@ -67,10 +67,10 @@ def vllm(*flags: str) -> Iterator:
 
 
 @contextmanager
-def gateway(*urls: str) -> Iterator[str]:
+def gateway(*urls: str, sla: str = "chat") -> Iterator[str]:
     """Untuned, as a new user would start it."""
-    command = [HEADWAY, "serve", f"--url={','.join(urls)}", f"--state={RESULTS / 'state'}", *ANY_PORTS]
-    with started(command, process_group=0) as running:
+    command = [HEADWAY, "serve", f"--url={','.join(urls)}", f"--sla={sla}", f"--state={RESULTS / 'state'}"]
+    with started([*command, *ANY_PORTS], process_group=0) as running:
         yield f"http://{running.http_address}/v1"
 
 
