@@ -12,8 +12,10 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 from benchmarks import (
     any_model,
+    applications,
     ceiling,
     chaos,
+    clients,
     feedback,
     fleet,
     goodput,
@@ -46,6 +48,11 @@ BENCHMARKS = {
     "llm-memory": throughput.memory,
     "perplexity": throughput.perplexity,
     "goodput": goodput.goodput,
+    "constrained": applications.constrained,
+    "batch-alone": applications.batch_alone,
+    "batch-beside-chat": applications.batch_beside_chat,
+    "batch-memory": applications.batch_memory,
+    "clients": clients.clients,
     "prefix": kv_cache.prefix,
     "soak": kv_cache.soak,
     "policies-simulated": policies.simulated,

@@ -22,7 +22,7 @@ from control_plane.tuning.search.bracket import bracket
 ROUNDS, SAMPLE, RUNG = 3, 200, 1.1
 _MAX_TRIALS = 8
 _PILOT_S, _PILOT_LOAD = 15, 0.7
-_VLLM_FLAGS = ("", "--max-num-batched-tokens=64 --max-num-seqs=32", "--no-enforce-eager")
+_VLLM_FLAGS = ("--no-enforce-eager", "--no-enforce-eager --max-num-batched-tokens=64 --max-num-seqs=32")
 
 
 class _Load:

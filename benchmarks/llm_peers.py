@@ -24,7 +24,7 @@ _THREADS = ["-t", str(usable_cores()), "-tb", str(usable_cores())]
 Measure = Callable[[int, int, int], float]
 
 
-def _run(*command: object) -> str:
+def run(*command: object) -> str:
     result = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
     if result.returncode:
         sys.exit(f"{command[0]} failed: {(result.stdout + result.stderr)[-2000:]}")
@@ -35,10 +35,10 @@ def _install_python() -> None:
     lock = Path(__file__).with_name("peers.lock")
     if (installed := HOME / lock.name).exists() and installed.read_text() == lock.read_text():
         return
-    _run(sys.executable, "-m", "venv", HOME)
-    _run(HOME / "bin/pip", "install", "--no-compile", "-c", lock, "torch")
+    run(sys.executable, "-m", "venv", HOME)
+    run(HOME / "bin/pip", "install", "--no-compile", "-c", lock, "torch")
     # Without dependencies: optimum-intel asks for torchvision, which fails beside a CPU build of torch.
-    _run(HOME / "bin/pip", "install", "--no-compile", "--no-deps", "-r", lock)
+    run(HOME / "bin/pip", "install", "--no-compile", "--no-deps", "-r", lock)
     shutil.copy(lock, installed)
 
 
@@ -46,7 +46,7 @@ def install_openvino(checkpoint: str, weights: str) -> Path:
     _install_python()
     if not ((model := HOME / f"{Path(checkpoint).name}-openvino-{weights}") / "openvino_model.xml").exists():
         options = ["--task", "text-generation-with-past", "--weight-format", weights]
-        _run(HOME / "bin/optimum-cli", "export", "openvino", "-m", checkpoint, *options, model)
+        run(HOME / "bin/optimum-cli", "export", "openvino", "-m", checkpoint, *options, model)
     return model
 
 
@@ -54,7 +54,7 @@ def install_llama(checkpoint: str) -> Path:
     """Builds it for this CPU, which needs cmake and a C++ compiler. Returns the model in Q8_0."""
     _install_python()
     if not _LLAMA.exists():
-        _run(
+        run(
             HOME / "bin/pip",
             "download",
             "--no-deps",
@@ -70,13 +70,13 @@ def install_llama(checkpoint: str) -> Path:
     if not (_LLAMA / "build/bin/llama-batched-bench").exists():
         off = ("BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_APP", "USE_PREBUILT_UI", "OPENSSL")
         options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", *(f"-DLLAMA_{flag}=OFF" for flag in off)]
-        _run("cmake", "-S", _LLAMA, "-B", _LLAMA / "build", *options)
-        _run("cmake", "--build", _LLAMA / "build", "-j", usable_cores(), "-t", "llama-batched-bench")
+        run("cmake", "-S", _LLAMA, "-B", _LLAMA / "build", *options)
+        run("cmake", "--build", _LLAMA / "build", "-j", usable_cores(), "-t", "llama-batched-bench")
     if not (model := HOME / f"{Path(checkpoint).name}-q8_0.gguf").exists():
         from control_plane.export.checkpoint import fetch
 
         convert = [HOME / "bin/python", _LLAMA / "convert_hf_to_gguf.py", fetch(checkpoint, weights=True)]
-        _run(*convert, "--outtype", "q8_0", "--outfile", model)
+        run(*convert, "--outtype", "q8_0", "--outfile", model)
     return model
 
 
@@ -84,7 +84,7 @@ def llama_batched(model: Path, *options: str) -> Measure:
     def measure(requests: int, prompt_tokens: int, output_tokens: int) -> float:
         shape = ["-npl", requests, "-npp", prompt_tokens, "-ntg", output_tokens]
         shape += ["-c", requests * (prompt_tokens + output_tokens), "--output-format", "jsonl"]
-        lines = _run(_LLAMA / "build/bin/llama-batched-bench", "-m", model, *_THREADS, *shape, *options)
+        lines = run(_LLAMA / "build/bin/llama-batched-bench", "-m", model, *_THREADS, *shape, *options)
         return json.loads(lines.strip().splitlines()[-1])["speed"]
 
     return measure

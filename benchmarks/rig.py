@@ -170,9 +170,17 @@ def gateway(
     behind: TritonServer | Sequence[TritonServer] = (),
     config: Row | None = None,
     command: str = HEADWAY,
+    repository: bool = True,
 ):
     (folder := RESULTS / "state" / secrets.token_hex(4)).mkdir(parents=True)
-    words = [command, "serve", "--sla=chat", f"--repository={REPOSITORY}", f"--state={folder}", *arguments]
+    words = [
+        command,
+        "serve",
+        "--sla=chat",
+        *[f"--repository={REPOSITORY}"] * repository,
+        f"--state={folder}",
+        *arguments,
+    ]
     for server in [behind] if isinstance(behind, TritonServer) else behind:
         words += [f"--triton={server.grpc_address}", f"--triton-metrics={server.metrics_url}"]
     if config:

@@ -79,7 +79,7 @@ def _peer_settings(checkpoint: str) -> dict[str, dict[str, Start]]:
                 ("f32 hint", {"INFERENCE_PRECISION_HINT": "f32"}),
             )
         },
-        "vLLM": {"bf16": partial(_vllm, checkpoint, "--dtype=bfloat16")},
+        "vLLM": {"bf16, compiled": partial(_vllm, checkpoint, "--dtype=bfloat16", "--no-enforce-eager")},
     }
 
 

@@ -16,8 +16,17 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 NGC_BACKENDS = Path("/opt/tritonserver/backends")
-ENGINE = {"av", "cuda-bindings", "onnx", "onnxruntime", "tokenizers"}
-NOT_FOR_A_GATEWAY = {"av", "nvidia-pytriton", "onnx", "onnxruntime", "onnxscript", "torch", "transformers"}
+ENGINE = {"av", "cuda-bindings", "llguidance", "onnx", "onnxruntime", "tokenizers"}
+NOT_FOR_A_GATEWAY = {
+    "av",
+    "llguidance",
+    "nvidia-pytriton",
+    "onnx",
+    "onnxruntime",
+    "onnxscript",
+    "torch",
+    "transformers",
+}
 
 
 def pip(*arguments: object) -> None:

@@ -157,8 +157,7 @@ def _lines(fields: dict[str, Any]) -> list[str]:
         lines.append(f"warning: the earlier settings are still in force: {fields['settings_error']}")
     if fields.get("redis_up") is False:
         lines.append("warning: Redis is not reachable, so this gateway is using its own limits and cache")
-    if fields["history_error"]:
-        lines.append(f"warning: {fields['history_error']}")
+    lines += [f"warning: {fields[key]}" for key in ("history_error", "batches_error") if fields[key]]
     if fields["restarts"]:
         lines.append("warning: restarts of Triton: {restarts}; the last at {last_restart}".format(**fields))
     if rollout := fields.get("rollout"):
@@ -180,6 +179,18 @@ def _lines(fields: dict[str, Any]) -> list[str]:
         reserved = f"; reserved for {', '.join(replica['reserved_for'])}" if replica["reserved_for"] else ""
         state = f"{replica['trouble'] or 'up'}; {replica['in_flight']} in flight{reserved}"
         lines.append(f"  {replica['address']}: {state}")
+    lines += ["", "Batches"] if fields["batches"] else []
+    for batch in fields["batches"]:
+        facts = [
+            "{status}, {completed} of {total} done, {failed} failed".format(**batch),
+            f"expected to end at {batch['expected_end']}" if batch["expected_end"] else "",
+            f"expires at {batch['expires_at']}",
+            "raised" * batch["is_raised"],
+            batch["trouble"],
+        ]
+        lines.append(
+            f"  {batch['id']} ({batch['tenant']}, {batch['model']}): {'; '.join(filter(None, facts))}"
+        )
     lines += ["", "Changes, the newest first"] if fields["changes"] else []
     lines += [
         "  {at:.19} {model} {kind}: {summary}: {outcome} ({reason})".format(**change)

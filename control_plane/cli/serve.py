@@ -99,7 +99,9 @@ def serve(
     feedback: Annotated[bool, typer.Option(help="Adjust limits to the traffic while serving.")] = True,
     state: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="Where the history is kept. Default: .headway in the repository."),
+        typer.Option(
+            metavar="DIR", help="Where the history and batches are kept. Default: .headway in the repository."
+        ),
     ] = None,
     tls_cert: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Serve HTTPS and gRPC over TLS, with this PEM.")
@@ -150,14 +152,17 @@ def serve(
     recorder = Recorder(trace_path) if trace_path else None
     urls = _url_replicas(url or [], api_key(key_variable), settings.file)
     opened = Repository.open(repository) if repository or not (triton or urls) else None
-    history = History((state or (opened.root if opened else DEFAULT_OUTPUT) / ".headway").resolve())
+    state = (state or (opened.root if opened else DEFAULT_OUTPUT) / ".headway").resolve()
+    history = History(state)
     with ExitStack() as stack:
         if opened and not triton:
             supervisor = _own_triton(opened, models or [], name, triton_binary, history, load_timeout)
             stack.callback(supervisor.stop)
-            backend = Backend((address_of(supervisor.start()), *urls), opened.root, frozenset(), supervisor)
+            backend = Backend(
+                (address_of(supervisor.start()), *urls), opened.root, frozenset(), supervisor, state
+            )
         else:
-            backend = _running_tritons(triton or [], triton_metrics or [], opened, models or [])
+            backend = _running_tritons(triton or [], triton_metrics or [], opened, models or [], state)
             backend = replace(backend, addresses=(*backend.addresses, *urls))
         started = Started(sla_mix, name, backend.repository, history, feedback)
         http = stack.enter_context(listen(host, http_port, "--http-port"))
@@ -236,7 +241,7 @@ def _metrics_listener(host: str, port: int | None, http_port: int, grpc_port: in
 
 
 def _running_tritons(
-    written: list[str], metrics: list[str], repository: "Repository | None", models: list[str]
+    written: list[str], metrics: list[str], repository: "Repository | None", models: list[str], state: Path
 ) -> "Backend":
     from control_plane.gateway.gateway import Backend
     from control_plane.gateway.upstreams.replica import ReplicaAddress
@@ -249,7 +254,7 @@ def _running_tritons(
     if len(urls) not in (0, len(addresses)):
         raise BadInput("--triton-metrics: give one for each --triton, in the same order, or none")
     seeds = tuple(dict.fromkeys(ReplicaAddress(*pair) for pair in itertools.zip_longest(addresses, urls)))
-    return Backend(seeds, repository.root if repository else None, frozenset(models), None)
+    return Backend(seeds, repository.root if repository else None, frozenset(models), None, state)
 
 
 def _url_replicas(written: list[str], key: str | None, file: GatewayFile) -> "list[ReplicaAddress]":

@@ -28,16 +28,17 @@ class ChatModel:
         model = LoadedModel(arguments)
         is_half = Manifest.read(model.folder).precision == "fp16"
         gpu = model.gpu_if(is_half and has_cuda(), "a GPU needs onnxruntime-gpu, and --precision fp16")
+        self._wake = threading.Event()
         self._engine = engine = LlmEngine(
             model.folder,
             model.parameters,
             model.instances,
             gpu,
             lambda text: pb_utils.Logger.log_warn(f"{model.name}: {text}"),
+            self._wake.set,
         )
         self._metrics = LlmMetrics(model, engine.metrics)
         self._named = WeakValueDictionary[object, ChatReply]()
-        self._wake = threading.Event()
         self._closing = False
         self._thread = threading.Thread(target=self._step_until_closed, name="steps", daemon=True)
         self._thread.start()
@@ -53,6 +54,7 @@ class ChatModel:
 
     def finalize(self) -> None:
         """Answers that have begun are finished first."""
+        self._engine.grammars.close()
         self._closing = True
         self._wake.set()
         self._thread.join()
@@ -82,6 +84,8 @@ class ChatModel:
         prompt = self._engine.tokenize(prompt_text) if ids is None else ids.ravel().tolist()
         self._engine.check_prompt(prompt)
         reply.begin(len(prompt), (prompt_text or self._engine.detokenize(prompt)) if echo else "")
+        if sampling.logprobs is not None:
+            reply.token_bytes = self._engine.grammars.tokenizer.decode_bytes
         self._engine.submit(prompt, sampling, SchedulingHints.read(parameters), reply)
 
     def _step_until_closed(self) -> None:

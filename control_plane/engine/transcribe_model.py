@@ -11,7 +11,7 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 from tokenizers import Tokenizer
 
-from control_plane.engine.speech.audio import Samples, cut_at_pauses, decode_audio, log_mel
+from control_plane.engine.speech.audio import SAMPLE_RATE, Samples, cut_at_pauses, decode_audio, log_mel
 from control_plane.engine.speech.whisper import MEL_FILTERS_FILE, Options, WhisperDecoder
 from control_plane.engine.triton_models.backend import (
     EncoderClient,
@@ -31,7 +31,10 @@ _TIMESTAMP = re.compile(r"<\|\d+\.\d+\|>")
 @dataclass
 class _Job:
     request: Any
-    texts: list[str] = field(default_factory=list)  # one for each row
+    # One of each for each row.
+    texts: list[str] = field(default_factory=list)
+    languages: dict[int, str] = field(default_factory=dict)
+    durations_s: list[float] = field(default_factory=list)
     error: Exception | None = None
 
 
@@ -53,6 +56,9 @@ class TranscribeModel:
         if manifest.whisper is None:
             raise HeadwayError(f"{folder} does not hold a speech model: run 'headway export'")
         self._shape, self._context_tokens = manifest.whisper, manifest.max_tokens
+        self._languages = {token: code for code, token in self._shape.language_ids.items()}
+        # A stored config may name only the text.
+        self._outputs = {output["name"] for output in model.config["output"]}
         self._filters = np.load(folder / MEL_FILTERS_FILE)
         self._tokenizer = Tokenizer.from_file(str(folder / TOKENIZER_FILE))
         self._decoder = WhisperDecoder(folder, self._shape, thread_count(model.parameters))
@@ -63,7 +69,7 @@ class TranscribeModel:
         chunks = (chunk for job in jobs for chunk in self._chunks(job))
         while group := list(itertools.islice(chunks, self._encoder.max_rows)):
             self._transcribe(group)
-        return [error_response(job.error) if job.error else _response(job.texts) for job in jobs]
+        return [error_response(job.error) if job.error else _response(job, self._outputs) for job in jobs]
 
     def _chunks(self, job: _Job) -> Iterator[_Chunk]:
         try:
@@ -72,6 +78,7 @@ class TranscribeModel:
             job.texts = [""] * len(files)
             for row, encoded in enumerate(files):
                 samples = decode_audio(encoded, row_name("audio file", row, len(files)), self._max_audio_s)
+                job.durations_s.append(len(samples) / SAMPLE_RATE)
                 for chunk in cut_at_pauses(samples, self._shape.window_samples):
                     if job.request.is_cancelled():
                         job.error = HeadwayError("the request was cancelled")
@@ -85,10 +92,16 @@ class TranscribeModel:
         states = self._encoder.run({"input_features": np.stack(features)}, "hidden_states")
         sequences = self._decoder.transcribe(states, [chunk.options for chunk in chunks])
         for chunk, tokens in zip(chunks, sequences, strict=True):
+            chunk.job.languages.setdefault(chunk.row, self._languages.get(tokens[1], "en"))
             # In languages that put spaces between words, a chunk's text begins with one.
             chunk.job.texts[chunk.row] += self._tokenizer.decode(tokens[self._shape.prompt_tokens :])
 
 
-def _response(texts: list[str]) -> Any:
-    rows = [[_TIMESTAMP.sub("", text).strip().encode()] for text in texts]
-    return pb_utils.InferenceResponse([pb_utils.Tensor("text", np.array(rows, object))])
+def _response(job: _Job, outputs: set[str]) -> Any:
+    values = {
+        "text": np.array([_TIMESTAMP.sub("", text).strip().encode() for text in job.texts], object),
+        "language": np.array([job.languages.get(row, "").encode() for row in range(len(job.texts))], object),
+        "duration": np.array(job.durations_s),
+    }
+    tensors = [pb_utils.Tensor(name, own.reshape(-1, 1)) for name, own in values.items() if name in outputs]
+    return pb_utils.InferenceResponse(tensors)

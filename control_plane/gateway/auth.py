@@ -40,6 +40,8 @@ class Arrival:
     headers: Headers
     at: float
     timeout_s: float | None = None
+    # For a line of a batch, the class that the gateway has put it in.
+    batch_class: Sla | None = None
 
 
 @dataclass(slots=True)
@@ -49,6 +51,8 @@ class Caller:
     arrived_at: float
     deadline_at: float
     headers: Headers
+    # It only fills spare capacity, so it is no demand to plan or scale for.
+    is_batch: bool = False
 
     @property
     def skips_cache(self) -> bool:
@@ -96,6 +100,11 @@ class Authenticator:
         problem = "the key is not valid" if "authorization" in headers else "a key is needed"
         raise Unauthenticated(f"{problem}: send 'authorization: Bearer KEY'")
 
+    def named(self, name: str) -> Tenant | None:
+        return next(
+            (one for one in (*self._by_digest.values(), self._open) if one and one.name == name), None
+        )
+
     def require_admin(self, tenant: Tenant, action: str) -> None:
         if not tenant.is_admin:
             error = Unauthenticated if tenant is self._open else Forbidden
@@ -106,6 +115,8 @@ class Authenticator:
         if type(priority) is not int or priority < 0:
             raise Invalid(f"the priority parameter must be a whole number, not {brief(priority)}")
         tenant, headers, now, timeout_s = arrival.tenant, arrival.headers, arrival.at, arrival.timeout_s
+        if arrival.batch_class:
+            return Caller(tenant, arrival.batch_class, now, math.inf, headers, is_batch=True)
         deadline_at = math.inf if timeout_s is None else now + timeout_s
         if (written := headers.get("x-headway-timeout-ms")) is not None:
             deadline_at = min(deadline_at, now + _timeout_ms(written) / 1e3)

@@ -37,6 +37,7 @@ class Backend:
     repository: Path | None  # where the models' tokenizers are
     only: frozenset[str]
     supervisor: Supervisor | None
+    state: Path  # where batches are kept
 
 
 class Peers:
@@ -66,6 +67,7 @@ class Gateway:
         self, settings: LiveSettings, backend: Backend, record: Callable[[Row], None] | None, peers: Peers
     ) -> None:
         self.settings, self.record, self.peers, self._supervisor = settings, record, peers, backend.supervisor
+        self.state = backend.state
         self.fleet = Fleet(backend.addresses, settings.file)
         self.sharing = Sharing(settings.file.redis.get_secret_value()) if settings.file.redis else None
         boards = [board for board in (self.sharing and self.sharing.board, peers.board) if board]
@@ -119,6 +121,18 @@ class Gateway:
         self.restarts += 1
         self.last_restart = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%S}: {trouble}"
         self.metrics.restarts.inc()
+
+    @property
+    def can_answer(self) -> bool:
+        """Anything at all: by a model, a fallback at a URL, or the cache."""
+        if self.pipeline.draining:
+            return False
+        names, file = self.catalog.models, self.settings.file
+        return (
+            any(replica.serves(name) for replica in self.fleet.replicas for name in replica.models)
+            or any(fallback.url for name in names for fallback in file.model(name).fallback)
+            or bool(self.pipeline.activity.cache_bytes)
+        )
 
     async def is_ready(self) -> bool:
         if self.pipeline.draining or any(map(self.catalog.is_out_of_order, self.catalog.names())):

@@ -16,6 +16,7 @@ from google.protobuf import descriptor_pool
 from control_plane.errors import HeadwayError
 from control_plane.files import write_atomically
 from control_plane.gateway import running
+from control_plane.gateway.batches.routes import serving_batches
 from control_plane.gateway.frontends.grpc import Service
 from control_plane.gateway.frontends.http import metrics_routes, whole_gateway_routes
 from control_plane.gateway.frontends.listening import open_http, open_ports
@@ -71,8 +72,9 @@ async def serve(
             _reserved(held, listeners.host, ports["http"], "--http-port")
             await _start_workers(gateway, service, backend, listeners, ports, stack)
         else:
+            batches = await stack.enter_async_context(serving_batches(gateway))
             await open_ports(
-                gateway, service, listeners.http, listeners.host, grpc_port, listeners.tls, stack
+                gateway, service, batches, listeners.http, listeners.host, grpc_port, listeners.tls, stack
             )
         if listeners.metrics:
             await open_http(gateway, metrics_routes(), listeners.metrics, None, stack)
@@ -102,7 +104,7 @@ async def _start_workers(
 
     own_http = stack.enter_context(listen(_LOOPBACK, 0, "--workers"))
     own_grpc_port = reserve_port(stack.enter_context(contextlib.ExitStack()))
-    await open_ports(gateway, service, own_http, _LOOPBACK, own_grpc_port, None, stack)
+    await open_ports(gateway, service, [], own_http, _LOOPBACK, own_grpc_port, None, stack)
     primary = PrimaryPorts(
         local_address(_LOOPBACK, own_http.getsockname()[1]),
         local_address(_LOOPBACK, own_grpc_port),

@@ -1,9 +1,14 @@
 """What a gateway is serving and doing, in the fields of the control plane's `Status`."""
 
+import asyncio
 import importlib.metadata
+import time
 from dataclasses import asdict
+from datetime import UTC, datetime
 from typing import Any
 
+from control_plane.gateway.batches.planning import expected_ends
+from control_plane.gateway.batches.store import StorageError, Store
 from control_plane.gateway.gateway import Gateway
 from control_plane.gateway.models.model import Model
 from control_plane.gateway.upstreams.replica import Replica
@@ -14,6 +19,7 @@ from control_plane.triton.configs import parameter
 from control_plane.triton.provenance import tuned_goodput_rps
 
 _VERSION = importlib.metadata.version("headway")
+_MAX_BATCHES = 100
 Json = dict[str, Any]
 
 
@@ -37,7 +43,27 @@ async def status_of(gateway: Gateway, operations: Operations, max_changes: int) 
         "restarts": gateway.restarts,
         "last_restart": gateway.last_restart,
         "history_error": operations.history.error,
+        **await _batches(gateway),
     }
+
+
+async def _batches(gateway: Gateway) -> Json:
+    try:
+        batches = await asyncio.to_thread(Store(gateway.state).open_batches)
+    except StorageError as error:
+        return {"batches": [], "batches_error": str(error)}
+    ends_at = expected_ends(batches, time.time())
+    shown = {"id", "tenant", "model", "status", "total", "completed", "failed", "is_raised", "trouble"}
+    listed = [
+        {name: getattr(batch, name) for name in sorted(shown)}
+        | {"expires_at": _instant(batch.expires_at), "expected_end": _instant(ends_at.get(batch.id))}
+        for batch in batches[:_MAX_BATCHES]
+    ]
+    return {"batches": listed, "batches_error": ""}
+
+
+def _instant(at: float | None) -> str:
+    return "" if at is None else datetime.fromtimestamp(at, UTC).isoformat(timespec="seconds")
 
 
 def _model(gateway: Gateway, operations: Operations, model: Model) -> Json:

@@ -5,6 +5,7 @@ import os
 import re
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
@@ -114,6 +115,7 @@ KeyDigest = Annotated[bytes, BeforeValidator(_digest)]
 Positive = Annotated[int, BeforeValidator(not_a_flag), Field(ge=1, le=10**15)]
 Size = Annotated[int, BeforeValidator(_size), Field(ge=1)]
 Price = Annotated[float, BeforeValidator(not_a_flag), Field(ge=0)]
+ModelName = Annotated[str, Field(pattern=r"^[ -~]{1,200}$")]
 Url = Annotated[str, AfterValidator(_http_url)]
 
 
@@ -134,7 +136,7 @@ class CacheSettings(Settings):
 class Fallback(Settings):
     """A model in Triton, or at an OpenAI-compatible URL."""
 
-    model: Annotated[str, Field(pattern=r"^[ -~]{1,200}$")]
+    model: ModelName
     url: Url | None = None
     key: Annotated[SecretStr, BeforeValidator(_secret)] | None = None
     cost: Price | None = None
@@ -154,6 +156,11 @@ def upstream_at(url: str, key: str | None) -> UpstreamSettings:
 
 
 class ModelSettings(Settings):
+    aliases: Annotated[
+        tuple[ModelName, ...],
+        BeforeValidator(lambda written: one_or_many(written or [])),
+        Field(max_length=64),
+    ] = ()
     fallback: Annotated[
         tuple[Annotated[Fallback, BeforeValidator(lambda f: {"model": f} if isinstance(f, str) else f)], ...],
         BeforeValidator(one_or_many),
@@ -176,6 +183,11 @@ class Limits(Settings):
     drain_timeout: Duration = 30.0
     hang_timeout: Duration = 30.0
     probation: Duration = 20.0
+
+
+class BatchSettings(Settings):
+    storage: Size = 10_000_000_000  # for each tenant
+    keep: Duration = 30 * 86_400.0
 
 
 class FeedbackSettings(Settings):
@@ -224,6 +236,7 @@ class GatewayFile(Settings):
         Field(max_length=256),
     ] = ()
     limits: Limits = Limits()
+    batches: Annotated[BatchSettings, BeforeValidator(lambda written: written or {})] = BatchSettings()
     # The metrics name every tenant. With "metrics_port", they are open there, and the admin's elsewhere.
     metrics_access: Literal["anyone", "metrics_port", "admin"] = "anyone"
     tracing: Tracing | None = None
@@ -248,9 +261,19 @@ class GatewayFile(Settings):
                 fix = suggest(min(unknown), self.tenants)
                 raise ValueError(f"reserved.{index}.tenants: unknown tenant {brief(min(unknown))}: {fix}")
         for name, model in self.models.items():
+            for alias in model.aliases:
+                if alias in self.models or self.aliases[alias] != name:
+                    raise ValueError(f"models.{name}.aliases: {brief(alias)} already names a model")
             if model.route == "cost" and None in [cost for _, cost in self.candidates(name)]:
                 raise ValueError(f"models.{name}: 'route: cost' needs a cost on it and on each fallback")
         return self
+
+    @cached_property
+    def aliases(self) -> dict[str, str]:
+        return {alias: name for name, model in self.models.items() for alias in model.aliases}
+
+    def model_named(self, name: str) -> str:
+        return self.aliases.get(name, name)
 
     def model(self, name: str) -> ModelSettings:
         return self.models.get(name, _DEFAULT_MODEL)

@@ -47,6 +47,8 @@ gateway:
     requests: {cpu: "1", memory: 512Mi}
   # A Secret with tls.crt and tls.key.
   tlsSecret: ""
+  # A PersistentVolumeClaim that every gateway can write. The Batch API needs one.
+  stateClaim: ""
   # The settings file. The gateways read it again when it changes.
   settings:
     admin_key: env:HEADWAY_ADMIN_KEY

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from control_plane import engine
 from control_plane.api.schema import SERVICE
+from control_plane.gateway.batches.routes import BatchApi
 from control_plane.gateway.frontends.http import http_routes
 from control_plane.operations.dashboard.routes import Dashboard
 from control_plane.report.documents import sweep_document, tune_document, verify_document
@@ -29,7 +30,7 @@ def flags():
 
 
 def routes():
-    for methods, path, _ in http_routes(Dashboard(None).routes()):
+    for methods, path, _ in http_routes([*Dashboard(None).routes(), *BatchApi(None, None).routes()]):
         if not path.endswith((".js", ".css")):
             yield from (f"route {method} {path}" for method in methods.split())
 

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer, processors
 from control_plane.engine.runtimes.onnx_session import open_session
 from control_plane.export import precision
 from control_plane.export.plans import plan_shapes
+from control_plane.gateway.models.chat_template import Conversation
 from control_plane.gateway.models.tokenizer import TextCodec
 from control_plane.gpus import Gpu, gpus
 from control_plane.model_contract.manifest import ONNX_FILE, PLAN_FILE
@@ -195,7 +196,9 @@ def test_a_chat_prompt_as_text_leaves_out_the_start_that_the_tokenizer_adds(tiny
     start = ("<s>", tokenizer.token_to_id("<s>"))
     tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[start])
     tokenizer.save(str(folder / "tokenizer.json"))
-    text, tokens = asyncio.run(TextCodec(folder).chat_prompt([{"role": "user", "content": "a bus"}]))
+    text, tokens = asyncio.run(
+        TextCodec(folder).chat_prompt(Conversation([{"role": "user", "content": "a bus"}]))
+    )
     assert tokenizer.encode(text).ids == tokens
 
 

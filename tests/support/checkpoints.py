@@ -19,6 +19,12 @@ CHAT_TEMPLATE = (
     "{% for message in messages %}<s>{{ message.role }}: {{ message.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant:{% endif %}"
 )
+TOOL_TEMPLATE = (
+    "{% for tool in tools or [] %}<s>tool: {{ tool | tojson }}</s>{% endfor %}"
+    "{% for message in messages %}<s>{{ message.role }}: {% generation %}{{ message.content }}"
+    "{% for call in message.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
+    "{% endgeneration %}</s>{% endfor %}<s>assistant:"
+)
 
 
 def byte_level_tokenizer():

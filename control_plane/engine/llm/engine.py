@@ -4,11 +4,16 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from control_plane.engine.llm.bookkeeping import Stats, Steering
+from control_plane.engine.llm.grammar import Grammar, Grammars
 from control_plane.engine.llm.prefix_cache import PrefixCache
 from control_plane.engine.llm.sequence import Listener, Sequence
 from control_plane.engine.llm.twins import Twins
@@ -40,7 +45,9 @@ class LlmEngine:
         instances: int = 1,
         gpu: int | None = None,
         warn: Callable[[str], None] = lambda _: None,
+        on_compiled: Callable[[], None] = lambda: None,
     ) -> None:
+        """`on_compiled` says that a request with a schema can now be stepped."""
         manifest = Manifest.read(folder)
         if manifest.decoder is None:
             raise HeadwayError(f"{folder} holds an encoder, not a language model: export one there")
@@ -65,6 +72,9 @@ class LlmEngine:
         self._arrivals: deque[Sequence] = deque()
         self._sequences: dict[Request, Sequence] = {}
         self._twins = Twins()
+        self.grammars = Grammars(folder / TOKENIZER_FILE, self._shape.vocabulary, self._shape.eos_token_ids)
+        self._compiling: set[Sequence] = set()
+        self._on_compiled = on_compiled
         self._waiting_checked = 0
         self.steering, self.stats = Steering(self.scheduler, self._sequences), Stats()
 
@@ -99,15 +109,20 @@ class LlmEngine:
                 f"has {len(prompt)} tokens and max_tokens is {max_tokens}, but",
                 f"shorten the prompt, or set max_tokens to at most {room}",
             )
+        if any(token >= self._shape.vocabulary for token, _ in sampling.logit_bias):
+            raise BadInput(f"logit_bias must name token ids from 0 to {self._shape.vocabulary - 1}")
         waiting = len(self._sequences) - self.scheduler.ledger.owners + len(self._arrivals) + self._twins.held
-        if waiting >= (limit := self._settings.max_waiting_requests):
+        if waiting + len(self._compiling) >= (limit := self._settings.max_waiting_requests):
             message = f"the queue is full at {limit} requests (max_waiting_requests)"
             raise Overloaded(tagged(message, ErrorTag.QUEUE_FULL))
-        self._arrivals.append(
-            Sequence(
-                prompt, max_tokens, sampling, hints, listener, self.detokenize, self._shape.eos_token_ids
-            )
+        sequence = Sequence(
+            prompt, max_tokens, sampling, hints, listener, self.detokenize, self._shape.eos_token_ids
         )
+        if schema := sampling.structured_outputs:
+            self._compiling.add(sequence)
+            self.grammars.start(schema).add_done_callback(partial(self._compiled, sequence))
+        else:
+            self._arrivals.append(sequence)
 
     def step(self) -> float:
         """Returns how long to pause, unless a request comes."""
@@ -115,8 +130,7 @@ class LlmEngine:
         if not (step := self._schedule(started_at)):
             return 0.0 if self.scheduler.idle else min(step.retry_at - started_at, _MAX_PAUSE_S)
         try:
-            self._run(step)
-            self._apply(step, started_at)
+            self._apply(step, self._run(step), started_at)
         except Exception as error:
             self._fail(step.requests, error)
         return 0.0
@@ -139,6 +153,16 @@ class LlmEngine:
             "context_tokens": self.limits.context_tokens,
         }
 
+    def _compiled(self, sequence: Sequence, grammar: Future[Grammar]) -> None:
+        try:
+            sequence.sampler.grammar = grammar.result()
+            self._arrivals.append(sequence)
+        except BaseException as error:
+            # A panic in the compiler is no Exception.
+            sequence.listener.fail(error if isinstance(error, Exception) else RuntimeError(error))
+        self._compiling.remove(sequence)
+        self._on_compiled()
+
     def _schedule(self, now: float) -> Step:
         self._take_arrivals()
         self._drop_cancelled()
@@ -150,25 +174,30 @@ class LlmEngine:
         self.stats.totals["evictions_total"] += len(step.evicted)
         return step
 
-    def _run(self, step: Step) -> None:
+    def _run(self, step: Step) -> NDArray[np.float32]:
         while self._prefixes_found:
             self._runtime.restore_blocks(*self._prefixes_found.popitem())
         self.prefixes.shrink_to(self.scheduler.ledger.free_tokens - len(step.decodes))
-        self._runtime.run(
+        return self._runtime.run(
             [self._sequences[request].next_chunk(1) for request in step.decodes],
             [self._sequences[request].next_chunk(tokens) for request, tokens in step.chunks],
         )
 
-    def _apply(self, step: Step, started_at: float) -> None:
+    def _apply(self, step: Step, logits: NDArray[np.float32], started_at: float) -> None:
         now = time.perf_counter()
         self.stats.begin_step(step, [self._sequences[request].listener for request in step.requests])
         advanced = self.scheduler.complete(step, now, now - started_at)
         sequences = [self._sequences[request] for request in advanced]
+        for sequence, own_logits in zip(sequences, logits, strict=True):
+            try:
+                sequence.sampler.adjust(own_logits)
+            except BadInput as error:
+                self._fail([sequence.request], error)
         tokens = self._runtime.sample([sequence.sampler.draw() for sequence in sequences])
         finished = [
             sequence.request
             for sequence, token in zip(sequences, tokens, strict=True)
-            if self._send_next_token(sequence, token, started_at)
+            if sequence.request in self._sequences and self._send_next_token(sequence, token, started_at)
         ]
         # A prompt is kept as soon as it is computed, for others that begin as it does.
         for request in dict.fromkeys([*advanced[len(step.decodes) :], *finished]):

@@ -7,7 +7,7 @@ from typing import Literal, Protocol
 
 from control_plane.engine.llm.detokenizer import Detokenizer
 from control_plane.engine.llm.prefix_cache import block_keys
-from control_plane.engine.llm.sampler import Sampler
+from control_plane.engine.llm.sampler import Logprob, Sampler
 from control_plane.engine.runtimes.protocol import SequenceChunk
 from control_plane.model_contract.hints import SchedulingHints
 from control_plane.model_contract.sampling import Sampling
@@ -23,6 +23,7 @@ class Output:
     token: int
     text: str
     finish_reason: FinishReason | None
+    logprobs: list[Logprob]
 
 
 class Listener(Protocol):
@@ -55,9 +56,9 @@ class Sequence:
         self._tenant = hints.tenant
         self.tokens = list(prompt)
         self.listener = listener
-        self.sampler = Sampler(sampling)
+        self.sampler = Sampler(sampling, prompt)
         self._text = Detokenizer(decode, prompt, sampling.stop)
-        self._eos_token_ids = () if sampling.ignore_eos else eos_token_ids
+        self._eos_token_ids = () if sampling.ignore_eos and not sampling.structured_outputs else eos_token_ids
         self._eos_at = len(prompt) + sampling.eos_after if sampling.eos_after else None
 
     def prefix_keys(self) -> list[bytes]:
@@ -70,9 +71,10 @@ class Sequence:
 
     def advance(self, token: int) -> Output:
         self.tokens.append(token)
+        logprobs, grammar = self.sampler.accept(token), self.sampler.grammar
         at_eos = token in self._eos_token_ids or len(self.tokens) == self._eos_at
         text = "" if at_eos else self._text.push(token)
-        if not (at_eos or self._text.stopped or len(self.tokens) == self.request.max_total_tokens):
-            return Output(token, text, None)
-        text += self._text.finish()
-        return Output(token, text, "stop" if at_eos or self._text.stopped else "length")
+        is_whole = at_eos or self._text.stopped or (grammar and grammar.is_complete)
+        if not (is_whole or len(self.tokens) == self.request.max_total_tokens):
+            return Output(token, text, None, logprobs)
+        return Output(token, text + self._text.finish(), "stop" if is_whole else "length", logprobs)

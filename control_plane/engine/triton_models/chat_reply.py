@@ -1,19 +1,32 @@
 """Sends one request's answer, in the tensors of Triton's vLLM backend."""
 
 import contextlib
+import json
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
+from control_plane.engine.llm.sampler import Logprob
 from control_plane.engine.llm.sequence import Output, StepRecord
 from control_plane.engine.triton_models.backend import error_response, input_scalar
 
 _FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
-_EXTRAS = ("finish_reason", "num_input_tokens", "num_output_tokens", "num_cached_tokens", "output_ids")
+_EXTRAS = (
+    "finish_reason",
+    "num_input_tokens",
+    "num_output_tokens",
+    "num_cached_tokens",
+    "output_ids",
+    "logprobs",
+)
 
 
 class ChatReply:
+    # Set where logprobs are asked for.
+    token_bytes: Callable[[list[int]], bytes]
+
     def __init__(self, request: Any) -> None:
         self.stream = bool(input_scalar(request, "stream"))
         self.steps: list[StepRecord] | None = [] if input_scalar(request, "return_steps") else None
@@ -23,6 +36,7 @@ class ChatReply:
         self.is_withdrawn = False
         self._unsent_text: list[str] = []
         self._unsent_tokens: list[int] = []
+        self._unsent_logprobs: list[list[Logprob]] = []
 
     def begin(self, prompt_tokens: int, echo: str) -> None:
         self._prompt_tokens = prompt_tokens
@@ -34,11 +48,12 @@ class ChatReply:
     def output(self, output: Output) -> None:
         self._unsent_text.append(output.text)
         self._unsent_tokens.append(output.token)
+        self._unsent_logprobs += [output.logprobs] if output.logprobs else []
         if not (self.stream or output.finish_reason):
             return
         tensors = [pb_utils.Tensor("text_output", np.array(["".join(self._unsent_text).encode()], object))]
         tensors += (pb_utils.Tensor(name, self._extra(name, output)) for name in self._extras)
-        self._unsent_text, self._unsent_tokens = [], []
+        self._unsent_text, self._unsent_tokens, self._unsent_logprobs = [], [], []
         if output.finish_reason and self.steps:
             tensors.append(pb_utils.Tensor("steps", np.array(self.steps, np.float64)))
         self._sender.send(pb_utils.InferenceResponse(tensors), flags=_FINAL if output.finish_reason else 0)
@@ -59,8 +74,16 @@ class ChatReply:
             return np.array([str(output.finish_reason).encode()], object)
         if name == "output_ids":
             return np.array(self._unsent_tokens, np.int32)
+        if name == "logprobs":
+            tokens = [{one.token: self._described(one) for one in own} for own in self._unsent_logprobs]
+            return np.array([json.dumps(tokens or None).encode()], object)
         counts = {"num_input_tokens": self._prompt_tokens, "num_cached_tokens": self.cached_tokens}
         return np.array([counts.get(name, len(self._unsent_tokens))], np.uint32)
+
+    def _described(self, one: Logprob) -> dict[str, object]:
+        raw = self.token_bytes([one.token])
+        text = raw.decode(errors="replace")
+        return {"logprob": one.logprob, "rank": one.rank, "decoded_token": text, "bytes": list(raw)}
 
     def _end_with(self, response: Any) -> None:
         # If even this cannot be sent there is nobody left to tell, and the other requests must go on.

@@ -102,7 +102,7 @@ class Exchange:
         media_type: str = "application/json",
     ) -> None:
         self.responding = True
-        self._connection.respond(status, headers, media_type, body)
+        self._connection.respond(status, self._with_limits(headers), media_type, body)
 
     def refuse(self, failure: Exception, error_body: ErrorBody) -> None:
         error = as_request_error(failure)
@@ -127,7 +127,8 @@ class Exchange:
         """An error after the first byte becomes the last event, so that a broken answer never looks whole."""
         self.responding, connection = True, self._connection
         connection.begin_stream(
-            {**reply.headers, "cache-control": "no-cache"}, "text/event-stream; charset=utf-8"
+            {**self._with_limits(reply.headers), "cache-control": "no-cache"},
+            "text/event-stream; charset=utf-8",
         )
         try:
             async for piece in pieces:
@@ -137,26 +138,59 @@ class Exchange:
             await connection.stream(b"data: %b\n\n" % to_json(error_body(error)))
         await connection.stream(b"")
 
+    async def send_file(self, pieces: AsyncIterator[bytes], media_type: str) -> None:
+        if self.method == "HEAD":
+            self.respond(b"", media_type=media_type)
+            return
+        self.responding = True
+        self._connection.begin_stream({"x-content-type-options": "nosniff"}, media_type)
+        async for piece in pieces:
+            await self._connection.stream(piece)
+        await self._connection.stream(b"")
+
+    async def body_pieces(self) -> AsyncIterator[bytes]:
+        """For a body that is never held whole. The client is read only as fast as they are taken."""
+        while True:
+            while self.request.chunks:
+                yield self.request.chunks.pop(0)
+            if self.request.is_whole:
+                return
+            await self._more_body()
+
+    def _with_limits(self, headers: Mapping[str, str]) -> Mapping[str, str]:
+        if not (self.tenant and self.tenant.quota.is_limited):
+            return headers
+        headers = dict(headers)
+        for name, own in self.tenant.quota.standing(time.monotonic()).items():
+            headers[f"x-ratelimit-limit-{name}"] = str(own.limit)
+            headers[f"x-ratelimit-remaining-{name}"] = str(own.remaining)
+            headers[f"x-ratelimit-reset-{name}"] = f"{round(own.full_in_s, 3):g}s"
+        return headers
+
     async def _read(self, limit: int) -> None:
-        request, timeout_s = self.request, self.gateway.settings.file.limits.upload_timeout
         if int(self.headers.get("content-length", 0)) > limit:
             raise _too_large(limit)
-        counted_bytes = 0
+        request, counted_bytes = self.request, 0
         try:
             while not request.is_whole and request.size_bytes <= limit:
-                due_at = request.arrived_at + request.size_bytes / _MIN_UPLOAD_BYTES_PER_SECOND
-                async with asyncio.timeout(timeout_s + min(due_at - time.monotonic(), 0)):
-                    if not await self._connection.more_body():
-                        raise Invalid("the client left before it had sent the whole body")
+                await self._more_body()
                 self._uploads.size_bytes += request.size_bytes - counted_bytes
                 counted_bytes = request.size_bytes
                 self._require_room(counted_bytes)
+        finally:
+            self._uploads.size_bytes -= counted_bytes
+
+    async def _more_body(self) -> None:
+        request, timeout_s = self.request, self.gateway.settings.file.limits.upload_timeout
+        due_at = request.arrived_at + request.size_bytes / _MIN_UPLOAD_BYTES_PER_SECOND
+        try:
+            async with asyncio.timeout(timeout_s + min(due_at - time.monotonic(), 0)):
+                if not await self._connection.more_body():
+                    raise Invalid("the client left before it had sent the whole body")
         except TimeoutError:
             raise UploadStalled(
                 f"the upload stalled after {request.size_bytes} bytes; the limit is {timeout_s:g} s"
             ) from None
-        finally:
-            self._uploads.size_bytes -= counted_bytes
 
     def _require_room(self, size_bytes: int) -> None:
         """Small requests get through however many large ones are arriving."""

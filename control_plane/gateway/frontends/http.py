@@ -17,18 +17,20 @@ from control_plane.gateway.frontends.http_server import Connection, HttpRequest
 from control_plane.gateway.frontends.json_text import parse_json_object, to_json
 from control_plane.gateway.frontends.kserve import control_http
 from control_plane.gateway.frontends.kserve import http as kserve_http
-from control_plane.gateway.frontends.openai import bodies, encoders, generation
+from control_plane.gateway.frontends.openai import bodies, completions, encoders, responses
 from control_plane.gateway.frontends.openai.forwarding import Route
+from control_plane.gateway.frontends.openai.response_body import ResponseBody
 from control_plane.gateway.gateway import Gateway
+from control_plane.gateway.models.model import Model
 
 _REMEMBERED_URL_BYTES = 256
 _STARTED_AT = int(time.time())
-_OPENAI_ROUTES: tuple[Route[Any], ...] = (
-    Route("chat/completions", bodies.Chat, generation.plan_chat),
-    Route("completions", bodies.Completion, generation.plan_completion),
+OPENAI_ROUTES: tuple[Route[Any], ...] = (
+    Route("chat/completions", bodies.Chat, completions.plan_chat),
+    Route("completions", bodies.Completion, completions.plan_completion),
     Route("embeddings", bodies.Embeddings, encoders.plan_embeddings),
     Route("rerank", bodies.Rerank, encoders.plan_rerank),
-    Route("responses"),
+    Route("responses", ResponseBody, responses.plan_response),
 )
 
 
@@ -42,7 +44,7 @@ def http_routes(more: Routes) -> Routes:
     return [
         *more,
         *table,
-        *(("POST", f"/v1/{route.path}", route) for route in _OPENAI_ROUTES),
+        *(("POST", f"/v1/{route.path}", route) for route in OPENAI_ROUTES),
         ("POST", "/v1/audio/transcriptions", encoders.transcriptions),
         ("GET", "/v1/models", _models),
         ("GET", "/v1/models/{model}", _models),
@@ -101,25 +103,36 @@ class Router:
 
 def _pattern(path: str) -> str:
     # A model's name on the Hugging Face hub has a slash in it.
-    part = ".+" if path.startswith("/v1/") else "[^/]+"
+    part = ".+" if path.startswith("/v1/models") else "[^/]+"
     return re.sub(r"\\{(\w+)\\}", rf"(?P<\1>{part})", re.escape(path))
 
 
 async def _models(exchange: Exchange) -> None:
     exchange.authenticate()
-    catalog = exchange.gateway.catalog
-    name = exchange.path.get("model")
-    names = catalog.names() if name is None else [(await catalog.get(name)).info.name]
+    catalog, file = exchange.gateway.catalog, exchange.gateway.settings.file
+    if name := exchange.path.get("model"):
+        exchange.respond(to_json(_card(name, await catalog.get(file.model_named(name)))))
+        return
+    models = [catalog.models[name] for name in catalog.names()]
+    inner = {model.info.encoder for model in models}
     listed = [
-        {"id": model, "object": "model", "created": _STARTED_AT, "owned_by": "headway"}
-        | dict(catalog.models[model].info.listing)
-        for model in names
+        _card(name, model)
+        for model in models
+        if model.info.name not in inner
+        for name in (model.info.name, *file.model(model.info.name).aliases)
     ]
-    exchange.respond(to_json({"object": "list", "data": listed} if name is None else listed[0]))
+    exchange.respond(to_json({"object": "list", "data": listed}))
+
+
+def _card(name: str, model: Model) -> dict[str, object]:
+    """As in vLLM, `root` says where its tokenizer is."""
+    card = {"id": name, "object": "model", "created": _STARTED_AT, "owned_by": "headway"}
+    root = (model.codec and model.codec.checkpoint) or model.info.name
+    return card | {"root": root, "max_model_len": model.context_tokens} | dict(model.info.listing)
 
 
 async def _health(exchange: Exchange) -> None:
-    exchange.respond(b"", 200 if await exchange.gateway.is_ready() else 503)
+    exchange.respond(b"", 200 if exchange.gateway.can_answer else 503)
 
 
 async def _clear_cache(exchange: Exchange) -> None:

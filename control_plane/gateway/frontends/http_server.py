@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import email.utils
 import heapq
+import itertools
 import logging
 import os
 import resource
@@ -31,16 +32,32 @@ _UNASKED_BYTES = 256 * 1024
 _ONE_WRITE_BYTES = 64 * 1024
 _LINGER_S, _BACKLOG = 5, 4096
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n" for status in HTTPStatus}
+_ID_PREFIX, _next_number, _MAX_ID_CHARACTERS = f"req_{os.urandom(8).hex()}", itertools.count().__next__, 200
 _log = logging.getLogger(__name__)
 
 
 class HttpRequest:
     """It exists once its head is read. Its body may still be arriving."""
 
-    __slots__ = ("arrived_at", "chunks", "headers", "is_whole", "keeps_alive", "method", "size_bytes", "url")
+    __slots__ = (
+        "arrived_at",
+        "chunks",
+        "headers",
+        "id",
+        "is_whole",
+        "keeps_alive",
+        "method",
+        "size_bytes",
+        "url",
+    )
 
     def __init__(self, method: bytes, url: bytes, headers: dict[str, str], keeps_alive: bool) -> None:
         self.method, self.url, self.headers, self.keeps_alive = method, url, headers, keeps_alive
+        given = headers.get("x-request-id")
+        is_usable = given and len(given) <= _MAX_ID_CHARACTERS and given.isascii() and given.isprintable()
+        self.id = headers["x-request-id"] = (
+            given if given and is_usable else f"{_ID_PREFIX}{_next_number():x}"
+        )
         self.arrived_at = time.monotonic()
         self.chunks: list[bytes] = []
         self.size_bytes = 0
@@ -269,6 +286,8 @@ class Connection(asyncio.Protocol):
         lines = _STATUS_LINES.get(status) or f"HTTP/1.1 {status} \r\n"
         for name, value in headers.items():
             lines += f"{name}: {value}\r\n"
+        if self.requests:
+            lines += f"x-request-id: {self.requests[0].id}\r\n"
         if not (self.requests and self.requests[0].keeps_alive):
             lines += "connection: close\r\n"
         return f"{lines}date: {self._server.date}\r\n{framing}\r\n\r\n".encode("latin-1")

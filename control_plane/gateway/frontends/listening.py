@@ -21,6 +21,7 @@ _FLUSH_S = 3
 async def open_ports(
     gateway: Gateway,
     service: Service,
+    routes: Routes,
     http: socket.socket,
     host: str,
     grpc_port: int,
@@ -38,7 +39,7 @@ async def open_ports(
             server.add_insecure_port(target)
         await server.start()
         servers.append(server)
-    await open_http(gateway, http_routes(service.routes()), http, tls, stack)
+    await open_http(gateway, http_routes([*service.routes(), *routes]), http, tls, stack)
 
 
 async def open_http(

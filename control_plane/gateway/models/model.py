@@ -108,7 +108,7 @@ class Model:
 
     def terms(self, sla: Sla) -> ClassTerms:
         terms = self._terms.get(sla.name)
-        if terms is None or terms.sla is not sla:
+        if terms is None or (terms.sla is not sla and terms.sla != sla):
             terms = self._terms[sla.name] = ClassTerms(sla, self.info, self.config)
         return terms
 

@@ -1,26 +1,22 @@
-"""A model's tokenizer and chat template, and the length of its context."""
+"""A model's tokenizer, and the length of its context."""
 
 import asyncio
 import contextlib
 import functools
 import itertools
-import json
 import re
 from collections.abc import Sequence
-from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-import jinja2
-import jinja2.sandbox
 from tokenizers import Tokenizer
 
 from control_plane.errors import HeadwayError
 from control_plane.files import user_path
 from control_plane.gateway.errors import Invalid
-from control_plane.gateway.requests.request import Message
-from control_plane.gateway.upstreams.upstream import ModelInfo, Task
+from control_plane.gateway.models.chat_template import ChatTemplate, Conversation
+from control_plane.gateway.upstreams.upstream import ModelInfo
 from control_plane.model_contract.manifest import MANIFEST_FILE, TOKENIZER_FILE, Manifest
 from control_plane.model_contract.metrics import LLM_METRIC_PREFIX
 from control_plane.model_contract.parameters import truncates
@@ -39,24 +35,12 @@ _BREAK = "\ufdd0"
 
 
 class TextCodec:
+    checkpoint = ""  # where a client can get the same tokenizer
+
     def __init__(self, folder: Path) -> None:
         file = folder / TOKENIZER_FILE
         self._tokenizer = _read_tokenizer(file.resolve(), file.stat().st_mtime_ns)
-        settings_file, template_file = folder / "tokenizer_config.json", folder / "chat_template.jinja"
-        settings = json.loads(settings_file.read_text(encoding="utf-8")) if settings_file.exists() else {}
-        template = (
-            template_file.read_text(encoding="utf-8")
-            if template_file.exists()
-            else settings.get("chat_template")
-        )
-        if isinstance(template, list):
-            template = next((named["template"] for named in template if named["name"] == "default"), None)
-        self._template = _templates().from_string(template) if template else None
-        self._template_tokens = {
-            key: value["content"] if isinstance(value, dict) else value
-            for key, value in settings.items()
-            if key.endswith("_token") and isinstance(value, str | dict)
-        }
+        self.template = ChatTemplate(folder)
         added = self._tokenizer.get_added_tokens_decoder()
         self._special_ids = {token.content: index for index, token in added.items() if token.special}
         longest_first = sorted(self._special_ids, key=len, reverse=True)
@@ -87,19 +71,26 @@ class TextCodec:
     async def count(self, texts: Sequence[Text]) -> list[int]:
         return [len(encoded) for encoded in await self._encode(self._tokenizer, texts, True)]
 
+    async def shortened(self, texts: Sequence[Text], most_tokens: int) -> list[str]:
+        """Each loses its end. Of a pair, only the second is cut, and returned."""
+        wholes, kept = await asyncio.to_thread(self._tokenizer.encode_batch, list(texts)), []
+        for text, whole in zip(texts, wholes, strict=True):
+            own, part = (text, 0) if isinstance(text, str) else (text[1], 1)
+            starts = [at for (at, _), of in zip(whole.offsets, whole.sequence_ids, strict=True) if of == part]
+            excess = len(whole) - most_tokens
+            kept.append(own[: starts[-excess]].rstrip() if 0 < excess < len(starts) else own)
+        return kept
+
     def decode(self, tokens: list[int]) -> str:
         if tokens and not 0 <= min(tokens) <= max(tokens) < self._vocabulary:
             raise Invalid(f"token ids must be from 0 to {self._vocabulary - 1}")
         return str(self._tokenizer.decode(tokens, skip_special_tokens=False))
 
-    async def chat_prompt(self, messages: Sequence[Message]) -> tuple[str, list[int]]:
-        """The conversation as text and as tokens. What users wrote cannot become a special token."""
-        is_short = (
-            sum(len(text) + 100 for message in messages for text in message.values())
-            < _INLINE_TEMPLATE_CHARACTERS
-        )
+    async def chat_prompt(self, conversation: Conversation) -> tuple[str, list[int]]:
+        """It, as text and as tokens. What users wrote cannot become a special token."""
+        is_short = conversation.characters + 200 * len(conversation.messages) < _INLINE_TEMPLATE_CHARACTERS
         marked, was_defused = (
-            self._render(messages) if is_short else await asyncio.to_thread(self._render, messages)
+            self._render(conversation) if is_short else await asyncio.to_thread(self._render, conversation)
         )
         # A model that takes only text adds the start again.
         text = marked.removeprefix(self._start)
@@ -116,28 +107,17 @@ class TextCodec:
         # A model that takes only text gets it with the breaks left in.
         return text, tokens
 
-    def _render(self, messages: Sequence[Message]) -> tuple[str, bool]:
-        """With whether a special token in them had to be broken up."""
-        if self._template is None:
-            raise Invalid(
-                "the model's checkpoint has no chat template: use /v1/completions", parameter="model"
-            )
-        defused = [
-            {
-                key: self._special.sub(lambda match: _BREAK.join(match[0]), text)
-                for key, text in message.items()
-            }
-            for message in messages
-        ]
-        try:
-            marked = self._template.render(
-                messages=defused, add_generation_prompt=True, **self._template_tokens
-            )
-        except jinja2.TemplateError as error:
-            raise Invalid(
-                f"the model's chat template refused the messages: {error}", parameter="messages"
-            ) from None
-        return marked, defused != list(messages)
+    def _render(self, conversation: Conversation) -> tuple[str, bool]:
+        """With whether a special token in it had to be broken up."""
+        broken = 0
+
+        def defuse(text: str) -> str:
+            nonlocal broken
+            text, count = self._special.subn(lambda match: _BREAK.join(match[0]), text)
+            broken += count
+            return text
+
+        return self.template.render(conversation, defuse), bool(broken)
 
     @cached_property
     def _plain(self) -> Any:
@@ -176,12 +156,13 @@ def read_codec_and_context(
     source = config.file.model(info.name).tokenizer
     if info.passes_through:
         return None, info.max_context_tokens, ""
-    limits = []
+    limits, checkpoint = [], parameter(info.config, "checkpoint")
     if repository:
         exported = repository / (parameter(info.config, "encoder") or info.name) / "1"
         if info.reads_text and (exported / MANIFEST_FILE).exists():
             source = source or str(exported)
-            limits.append(Manifest.read(exported).max_tokens)
+            limits.append((manifest := Manifest.read(exported)).max_tokens)
+            checkpoint = manifest.checkpoint
     if info.max_context_tokens:
         limits.append(info.max_context_tokens)
         with contextlib.suppress(OSError, KeyError, ValueError):
@@ -190,32 +171,15 @@ def read_codec_and_context(
                 int(model_metrics(metrics_url or "", info.name)[f"{LLM_METRIC_PREFIX}context_tokens"])
             )
     codec, trouble = None, ""
-    if source := source or (parameter(info.config, "checkpoint") if info.reads_text else ""):
+    if source := source or (checkpoint if info.reads_text else ""):
         try:
             codec = TextCodec.find(source, config.folder)
+            codec.checkpoint = checkpoint
         except HeadwayError as error:
             trouble = str(error)
-    limited = info.generates or (Task.RERANK in info.tasks and not truncates(parameters(info.config)))
+    limited = info.generates or (info.reads_text and not truncates(parameters(info.config)))
     return codec, min(filter(None, limits), default=None) if limited else None, trouble
 
 
 def characters(text: Text) -> int:
     return len(text) if isinstance(text, str) else sum(map(len, text))
-
-
-def _templates() -> jinja2.Environment:
-    """A checkpoint's template is a stranger's code. The settings are those that `transformers` uses."""
-
-    def raise_exception(message: str) -> NoReturn:
-        raise jinja2.TemplateError(message)
-
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = lambda value, **options: json.dumps(
-        value, **{"ensure_ascii": False, **options}
-    )
-    environment.globals.update(
-        raise_exception=raise_exception, strftime_now=lambda form: datetime.now().strftime(form)
-    )
-    return environment

@@ -162,7 +162,8 @@ class Account:
             execution.stalled_s,
             0.0 if error else now - arrived_at,
         )
-        telemetry.recent.note(info.name, record)
+        if not caller.is_batch:
+            telemetry.recent.note(info.name, record)
         if self._span:
             left_at = max(sent_at or now, arrived_at)
             stages = {"queue": (arrived_at, left_at)}

@@ -97,6 +97,8 @@ class Pipeline:
             caller = self._settings.auth.caller(arrival, priority)
             return await self._submit(caller, model, build)
         except Exception as error:
+            if arrival.batch_class:
+                raise as_request_error(error) from None
             raise self.turned_away(error, arrival.tenant, model, caller.sla.name if caller else "") from None
 
     def turned_away(

@@ -10,7 +10,8 @@ from control_plane.gateway.errors import TooLong
 from control_plane.gateway.requests.forwarded import MAX_PREFIX_BYTES, Forwarded
 from control_plane.gateway.requests.tensors import Tensor, TensorRequest
 
-Message = dict[str, str]
+# As OpenAI's chat has it, with its content as one text.
+Message = dict[str, Any]
 _PREFIX_BLOCK_BYTES = 128
 # These decide when a request runs, never what it answers.
 _SCHEDULING_PARAMETERS = ("priority", "timeout")
@@ -27,6 +28,8 @@ class Generation:
     messages: list[Message] | None = None
     streams: bool = True
     echoes: bool = False
+    # For a server that speaks OpenAI's protocol: tools and formats, which the text and options stand for.
+    chat_fields: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def prompt(self) -> bytes:
@@ -124,6 +127,12 @@ class InferenceRequest:
         return hashlib.sha256(digests + b"%d" % self.dropped_messages).digest()
 
 
+class TokenLogprob(NamedTuple):
+    text: bytes  # which may be part of a character
+    logprob: float
+    likeliest: Sequence["TokenLogprob"] = ()
+
+
 class ResponseChunk(NamedTuple):
     """A piece of the answer to a sub-request. Several callers may share it, so none may change it."""
 
@@ -139,6 +148,7 @@ class ResponseChunk(NamedTuple):
     finish_reason: str | None = None
     prompt_tokens: int | None = None
     cached_tokens: int = 0
+    logprobs: Sequence[TokenLogprob] = ()
     # For a forwarded request, the server's own bytes: its whole answer, or whole events of its stream.
     verbatim: bytes | None = None
 

@@ -53,6 +53,8 @@ class Tracer:
             {"headway.model": model, "headway.sla": caller.sla.name, "headway.tenant": caller.tenant.name},
             start_time=_epoch_ns(caller.arrived_at),
         )
+        if request_id := caller.headers.get("x-request-id"):
+            span.set_attribute("headway.request_id", request_id)
         _PROPAGATOR.inject(carried, trace.set_span_in_context(span))
         return span, tuple(carried.items())
 

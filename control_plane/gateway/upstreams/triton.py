@@ -14,7 +14,7 @@ from tritonclient.grpc import service_pb2
 
 from control_plane.gateway import errors
 from control_plane.gateway.errors import Code, Failed, RequestError, Unavailable
-from control_plane.gateway.requests.request import Generation, ResponseChunk, SubRequest
+from control_plane.gateway.requests.request import Generation, ResponseChunk, SubRequest, TokenLogprob
 from control_plane.gateway.requests.tensors import Tensor, TensorRequest, first_string
 from control_plane.gateway.upstreams import protobuf
 from control_plane.gateway.upstreams.protobuf import FINAL_PARAMETER, SERVICE
@@ -285,6 +285,7 @@ def _generation_inputs(
         if model.needs_max_tokens and options["max_tokens"] is None:
             options = options | {"max_tokens": _TO_THE_CONTEXTS_END}
         flags = ["stream", *(f"return_{name}" for name in _REPORTS)]
+        flags += ["return_logprobs"] if "logprobs" in options else []
     else:
         # One response does not show how many tokens it holds.
         flags = [] if generation.streams else [f"return_{_OUTPUT_COUNT}"]
@@ -317,7 +318,23 @@ def _generated(chunk: ResponseChunk, call: Call) -> ResponseChunk:
         finish_reason=None if reason in ("", "None") else reason,
         prompt_tokens=counts.get("num_input_tokens"),
         cached_tokens=counts.get("num_cached_tokens", 0),
+        logprobs=_logprobs(data["logprobs"], call) if "logprobs" in data and not call.request.tensors else (),
     )
+
+
+def _logprobs(data: bytes, call: Call) -> list[TokenLogprob]:
+    """For each token there is an object by token id, in which the chosen one comes first."""
+    assert call.request.generation
+
+    def read(entry: dict[str, Any]) -> TokenLogprob:
+        text = bytes(entry.get("bytes") or (entry["decoded_token"] or "").encode(errors="replace"))
+        return TokenLogprob(text, entry["logprob"])
+
+    count, tokens = call.request.generation.options["logprobs"], []
+    for entries in json.loads(first_string(data)) or ():
+        chosen, *_ = every = list(map(read, entries.values()))
+        tokens.append(chosen._replace(likeliest=sorted(every, key=lambda one: -one.logprob)[:count]))
+    return tokens
 
 
 def _stream_error(text: str, *, was_run: bool) -> RequestError:

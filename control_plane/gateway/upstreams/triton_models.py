@@ -75,6 +75,7 @@ def model_info(
         safe_merge_rows=_safe_merge_rows(config, versions) if batches else 0,
         may_stall=configs.may_stall(config),
         needs=tuple(filter(None, dict.fromkeys([*needs, parameter(config, "encoder")]))),
+        encoder=parameter(config, "encoder"),
         state_holder=holders[0] if holders else "",
         sequence_idle_s=max([idle_s, *(member.sequence_idle_s for member in members)]),
         queue_timeout_s=policy.default_timeout_microseconds / 1e6 if rejects else None,

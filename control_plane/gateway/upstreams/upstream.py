@@ -64,6 +64,8 @@ class ModelInfo:
     may_stall: bool = False
     # The other models that its answers depend on, with an ensemble's members in their order.
     needs: tuple[str, ...] = ()
+    # The one of those that is only a part of it, and of no use to clients.
+    encoder: str = ""
     # For a model with sequences: which model keeps their state, and for how long when they are idle.
     state_holder: str = ""
     sequence_idle_s: float = 0.0

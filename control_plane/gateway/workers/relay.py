@@ -14,7 +14,7 @@ from control_plane.gateway.frontends.exchange import Exchange, Routes
 from control_plane.gateway.frontends.grpc import Context
 from control_plane.gateway.workers.channel import Disconnected
 
-_OWN_HEADERS = ("content-length", "content-type", "date", "connection")
+_OWN_HEADERS = ("content-length", "content-type", "date", "connection", "x-request-id")
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Self
 
 from control_plane.gateway.models.leases import Board
-from control_plane.scheduling.admission.quota import Exceeded, Quota
+from control_plane.scheduling.admission.quota import Exceeded, Quota, Standing
 
 _POST_INTERVAL_S = 0.005
 # Unwritten parts of a file take no memory.
@@ -111,6 +111,10 @@ class SharedQuota(Quota):
     def shortfall(self, tokens: int, now: float) -> Exceeded | None:
         with self._current():
             return super().shortfall(tokens, now)
+
+    def standing(self, now: float) -> dict[str, Standing]:
+        with self._current():
+            return super().standing(now)
 
     def _take(self, tokens: int, now: float) -> Exceeded | None:
         with self._current():

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import uvloop
 
 from control_plane.gateway import running
+from control_plane.gateway.batches.routes import serving_batches
 from control_plane.gateway.frontends.listening import open_ports
 from control_plane.gateway.gateway import Backend, Gateway, Peers
 from control_plane.gateway.models.sequences import Sequences
@@ -67,7 +68,8 @@ class _Worker(Peers):
         stack.push_async_callback((relay := Relay(setup.primary)).close)
         http = stack.enter_context(listen(setup.host, setup.http_port, "--http-port", is_shared=True))
         running.start_tasks(gateway.background_tasks(), stack)
-        await open_ports(gateway, relay, http, setup.host, setup.grpc_port, setup.tls, stack)
+        batches = await stack.enter_async_context(serving_batches(gateway))
+        await open_ports(gateway, relay, batches, http, setup.host, setup.grpc_port, setup.tls, stack)
 
     async def follow(self, directions: reports.Directions) -> None:
         self._quotas.rows = directions.quota_rows or self._quotas.rows

@@ -86,6 +86,7 @@ export function showLive(figures, samples) {
     figures.settings_error && `The earlier settings are still in force: ${figures.settings_error}`,
     figures.redis_up === false && "Redis is not reachable, so this gateway is using its own limits and cache.",
     figures.history_error,
+    figures.batches_error,
     figures.restarts && `Restarts of Triton: ${figures.restarts}. The last was at ${figures.last_restart}`,
     ...figures.models.map((model) => model.trouble && `${model.name}: ${model.trouble}`),
     figures.rollout && `Rolling out ${figures.rollout.name} to ${figures.rollout.model}: ${figures.rollout.progress}`,
@@ -118,6 +119,13 @@ export function showLive(figures, samples) {
       amount(own.requests), count(own.failed), count(own.refused), count(own.invalid), amount(own.cancelled), amount(own.queued),
       ...times(own, latest.models[model]?.streams), amount(own.rate_rps), percent(own.cache_hits), dollars(latest.models[model] && perMillion(own, latest.models[model])),
     ]), figures.open_requests ? `None has ended lately, and ${figures.open_requests} are open.` : "No requests lately.");
+  const when = (instant) => (instant ? new Date(instant).toLocaleString() : "–");
+  byId("batches-section").hidden = !figures.batches.length;
+  fillTable("batches", ["Batch", "Tenant", "Model", "State", "Done", "Failed", "Expected end", "Expires"],
+    figures.batches.map((each) => [
+      each.id, each.tenant, each.model, [each.trouble || each.status + (each.is_raised ? ", raised" : ""), each.trouble ? "bad" : ""],
+      `${amount(each.completed)} of ${amount(each.total)}`, count(each.failed), [when(each.expected_end), each.expected_end > each.expires_at ? "bad" : ""], when(each.expires_at),
+    ]), "");
   fillTable("replicas", ["Address", "State", "In flight", "Models", "Reserved for"],
     figures.replicas.map((each) => [each.address, [each.trouble || "up", each.trouble ? "bad" : "good"], amount(each.in_flight), each.models.join(", "), each.reserved_for.join(", ") || "–"]),
     "No replica has been found.");

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 _MINUTE_S = 60.0
 
@@ -12,6 +13,12 @@ class Exceeded:
     setting: str
     limit: int
     retry_after_s: float  # infinite if the request alone is more than the limit
+
+
+class Standing(NamedTuple):
+    limit: int
+    remaining: int
+    full_in_s: float
 
 
 @dataclass
@@ -64,6 +71,15 @@ class Quota:
 
     def shortfall(self, tokens: int, now: float) -> Exceeded | None:
         return self._shortfall(tokens, now)
+
+    def standing(self, now: float) -> dict[str, Standing]:
+        """Of "requests" and of "tokens", where they are limited."""
+        self._spend(0, 0, now)
+        return {
+            name: Standing(limit, max(0, int(limit - bucket.spent)), bucket.spent / limit * _MINUTE_S)
+            for name, bucket in (("requests", self._requests), ("tokens", self._tokens))
+            if (limit := bucket.per_minute)
+        }
 
     def _shortfall(self, tokens: int, now: float) -> Exceeded | None:
         if self._max_concurrent and self.concurrent + self.concurrent_elsewhere >= self._max_concurrent:

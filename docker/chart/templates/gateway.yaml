@@ -108,7 +108,11 @@ spec:
             - {name: triton-ca, mountPath: /triton-ca, readOnly: true}
             {{- end }}
       volumes:
+        {{- if $gateway.stateClaim }}
+        - {name: state, persistentVolumeClaim: {claimName: {{ $gateway.stateClaim | quote }}}}
+        {{- else }}
         - {name: state, emptyDir: {}}
+        {{- end }}
         - name: settings
           configMap: {name: {{ .Release.Name }}-gateway}
         {{- include "headway.models" . | nindent 8 }}

@@ -72,6 +72,14 @@ def test_a_bad_rerank_is_refused_by_name(media, fields, words):
     assert answer.status == 400 and words in answer.json()["error"]["message"]
 
 
+def test_a_long_document_is_shortened_on_request(media):
+    whole, cut = (
+        rerank(media, documents=["bus " * count], truncate_prompt_tokens=-1).json() for count in (251, 300)
+    )
+    assert cut["usage"]["total_tokens"] == 256 and cut["results"][0]["document"] == {"text": "bus " * 300}
+    assert cut["results"][0]["relevance_score"] == whole["results"][0]["relevance_score"]
+
+
 def test_the_openai_client_transcribes(media, tiny_whisper):
     whisper, samples = ReferenceWhisper(tiny_whisper), decode_audio(CLIP, "it", 60)
     create = media.openai().audio.transcriptions.create
@@ -81,6 +89,8 @@ def test_the_openai_client_transcribes(media, tiny_whisper):
         text = create(model="transcribe", file=("clip.mp3", CLIP), language=language, **options)
         assert text == whisper.text(samples, language=language) + "\n"
     assert media.metric("headway_requests_total", model="transcribe", outcome="ok") == 3
+    verbose = create(model="transcribe", file=CLIP, language="de", response_format="verbose_json")
+    assert (verbose.language, verbose.duration) == ("de", len(samples) / 16_000)
     assert "tokenizer" not in media.log
 
 

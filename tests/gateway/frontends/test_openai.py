@@ -92,7 +92,9 @@ def test_a_list_larger_than_a_batch_is_split_and_joined(gateway, tiny_bert, opti
 
 def test_models(gateway):
     client = gateway.openai()
-    assert {"chat", "embed"} <= {model.id for model in client.models.list()}
+    listed = {model.id: model for model in client.models.list()}
+    assert {"chat", "embed"} <= listed.keys() and "embed_encoder" not in listed
+    assert listed["chat_short"].max_model_len == 64 and "llama" in listed["chat"].root
     assert client.models.retrieve("chat").id == "chat"
     with pytest.raises(openai.NotFoundError, match="unknown model 'gpt-4o'"):
         client.chat.completions.create(model="gpt-4o", messages=MESSAGES)
@@ -101,11 +103,14 @@ def test_models(gateway):
 @pytest.mark.parametrize(
     "option",
     [
-        {"frequency_penalty": 0.5},
-        {"logprobs": True},
-        {"logit_bias": {"5": 1}},
-        {"response_format": {"type": "json_object"}},
-        {"tools": [{"type": "function", "function": {"name": "f"}}]},
+        {"frequency_penalty": 2.5},
+        {"top_logprobs": 2},
+        {"logit_bias": {"99999": 1}},
+        {"logit_bias": {"bus": 1}},
+        {"response_format": {"type": "yaml"}},
+        {"tools": [{"type": "custom", "custom": {"name": "f"}}]},
+        {"tool_choice": "required"},
+        {"reasoning_effort": "high"},
         {"temperature": 3},
         {"max_tokens": 0},
         {"stop": [""]},
@@ -122,6 +127,8 @@ def test_harmless_options_are_taken_and_wrong_models_are_not(gateway):
     harmless = {
         "frequency_penalty": 0,
         "user": "u",
+        "service_tier": "scale",
+        "prompt_cache_options": {"mode": "implicit"},
         "logprobs": False,
         "n": 1,
         "stop": None,
@@ -153,3 +160,43 @@ def test_a_long_conversation_is_refused_or_on_request_loses_its_oldest_turns(gat
     )
     assert len(kept) + 3 <= 64 < len(one_turn_more) + 3 and raw.parse().dropped_messages == dropped
     assert raw.parse().choices[0].message.content == reference.text(reference.greedy(kept, 3))
+
+
+def test_a_long_text_is_shortened_on_request_and_foreign_ids_name_the_setting(gateway, tiny_bert):
+    create, long = gateway.openai().embeddings.create, "the bus waits " * 100
+    for asked, words in ((-1, 254), (12, 10)):
+        answer = create(model="embed", input=[long, "a map"], extra_body={"truncate_prompt_tokens": asked})
+        expected = reference_embeddings(tiny_bert, [" ".join(long.split()[:words]), "a map"])
+        assert np.array([each.embedding for each in answer.data]) == pytest.approx(expected, abs=1e-5)
+    with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
+        create(model="embed", input=[[5, 6]])
+
+
+def test_aliases_request_ids_and_rate_limits(in_front):
+    tenants = {
+        "us": {"key": "ours", "requests_per_minute": 2, "tokens_per_minute": 1000},
+        "free": {"key": "k"},
+    }
+    with in_front({"models": {"chat": {"aliases": "gpt-4o-mini"}}, "tenants": tenants}) as gateway:
+        client = gateway.openai("ours")
+        assert "gpt-4o-mini" in [model.id for model in client.models.list()]
+        assert client.models.retrieve("gpt-4o-mini").id == "gpt-4o-mini"
+        create = client.chat.completions.with_raw_response.create
+        whole = create(model="gpt-4o-mini", messages=MESSAGES, **GREEDY)
+        assert whole.parse().model == "chat" and whole.parse()._request_id.startswith("req_")
+        limits = {name: whole.headers[f"x-ratelimit-{name}"] for name in ("limit-requests", "limit-tokens")}
+        assert limits == {"limit-requests": "2", "limit-tokens": "1000"}
+        assert (
+            1000 - whole.parse().usage.total_tokens
+            <= int(whole.headers["x-ratelimit-remaining-tokens"])
+            <= 1000
+        )
+        assert 0 <= float(whole.headers["x-ratelimit-reset-requests"].removesuffix("s")) <= 30
+        stream = create(
+            model="chat", messages=MESSAGES, stream=True, extra_headers={"x-request-id": "mine"}, **GREEDY
+        )
+        assert (stream.headers["x-request-id"], stream.headers["x-ratelimit-limit-requests"]) == ("mine", "2")
+        assert list(stream.parse())
+        refused = gateway.request("/v1/models/absent", key="k", x_request_id="é")
+        assert refused.headers["x-request-id"] not in (None, "é", whole.headers["x-request-id"])
+        assert "x-ratelimit-limit-requests" not in refused.headers

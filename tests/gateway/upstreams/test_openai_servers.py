@@ -190,8 +190,7 @@ def test_it_stands_beside_triton_and_each_is_the_others_fallback(tiny_gguf, in_f
             gateway.request("/v2/models/wide/generate", body).json()["text_output"] == direct.choices[0].text
         )
         assert gateway.request("/v2/models/chat/config").status == 200
-        with pytest.raises(openai.BadRequestError, match="is in Triton"):
-            gateway.openai().responses.create(model="chat", input="a")
+        assert gateway.openai().responses.create(model="chat", input="a", max_output_tokens=1).model == "chat"
         assert_refused(
             headway("apply", "--model=wide", "--version=1", f"--server={gateway.grpc_address}"),
             1,

@@ -1,27 +1,44 @@
 """OpenAI's requests and errors. An option that would change the answer is honoured, or refused by name."""
 
+from functools import cached_property
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from control_plane.errors import brief
 from control_plane.gateway.errors import Invalid, NotFound, RequestError
 from control_plane.gateway.frontends.json_text import utf8
+from control_plane.gateway.frontends.openai.messages import (
+    Json,
+    read_format,
+    read_message,
+    read_tool,
+    texts_in,
+)
+from control_plane.gateway.models.chat_template import Conversation
 from control_plane.gateway.models.tokenizer import BYTES_PER_TOKEN
 from control_plane.gateway.requests.request import Message
+from control_plane.model_contract.sampling import MAX_LOGPROBS
 
 MAX_CHOICES = 128
 MAX_INPUTS = 2048
 MAX_MESSAGES = 4096
+MAX_TOOLS = 128
 MAX_TEXT_CHARACTERS = 4_000_000
-PRIORITIES = {"priority": 1, "default": 2, "flex": 3}
+PRIORITIES = {"priority": 1, "fast": 1, "default": 2, "flex": 3}
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-# Options that are not supported, with the values at which they change nothing.
+# Options that are not supported, or not on every route, with the values at which they change nothing.
 _HARMLESS: dict[str, tuple[Any, ...]] = {
     "frequency_penalty": (0,),
     "presence_penalty": (0,),
-    "repetition_penalty": (1,),
-    "logit_bias": ({},),
     "top_logprobs": (0,),
     "best_of": (1,),
     "suffix": ("",),
@@ -31,6 +48,7 @@ _HARMLESS: dict[str, tuple[Any, ...]] = {
     "function_call": ("none", "auto"),
     "response_format": ({"type": "text"},),
     "modalities": (["text"],),
+    "background": (False,),
 }
 # Options that never affect an answer.
 _IGNORED = frozenset(
@@ -40,17 +58,27 @@ _IGNORED = frozenset(
         "store",
         "safety_identifier",
         "prompt_cache_key",
+        "prompt_cache_options",
         "prompt_cache_retention",
         "parallel_tool_calls",
+        "prediction",
     )
 )
+_SAMPLED = {
+    *("temperature", "top_p", "top_k", "min_p", "stop", "ignore_eos", "logit_bias"),
+    *("frequency_penalty", "presence_penalty", "repetition_penalty"),
+}
+_Penalty = Annotated[float, Field(ge=-2, le=2)]
+_Likeliest = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+# As in vLLM, -1 is the model's own limit.
+_Truncation = Annotated[int, Field(ge=-1)]
 
 
 class BaseBody(BaseModel):
     model_config = ConfigDict(strict=True, frozen=True)
 
     model: str
-    service_tier: Literal["auto", "priority", "default", "flex"] = "auto"
+    service_tier: Literal["auto", "scale", "priority", "fast", "default", "flex"] = "auto"
 
     @property
     def priority(self) -> int:
@@ -61,8 +89,7 @@ class BaseBody(BaseModel):
     def _supported_options_only(cls, written: dict[str, Any]) -> dict[str, Any]:
         given = {key: value for key, value in written.items() if value is not None}
         for key in given.keys() - cls.model_fields.keys() - _IGNORED:
-            # For completions, a logprobs of 0 does ask for something.
-            if given[key] not in _HARMLESS.get(key, ()) and not (key == "logprobs" and given[key] is False):
+            if given[key] not in _HARMLESS.get(key, ()):
                 raise Invalid(f"the option {brief(key)} is not supported: leave it out", parameter=key[:60])
         return given
 
@@ -76,6 +103,11 @@ class GenerationBody(BaseBody):
     temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
     top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
     top_k: int | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
+    frequency_penalty: _Penalty = 0.0
+    presence_penalty: _Penalty = 0.0
+    repetition_penalty: Annotated[float, Field(gt=0)] = 1.0
+    logit_bias: dict[str, float] = {}
     seed: int | None = None
     stop: (
         Annotated[list[str], BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop)] | None
@@ -85,43 +117,18 @@ class GenerationBody(BaseBody):
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
 
-    def options(self, max_tokens: int | None, choice: int) -> dict[str, Any]:
-        chosen = self.model_dump(
-            include={"temperature", "top_p", "top_k", "stop", "ignore_eos"}, exclude_defaults=True
-        )
+    @property
+    def likeliest(self) -> int | None:
+        """How many tokens' logprobs are wanted beside the chosen one's, if any are."""
+        raise NotImplementedError
+
+    def options(self, max_tokens: int | None) -> dict[str, Any]:
+        chosen = self.model_dump(include=_SAMPLED, exclude_defaults=True)
         if self.top_p == 0:
             chosen |= {"top_p": 1.0, "temperature": 0}
-        if self.seed is not None:
-            chosen["seed"] = self.seed + choice
+        if self.likeliest is not None:
+            chosen["logprobs"] = self.likeliest
         return chosen | {"max_tokens": max_tokens}
-
-
-def _message(written: Any) -> Message:
-    if not isinstance(written, dict) or written.get("role") not in (
-        "system",
-        "developer",
-        "user",
-        "assistant",
-    ):
-        raise ValueError("each message needs a role of system, developer, user or assistant")
-    for key in written.keys() - {"role", "content", "name"}:
-        if written[key]:
-            raise ValueError(f"{brief(key)} in a message is not supported")
-    content = written.get("content")
-    if isinstance(content, list):
-        for part in content:
-            if (
-                not isinstance(part, dict)
-                or part.get("type") != "text"
-                or not isinstance(part.get("text"), str)
-            ):
-                kind = part.get("type") if isinstance(part, dict) else part
-                raise ValueError(f"content of the type {brief(kind)} is not supported, only text")
-        content = "\n".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise ValueError("each message needs content: a string, or a list of text parts")
-    message = {"role": written["role"].replace("developer", "system"), "content": content}
-    return message | ({"name": written["name"]} if isinstance(written.get("name"), str) else {})
 
 
 def _check_texts(texts: list[Any], name: str, copies: int = 1, counted: str = "in all its choices") -> None:
@@ -139,15 +146,72 @@ def _check_texts(texts: list[Any], name: str, copies: int = 1, counted: str = "i
 
 class Chat(GenerationBody):
     messages: Annotated[
-        list[Annotated[Message, BeforeValidator(_message)]], Field(min_length=1, max_length=MAX_MESSAGES)
+        list[Annotated[Message, BeforeValidator(read_message)]], Field(min_length=1, max_length=MAX_MESSAGES)
     ]
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     truncation: Literal["auto", "disabled"] = "disabled"
+    logprobs: bool = False
+    top_logprobs: _Likeliest = 0
+    tools: Annotated[list[Annotated[Json, BeforeValidator(read_tool)]], Field(max_length=MAX_TOOLS)] = []
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+    response_format: Json | None = None
+
+    @field_validator("response_format")
+    @classmethod
+    def _is_a_format(cls, written: Json) -> Json:
+        read_format(written)
+        return written
 
     @model_validator(mode="after")
-    def _valid_text(self) -> Self:
-        _check_texts([text for message in self.messages for text in message.values()], "messages", self.n)
+    def _consistent(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise Invalid("top_logprobs needs logprobs to be true", parameter="top_logprobs")
+        if self.must_call and not self.callable_tools:
+            raise Invalid(
+                "tool_choice asks for a call, but tools has no such function", parameter="tool_choice"
+            )
+        _ = self.conversation
         return self
+
+    @property
+    def likeliest(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
+
+    @property
+    def answer_schema(self) -> Json | None:
+        return read_format(self.response_format) if self.response_format else None
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    @property
+    def callable_tools(self) -> list[Json]:
+        match self.tool_choice:
+            case "none":
+                return []
+            case "auto" | "required":
+                return self.tools
+            case {"type": "function", "function": {"name": name}}:
+                return [tool for tool in self.tools if tool["function"]["name"] == name][:1]
+        raise Invalid("tool_choice must be none, auto, required or a function", parameter="tool_choice")
+
+    @cached_property
+    def conversation(self) -> Conversation:
+        """A model that may not call a tool is not shown it."""
+        texts = list(texts_in([self.messages, self.tools, self.response_format]))
+        _check_texts(texts, "messages", self.n)
+        return Conversation(self.messages, self.callable_tools, self.must_call, sum(map(len, texts)))
+
+    @property
+    def chat_fields(self) -> Json:
+        names = ["tools", "tool_choice", "parallel_tool_calls"] if self.tools else []
+        return {
+            name: getattr(self, name)
+            for name in (*names, "response_format")
+            if name in self.model_fields_set and getattr(self, name) is not None
+        }
 
 
 def _several(written: Any) -> Any:
@@ -173,9 +237,16 @@ Texts = Annotated[list[Any], BeforeValidator(_several)]
 class Completion(GenerationBody):
     prompt: Texts
     echo: bool = False
+    logprobs: _Likeliest | Literal[False] = False
+
+    @property
+    def likeliest(self) -> int | None:
+        return None if self.logprobs is False else self.logprobs
 
     @model_validator(mode="after")
     def _few_enough(self) -> Self:
+        if self.echo and self.likeliest is not None:
+            raise Invalid("the logprobs of a prompt are not supported: leave echo out", parameter="echo")
         if len(self.prompt) * self.n > MAX_CHOICES:
             raise ValueError(f"prompts times n must be at most {MAX_CHOICES}")
         _check_texts(self.prompt, "prompt", self.n)
@@ -186,6 +257,7 @@ class Embeddings(BaseBody):
     input: Texts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
+    truncate_prompt_tokens: _Truncation = 0
 
     @model_validator(mode="after")
     def _valid_text(self) -> Self:
@@ -211,6 +283,7 @@ class Rerank(BaseBody):
     ]
     top_n: Annotated[int, Field(ge=0)] = 0  # 0 means all
     return_documents: bool = True
+    truncate_prompt_tokens: _Truncation = 0
 
     @model_validator(mode="after")
     def _valid_text(self) -> Self:
@@ -224,7 +297,7 @@ class Transcription(BaseBody):
 
     file: bytes
     language: str = ""
-    response_format: Literal["json", "text"] = "json"
+    response_format: Literal["json", "verbose_json", "text"] = "json"
     temperature: str = "0"
     stream: str = "false"
 
@@ -240,9 +313,10 @@ class Transcription(BaseBody):
 
 
 Body = TypeVar("Body", bound=BaseBody)
+Checked = TypeVar("Checked", bound=BaseModel)
 
 
-def checked_body(kind: type[Body], written: dict[str, Any]) -> Body:
+def checked_body(kind: type[Checked], written: dict[str, Any]) -> Checked:
     try:
         return kind.model_validate(written)
     except ValidationError as error:

@@ -26,7 +26,7 @@ from control_plane.gateway.frontends.openai.forwarding import Plan
 from control_plane.gateway.models.model import Model
 from control_plane.gateway.models.tokenizer import BYTES_PER_TOKEN, Text, characters
 from control_plane.gateway.requests.execution import Reply
-from control_plane.gateway.requests.request import InferenceRequest, SubRequest
+from control_plane.gateway.requests.request import InferenceRequest, ResponseChunk, SubRequest
 from control_plane.gateway.requests.tensors import Tensor, TensorRequest, first_string
 from control_plane.gateway.upstreams.upstream import Task
 from control_plane.model_contract.parameters import MAX_AUDIO_BYTES
@@ -98,30 +98,50 @@ async def transcriptions(exchange: Exchange) -> None:
             f"the file is larger than the limit of {MAX_AUDIO_BYTES // 2**20} MB: compress or split it",
             parameter="file",
         )
-    build = partial(_transcription_request, body)
-    with await exchange.gateway.pipeline.submit(
-        exchange.hand_over(), body.model, build, body.priority
-    ) as reply:
-        pieces = [first_string(chunk.output("text").data or b"") for chunk in await reply.collect()]
-    text = b"".join(pieces).decode(errors="replace")
+    build, name = (
+        partial(_transcription_request, body),
+        exchange.gateway.settings.file.model_named(body.model),
+    )
+    with await exchange.gateway.pipeline.submit(exchange.hand_over(), name, build, body.priority) as reply:
+        chunks = await reply.collect()
+    text = b"".join(first_string(chunk.output("text").data or b"") for chunk in chunks).decode(
+        errors="replace"
+    )
     if body.response_format == "text":
         exchange.respond(f"{text}\n".encode(), headers=reply.headers, media_type="text/plain")
     else:
-        exchange.respond(to_json({"text": text}), headers=reply.headers)
+        facts = _audio_facts(chunks[0]) if body.response_format == "verbose_json" else {}
+        exchange.respond(to_json({"text": text} | facts), headers=reply.headers)
+
+
+def _audio_facts(chunk: ResponseChunk) -> dict[str, object]:
+    """Those that the model's config has outputs for."""
+    facts: dict[str, object] = {"task": "transcribe"}
+    for tensor in chunk.outputs:
+        if tensor.name in ("language", "duration"):
+            facts[tensor.name] = decode_values(tensor.data or b"", tensor.datatype)[0]
+    return facts
 
 
 async def _embedding_request(body: Embeddings, model: Model, _: Model) -> InferenceRequest:
     model.info.require(Task.EMBED)
     if not all(isinstance(text, str) for text in body.input):
         # Clients that send ids make them with OpenAI's tokenizer, so they would mean other words here.
-        raise Invalid("input as token ids is not supported for embeddings: send text", parameter="input")
-    return InferenceRequest(_text_requests(model, await _count(model, body.input), text=body.input))
+        raise Invalid(
+            "input as token ids is not supported for embeddings: send text. In LangChain's OpenAIEmbeddings, "
+            "set check_embedding_ctx_length=False",
+            parameter="input",
+        )
+    texts = await _shortened(model, body.input, body.truncate_prompt_tokens) or body.input
+    return InferenceRequest(_text_requests(model, await _count(model, texts), text=texts))
 
 
 async def _rerank_request(body: Rerank, model: Model, _: Model) -> InferenceRequest:
     model.info.require(Task.RERANK)
-    counts = await _count(model, [(body.query, document) for document in body.documents])
-    subs = _text_requests(model, counts, query=[body.query] * len(counts), document=body.documents)
+    pairs = [(body.query, document) for document in body.documents]
+    documents = await _shortened(model, pairs, body.truncate_prompt_tokens) or body.documents
+    counts = await _count(model, [(body.query, document) for document in documents])
+    subs = _text_requests(model, counts, query=[body.query] * len(counts), document=documents)
     # The model would say so too, but knows a document only by its place in a sub-request.
     if model.codec and model.context_tokens and (longest := max(counts)) > model.context_tokens:
         subs[0].too_long = TooLong(
@@ -138,6 +158,12 @@ async def _transcription_request(body: Transcription, model: Model, _: Model) ->
     if body.language:
         request.parameters["language"] = body.language
     return InferenceRequest([model.tensor_request(request)])
+
+
+async def _shortened(model: Model, texts: Sequence[Text], asked_tokens: int) -> list[str] | None:
+    """None if no limit applies. A model with none to give shortens texts by itself."""
+    limits = [limit for limit in (asked_tokens, model.context_tokens or 0) if limit > 0]
+    return await model.required_codec.shortened(texts, min(limits)) if asked_tokens and limits else None
 
 
 async def _count(model: Model, texts: Sequence[Text]) -> list[int]:

@@ -1,6 +1,6 @@
 """Passes a request on to a server that speaks OpenAI's protocol, and its answer back as it came."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Generic, NamedTuple
 
@@ -34,9 +34,8 @@ class _Passed(NamedTuple):
 @dataclass(frozen=True)
 class Route(Generic[Body]):
     path: str  # under /v1
-    # Without these, only an OpenAI-compatible server can answer it.
-    kind: type[Body] | None = None
-    plan: Callable[[Exchange, Body], Awaitable[Plan]] | None = None
+    kind: type[Body]
+    plan: Callable[[Exchange, Body], Awaitable[Plan]]
 
     async def __call__(self, exchange: Exchange) -> None:
         exchange.authenticate()
@@ -44,28 +43,22 @@ class Route(Generic[Body]):
         if isinstance(body, _Passed):
             priority, plan = body.priority, self._passing(exchange, body)
         else:
-            assert self.plan
             priority, plan = body.priority, await self.plan(exchange, body)
         pipeline = exchange.gateway.pipeline
         with await pipeline.submit(exchange.hand_over(), body.model, plan.build, priority) as reply:
             await plan.send(reply)
 
     async def _read(self, exchange: Exchange, raw: bytes, in_triton: frozenset[str] | None) -> Body | _Passed:
+        known = self.path, self.kind, in_triton, exchange.gateway.settings.file.aliases
         if len(raw) > INLINE_JSON_BYTES:
-            return await exchange.parse_elsewhere(_parsed, raw, self.path, self.kind, in_triton)
-        return _parsed(raw, self.path, self.kind, in_triton)
+            return await exchange.parse_elsewhere(_parsed, raw, *known)
+        return _parsed(raw, *known)
 
     def _passing(self, exchange: Exchange, passed: _Passed) -> Plan:
         request = passed.request
 
-        async def for_triton(name: str) -> Plan:
+        async def for_triton() -> Plan:
             """Its fallback may be there, or the model may just have been loaded there."""
-            if not self.plan:
-                raise Invalid(
-                    f"/v1/{self.path} needs an OpenAI-compatible server, but '{name}' is in Triton: "
-                    "use /v1/chat/completions",
-                    parameter="model",
-                )
             body = await self._read(exchange, request.body(request.options | {"model": passed.model}), None)
             assert not isinstance(body, _Passed)
             return await self.plan(exchange, body)
@@ -73,11 +66,11 @@ class Route(Generic[Body]):
         async def build(model: Model, asked: Model) -> InferenceRequest:
             if model.info.passes_through:
                 return InferenceRequest([model.forwarded_request(request)])
-            return await (await for_triton(model.info.name)).build(model, asked)
+            return await (await for_triton()).build(model, asked)
 
         async def send(reply: Reply) -> None:
             if await reply.ready() and reply.next_chunk.verbatim is None:
-                await (await for_triton(reply.execution.source.model)).send(reply)
+                await (await for_triton()).send(reply)
             elif request.streams:
                 await exchange.send_stream(_verbatim(reply), reply, error_body)
             else:
@@ -87,18 +80,18 @@ class Route(Generic[Body]):
 
 
 def _parsed(
-    raw: bytes, path: str, kind: type[Body] | None, in_triton: frozenset[str] | None
+    raw: bytes, path: str, kind: type[Body], in_triton: frozenset[str] | None, aliases: Mapping[str, str]
 ) -> Body | _Passed:
     """`in_triton` is None where every model is."""
     written = parse_json_object(raw)
-    model = written.get("model")
-    if kind and (in_triton is None or not isinstance(model, str) or model in in_triton):
-        return checked_body(kind, written)
-    if not isinstance(model, str):
-        raise Invalid("model: should be the name of a model", parameter="model")
     for key in _STATEFUL if path == "responses" else ():
         if written.get(key):
             raise Invalid(f"{key} is not supported: send the whole conversation as input", parameter=key)
+    if not isinstance(model := written.get("model"), str):
+        return checked_body(kind, written)
+    written["model"] = model = aliases.get(model, model)
+    if in_triton is None or model in in_triton:
+        return checked_body(kind, written)
     return _Passed(model, PRIORITIES.get(str(written.get("service_tier")), 0), Forwarded.of(path, written))
 
 

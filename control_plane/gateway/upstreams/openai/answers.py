@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import aiohttp
 import pydantic_core
 
+from control_plane.gateway.requests.request import TokenLogprob
 from control_plane.gateway.upstreams.openai.client import Client
 from control_plane.gateway.upstreams.openai.refusals import status_in
 
@@ -74,6 +75,23 @@ def usage_in(data: Json) -> Usage | None:
         return None
     prompt = usage.get("prompt_tokens", usage.get("input_tokens", usage.get("total_tokens")))
     return Usage(int(prompt or 0), int(usage.get("completion_tokens", usage.get("output_tokens")) or 0))
+
+
+def logprobs_in(choice: Json) -> list[TokenLogprob]:
+    """Chat has one form for them, and completions another."""
+
+    def of_chat(token: Json) -> TokenLogprob:
+        text = bytes(token.get("bytes") or token["token"].encode(errors="replace"))
+        return TokenLogprob(text, token["logprob"], list(map(of_chat, token.get("top_logprobs") or ())))
+
+    def of_completion(text: str, logprob: float, likeliest: Json | None = None) -> TokenLogprob:
+        others = [of_completion(*other) for other in (likeliest or {}).items()]
+        return TokenLogprob(text.encode(errors="replace"), logprob, others)
+
+    if tokens := (written := choice.get("logprobs") or {}).get("tokens"):
+        likeliest = written.get("top_logprobs") or [None] * len(tokens)
+        return list(map(of_completion, tokens, written["token_logprobs"], likeliest))
+    return list(map(of_chat, written.get("content") or ()))
 
 
 def usage_of_whole(answer: bytes, route: str) -> Usage | None:

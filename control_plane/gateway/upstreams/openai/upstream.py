@@ -8,9 +8,15 @@ import aiohttp
 
 from control_plane.gateway.errors import Invalid, TooLong, Unavailable
 from control_plane.gateway.requests.forwarded import Forwarded, members
-from control_plane.gateway.requests.request import Generation, ResponseChunk
+from control_plane.gateway.requests.request import Generation, ResponseChunk, TokenLogprob
 from control_plane.gateway.requests.tensors import Tensor, unpack_strings
-from control_plane.gateway.upstreams.openai.answers import Json, events_of, usage_in, usage_of_whole
+from control_plane.gateway.upstreams.openai.answers import (
+    Json,
+    events_of,
+    logprobs_in,
+    usage_in,
+    usage_of_whole,
+)
 from control_plane.gateway.upstreams.openai.client import Client, Endpoint, read
 from control_plane.gateway.upstreams.upstream import Call, Task, Upstream
 from control_plane.model_contract.sampling import DEFAULT_MAX_TOKENS
@@ -89,8 +95,29 @@ class OpenAiUpstream(Upstream):
             raise Unavailable(f"{self._client.name} cannot take another model's token ids")
         given = {"max_tokens": DEFAULT_MAX_TOKENS, **generation.options, "stream": True}
         fields = {key: value for key, value in given.items() if value is not None}
-        fields |= {"messages": messages} if messages else {"prompt": prompt}
+        if messages:
+            fields.pop("structured_outputs", None)
+            if "logprobs" in fields:
+                fields |= {"logprobs": True, "top_logprobs": fields["logprobs"]}
+        fields |= {"messages": messages, **generation.chat_fields} if messages else {"prompt": prompt}
         return Forwarded.of("chat/completions" if messages else "completions", fields)
+
+
+class _CallsAsText:
+    """Writes a server's tool calls as a model would, so that every answer's are found in the same way."""
+
+    _is_open = _has_arguments = False
+
+    def add(self, call: Json) -> str:
+        function, text = call.get("function") or {}, ""
+        if name := function.get("name"):
+            text = f'{self.end()}{{"name": {json.dumps(name)}, "arguments": '
+            self._is_open, self._has_arguments = True, False
+        self._has_arguments |= bool(function.get("arguments"))
+        return text + (function.get("arguments") or "")
+
+    def end(self) -> str:
+        return "" if not self._is_open else "}" if self._has_arguments else "{}}"
 
 
 class _Reader:
@@ -148,18 +175,24 @@ class _Reader:
     async def _read_text(self, response: aiohttp.ClientResponse, generation: Generation) -> None:
         unsent = (generation.text or b"").decode(errors="replace") if generation.echoes else ""
         finish_reason, pieces, published, usage = "stop", 0, 0, None
+        logprobs: list[TokenLogprob] = []
+        calls = _CallsAsText()
         async for events in events_of(response, self._client):
             for event in events:
                 usage = usage_in(event.data) or usage
                 for choice in event.data.get("choices") or ():
-                    text = choice.get("text") or (choice.get("delta") or {}).get("content") or ""
+                    delta = choice.get("delta") or {}
+                    text = choice.get("text") or delta.get("content") or ""
+                    text += "".join(map(calls.add, delta.get("tool_calls") or ()))
+                    logprobs += logprobs_in(choice)
                     finish_reason = choice.get("finish_reason") or finish_reason
                     unsent, pieces = unsent + text, pieces + bool(text)
             if unsent and generation.streams:
-                self._publish(len(unsent), tokens=pieces - published, text=unsent)
-                unsent, published = "", pieces
+                self._publish(len(unsent), tokens=pieces - published, text=unsent, logprobs=logprobs)
+                unsent, published, logprobs = "", pieces, []
+        unsent += calls.end()
         prompt_tokens, tokens = usage or (self._call.request.prompt_tokens, pieces)
-        last = {"finish_reason": str(finish_reason), "prompt_tokens": prompt_tokens}
+        last = {"finish_reason": str(finish_reason), "prompt_tokens": prompt_tokens, "logprobs": logprobs}
         self._publish(len(unsent), tokens=max(0, tokens - published), text=unsent, **last)
 
     def _read_vectors(self, answer: Json) -> None:
