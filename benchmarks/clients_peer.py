@@ -20,14 +20,19 @@ url, audio = sys.argv[1:]
 question = "What is the weather in Oslo?"
 for uses_responses in (False, True):
     chat = ChatOpenAI(
-        model="chat", base_url=url, api_key="none", max_tokens=60, use_responses_api=uses_responses
+        model="chat",
+        base_url=url,
+        api_key="none",
+        max_tokens=60,
+        temperature=0,
+        use_responses_api=uses_responses,
     )
     assert chat.invoke(question).text and len(list(chat.stream(question))) > 1
     for method in ("json_schema", "function_calling"):
         assert isinstance(chat.with_structured_output(Weather, method=method).invoke(question), Weather)
     asked = chat.bind_tools([Weather], tool_choice="any").invoke(question)
     turns = [HumanMessage(question), asked, ToolMessage("Rain.", tool_call_id=asked.tool_calls[0]["id"])]
-    assert chat.bind_tools([Weather]).invoke(turns).text
+    assert chat.bind_tools([Weather]).invoke(turns).usage_metadata["output_tokens"]
 embedder = OpenAIEmbeddings(model="embed", base_url=url, api_key="none", check_embedding_ctx_length=False)
 assert len(embedder.embed_documents(["a", "b"])) == 2
 

@@ -3,11 +3,14 @@
 import csv
 import json
 import shutil
+import sqlite3
 from pathlib import Path
 
 import pytest
 
 from control_plane.errors import BadInput
+from control_plane.gateway.batches.lines import unfinished
+from control_plane.gateway.batches.store import File, StorageError, Store
 from control_plane.model_contract.manifest import Manifest
 from control_plane.report.documents import sweep_csv
 from control_plane.report.stored import read_results
@@ -88,3 +91,17 @@ def test_what_users_write():
     assert (config.file.limits.probation, config.file.reserved[0].covers("acme", "chat")) == (4, True)
     assert load_workload(SAMPLES / "workload.yaml").prompt_tokens.p95 == 128
     assert load_workload(SAMPLES / "trace.csv").replay.output_tokens.tolist() == [32, 16]
+
+
+def test_a_batch_that_is_half_done(tmp_path):
+    folder, store = shutil.copytree(SAMPLES / "batches", tmp_path / "batches"), Store(tmp_path)
+    database = sqlite3.connect(folder / "batches.sqlite")
+    database.executescript((folder / "batches.sql").read_text())
+    (batch,) = store.open_batches()
+    assert (batch.completed, batch.total, batch.metadata) == (1, 2, {"job": "nightly"})
+    (line,) = unfinished(folder / batch.id, int(batch.done, 16), with_bodies=True)
+    assert (line.custom_id, json.loads(line.body)) == ("1", {"model": "chat", "prompt": "b"})
+    assert store.find(File, "us", batch.input_file_id).filename == "nightly.jsonl"
+    database.execute("PRAGMA user_version = 2")
+    with pytest.raises(StorageError, match="newer Headway"):
+        store.open_batches()
