@@ -6,10 +6,12 @@ order in which they are to run: its custom id, and the offset and size of its bo
 
 import json
 import os
+import sqlite3
 import zlib
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, BinaryIO, NamedTuple, TextIO
 
 from control_plane.errors import brief
 from control_plane.gateway.requests.forwarded import Forwarded, members
@@ -40,50 +42,56 @@ class _BadLine(Exception):
 
 
 def make_plan(source: Path, target: Path, endpoint: str, max_line_bytes: int) -> Checked:
-    try:
-        return _make_plan(source, target, endpoint, max_line_bytes)
-    except UnicodeError:
-        return Checked([_BadLine("invalid_encoding", "the file is not text: save it as JSON Lines").fields])
-
-
-def _make_plan(source: Path, target: Path, endpoint: str, max_line_bytes: int) -> Checked:
     with source.open("rb") as file:
         encoding = json.detect_encoding(file.read(4))
-    errors: list[dict[str, Any]] = []
-    entries: dict[str, tuple[bytes, int, int]] = {}
-    model = ""
     with (
         source.open(encoding=encoding, errors="surrogateescape") as text,
         target.with_suffix(".bodies").open("wb") as bodies,
+        target.with_suffix(".plan").open("w") as plan,
+        # A temporary database, which sorts within a few megabytes of memory.
+        closing(sqlite3.connect("")) as index,
     ):
-        for number, line in _numbered(text, max_line_bytes):
-            try:
-                if len(entries) == MAX_LINES:
-                    raise _BadLine("too_many_tasks", f"a batch may have {MAX_LINES:,} lines: split the file")
-                custom_id, body = _read(line, endpoint, max_line_bytes)
-                if custom_id in entries:
-                    raise _BadLine(
-                        "duplicate_custom_id", f"{brief(custom_id)} is an earlier line's too", "custom_id"
-                    )
-                if body["model"] != (model := model or body["model"]):
-                    raise _BadLine("mismatched_model", f"every line must be for {brief(model)}", "body.model")
-                written = b"{%b}" % members(body)
-                entries[custom_id] = _prefix_key(endpoint, body), bodies.tell(), bodies.write(written)
-            except _BadLine as bad:
-                errors.append(bad.fields | {"line": number})
-                if len(errors) == _MAX_ERRORS or len(entries) == MAX_LINES:
-                    break
-        if not (errors or entries):
-            errors.append(_BadLine("empty_file", "the file has no requests").fields)
-        if errors:
-            return Checked(errors)
-        with target.with_suffix(".plan").open("w") as plan:
-            for custom_id in sorted(entries, key=entries.__getitem__):
-                plan.write(json.dumps([custom_id, *entries[custom_id][1:]]) + "\n")
-            for written_file in (plan, bodies):
-                written_file.flush()
-                os.fsync(written_file)
-            return Checked([], model, len(entries), plan.tell() + bodies.tell())
+        index.execute("CREATE TABLE lines (custom_id TEXT UNIQUE, prefix BLOB, start INTEGER, size INTEGER)")
+        try:
+            checked = _read_all(text, endpoint, max_line_bytes, bodies, index)
+        except UnicodeError:
+            return Checked(
+                [_BadLine("invalid_encoding", "the file is not text: save it as JSON Lines").fields]
+            )
+        if checked.errors:
+            return checked
+        for entry in index.execute("SELECT custom_id, start, size FROM lines ORDER BY prefix, start"):
+            plan.write("[{}, {}, {}]\n".format(*entry))
+        for written in (plan, bodies):
+            written.flush()
+            os.fsync(written)
+        return checked._replace(plan_bytes=plan.tell() + bodies.tell())
+
+
+def _read_all(
+    text: TextIO, endpoint: str, max_line_bytes: int, bodies: BinaryIO, index: sqlite3.Connection
+) -> Checked:
+    errors: list[dict[str, Any]] = []
+    model, total = "", 0
+    for number, line in _numbered(text, max_line_bytes):
+        try:
+            if total == MAX_LINES:
+                raise _BadLine("too_many_tasks", f"a batch may have {MAX_LINES:,} lines: split the file")
+            custom_id, body = _read(line, endpoint, max_line_bytes)
+            if body["model"] != (model := model or body["model"]):
+                raise _BadLine("mismatched_model", f"every line must be for {brief(model)}", "body.model")
+            place = bodies.tell(), bodies.write(b"{%b}" % members(body))
+            row = json.dumps(custom_id), _prefix_key(endpoint, body), *place
+            if not index.execute("INSERT OR IGNORE INTO lines VALUES (?, ?, ?, ?)", row).rowcount:
+                raise _BadLine("duplicate_custom_id", f"an earlier line has {brief(custom_id)}", "custom_id")
+            total += 1
+        except _BadLine as bad:
+            errors.append(bad.fields | {"line": number})
+            if len(errors) == _MAX_ERRORS or total == MAX_LINES:
+                break
+    if not (errors or total):
+        errors.append(_BadLine("empty_file", "the file has no requests").fields)
+    return Checked(errors) if errors else Checked([], model, total)
 
 
 def unfinished(target: Path, done: int, *, with_bodies: bool) -> Iterator[Line]:
