@@ -9,6 +9,7 @@ import openai
 import pytest
 
 from control_plane.triton.metrics import samples
+from tests.support.batches import ended, lines_of, results, start
 from tests.support.clients import eventually
 from tests.support.commands import headway
 from tests.support.gateway import serving
@@ -30,7 +31,9 @@ PROMPTS = [f"{'The bus waits at the stop. ' * repeats}Then it" for repeats in (1
 def vllm():
     tools = ["--enable-auto-tool-choice", "--tool-call-parser=hermes"]
     # With no prefix cache, a second request is computed just as the first was.
-    with vllm_server(*WITH_HEADWAY, *tools, "--max-num-seqs=4", "--no-enable-prefix-caching") as server:
+    flags = *WITH_HEADWAY, *tools, "--max-num-seqs=4", "--no-enable-prefix-caching"
+    # vLLM then holds a named call to its schema alone. This checkpoint does not know Hermes's tags.
+    with vllm_server(*flags, VLLM_ENFORCE_STRICT_TOOL_CALLING="0") as server:
         yield server
 
 
@@ -70,8 +73,7 @@ def test_the_sdk_gets_the_same_tool_call_json_and_logprobs(vllm, gateway):
 
     direct = answers(vllm.openai)
     assert answers(gateway.openai()) == direct
-    # vLLM holds this checkpoint to the tool's name, and not to its schema.
-    assert direct[0].name == "weather" and json.loads(direct[0].arguments)
+    assert direct[0].name == "weather" and json.loads(direct[0].arguments).keys() == {"city"}
     assert json.loads(direct[1][0].message.content).keys() == {"city"}
     assert len(direct[3]) == 6 and direct[4]
 
@@ -119,6 +121,14 @@ def test_a_client_that_leaves_stops_its_work(vllm, gateway, streams):
         eventually(lambda: running(vllm))
     eventually(lambda: not running(vllm), 600)
     assert generated() - before < 2000
+
+
+def test_a_batch_gets_the_answers_of_direct_calls(vllm, gateway):
+    client, url = gateway.openai(), "/v1/completions"
+    bodies = [{"model": "small", "prompt": prompt, "max_tokens": 6, "temperature": 0} for prompt in PROMPTS[::2]]
+    output, _ = results(client, ended(client, start(client, lines_of(bodies, url), url)))
+    for at, body in enumerate(bodies):
+        assert output[at]["response"]["body"]["choices"] == vllm.request(url, body).json()["choices"]
 
 
 def test_the_stock_scheduler_takes_every_class_and_a_dead_engine_is_an_outage(tmp_path):

@@ -80,8 +80,11 @@ def _read_all(
             custom_id, body = _read(line, endpoint, max_line_bytes)
             if body["model"] != (model := model or body["model"]):
                 raise _BadLine("mismatched_model", f"every line must be for {brief(model)}", "body.model")
-            place = bodies.tell(), bodies.write(b"{%b}" % members(body))
-            row = json.dumps(custom_id), _prefix_key(endpoint, body), *place
+            try:
+                written, prefix = b"{%b}" % members(body), _prefix_key(endpoint, body)
+            except RecursionError:
+                raise _BadLine("invalid_json_line", "the line is nested too deeply") from None
+            row = json.dumps(custom_id), prefix, bodies.tell(), bodies.write(written)
             if not index.execute("INSERT OR IGNORE INTO lines VALUES (?, ?, ?, ?)", row).rowcount:
                 raise _BadLine("duplicate_custom_id", f"an earlier line has {brief(custom_id)}", "custom_id")
             total += 1
