@@ -125,7 +125,9 @@ def test_a_client_that_leaves_stops_its_work(vllm, gateway, streams):
 
 def test_a_batch_gets_the_answers_of_direct_calls(vllm, gateway):
     client, url = gateway.openai(), "/v1/completions"
-    bodies = [{"model": "small", "prompt": prompt, "max_tokens": 6, "temperature": 0} for prompt in PROMPTS[::2]]
+    bodies = [
+        {"model": "small", "prompt": prompt, "max_tokens": 6, "temperature": 0} for prompt in PROMPTS[::2]
+    ]
     output, _ = results(client, ended(client, start(client, lines_of(bodies, url), url)))
     for at, body in enumerate(bodies):
         assert output[at]["response"]["body"]["choices"] == vllm.request(url, body).json()["choices"]
