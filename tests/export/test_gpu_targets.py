@@ -256,7 +256,18 @@ def test_a_vllm_folder_loads_with_its_tuned_parameters_and_gets_each_class_as_a_
             model="large", messages=[{"role": "user", "content": "a"}]
         )
         assert json.loads(answer.choices[0].message.content)["sampling"]["max_tokens"] > 10**6
+        options = {"logprobs": True, "presence_penalty": 1, "response_format": {"type": "json_object"}}
+        answer = gateway.openai().chat.completions.create(
+            model="large", messages=[{"role": "user", "content": "a"}], max_tokens=1, **options
+        )
+        assert json.loads(answer.choices[0].message.content)["sampling"] == {
+            "max_tokens": 1,
+            "logprobs": 0,
+            "presence_penalty": 1,
+            "structured_outputs": '{"json": {"type": "object"}}',
+        }
         for wrong, status, code, words in (
+            ({"prompt": "a", "logit_bias": {"5": 1}}, 400, "invalid", "cannot take logit_bias"),
             ({"prompt": "long"}, 400, "context_length_exceeded", "maximum model length"),
             ({"prompt": "a", "max_tokens": 4096}, 400, "context_length_exceeded", "holds 4096 tokens"),
             ({"prompt": "odd"}, 400, "invalid", "out of vocabulary"),

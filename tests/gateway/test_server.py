@@ -41,12 +41,7 @@ def test_it_serves_the_tuned_config_and_whatever_else_loads(own_repository, tmp_
         root, "levelled", rows=4, more="dynamic_batching { priority_levels: 2 default_priority_level: 1 }"
     )
     with serving(tmp_path, "--sla", "Documents") as gateway:
-        assert {model.id for model in gateway.openai().models.list()} == {
-            "chat",
-            "embed",
-            "embed_encoder",
-            "levelled",
-        }
+        assert {model.id for model in gateway.openai().models.list()} == {"chat", "embed", "levelled"}
         assert gateway.request("/v2/health/ready").status == 200
         assert gateway.request("/v1/embeddings", {"model": "embed", "input": "bus"}).status == 200
         limits = [
