@@ -105,6 +105,10 @@ def _section(written: object) -> object:
     return {} if written is None or written is True else None if written is False else written
 
 
+def _any_number(written: object) -> object:
+    return one_or_many(written or [])
+
+
 def _named(written: object) -> object:
     if written is None:
         return {}
@@ -158,7 +162,7 @@ def upstream_at(url: str, key: str | None) -> UpstreamSettings:
 class ModelSettings(Settings):
     aliases: Annotated[
         tuple[ModelName, ...],
-        BeforeValidator(lambda written: one_or_many(written or [])),
+        BeforeValidator(_any_number),
         Field(max_length=64),
     ] = ()
     fallback: Annotated[
@@ -232,7 +236,7 @@ class GatewayFile(Settings):
             Annotated[UpstreamSettings, BeforeValidator(lambda u: {"url": u} if isinstance(u, str) else u)],
             ...,
         ],
-        BeforeValidator(lambda written: one_or_many(written or [])),
+        BeforeValidator(_any_number),
         Field(max_length=256),
     ] = ()
     limits: Limits = Limits()
@@ -246,7 +250,7 @@ class GatewayFile(Settings):
     feedback: Annotated[FeedbackSettings, BeforeValidator(_switch)] = FeedbackSettings()
     reserved: Annotated[
         tuple[Reservation, ...],
-        BeforeValidator(lambda written: one_or_many(written or [])),
+        BeforeValidator(_any_number),
         Field(max_length=32),
     ] = ()
 

@@ -15,7 +15,14 @@ from functools import partial
 from control_plane.gateway.batches import planning, results
 from control_plane.gateway.batches.lines import Checked, make_plan, unfinished
 from control_plane.gateway.batches.sending import Sender
-from control_plane.gateway.batches.store import Batch, File, StorageError, Store, storage_errors
+from control_plane.gateway.batches.store import (
+    WORK_SUFFIXES,
+    Batch,
+    File,
+    StorageError,
+    Store,
+    storage_errors,
+)
 from control_plane.gateway.errors import NotFound, RequestError, Unavailable, log_unexpected
 from control_plane.gateway.gateway import Gateway
 
@@ -190,7 +197,7 @@ class Runner:
             empty = {batch.result_id("output"), batch.result_id("error")} - {
                 file.id for file in batch.results()
             }
-            for name in (*empty, *(batch.id + suffix for suffix in (".plan", ".bodies", ".lock"))):
+            for name in (*empty, *(batch.id + suffix for suffix in WORK_SUFFIXES)):
                 (self._store.folder / name).unlink(missing_ok=True)
 
     def _complain(self, error: Exception) -> None:

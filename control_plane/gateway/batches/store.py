@@ -17,6 +17,8 @@ FORMAT = 1
 OPEN_STATUSES = ("validating", "in_progress", "finalizing", "cancelling")
 # Every file and batch counts as at least this much, which bounds their number too.
 MIN_CHARGE_BYTES = 100_000
+# Of the files that a batch has while it is open.
+WORK_SUFFIXES = (".plan", ".bodies", ".lock")
 _LOCK_WAIT_S = 30
 _PURPOSE = "json_extract(fields, '$.purpose')"
 _SCHEMA = f"""
@@ -185,7 +187,10 @@ class Store:
             return self._read(database, kind, where, tenant, purpose, row and row[0], count)
 
     def open_batches(self) -> list[Batch]:
-        """The oldest first."""
+        """The oldest first. It is asked all the time, also by gateways that never get a batch."""
+        with storage_errors():
+            if not self._database.exists():
+                return []
         with self._transaction() as database:
             return self._read(database, Batch, "is_open = 1 ORDER BY number")
 
@@ -196,7 +201,7 @@ class Store:
     def remove(self, item_id: str) -> None:
         """Its content goes first, so that none is ever left without a record."""
         with storage_errors():
-            for suffix in ("", ".plan", ".bodies", ".lock"):
+            for suffix in ("", *WORK_SUFFIXES):
                 (self.folder / f"{item_id}{suffix}").unlink(missing_ok=True)
         with self._transaction(writes=True) as database:
             database.execute("DELETE FROM items WHERE id = ?", (item_id,))

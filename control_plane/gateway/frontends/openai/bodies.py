@@ -208,9 +208,7 @@ class Chat(GenerationBody):
     def chat_fields(self) -> Json:
         names = ["tools", "tool_choice", "parallel_tool_calls"] if self.tools else []
         return {
-            name: getattr(self, name)
-            for name in (*names, "response_format")
-            if name in self.model_fields_set and getattr(self, name) is not None
+            name: getattr(self, name) for name in (*names, "response_format") if name in self.model_fields_set
         }
 
 
