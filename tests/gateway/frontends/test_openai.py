@@ -135,6 +135,8 @@ def test_harmless_options_are_taken_and_wrong_models_are_not(gateway):
         "max_completion_tokens": 2,
     }
     assert client.chat.completions.create(model="chat", messages=MESSAGES, **harmless).choices
+    neutral = {"logprobs": False, "repetition_penalty": 1, "logit_bias": {}}
+    assert client.embeddings.create(model="embed", input="x", extra_body=neutral).data
     with pytest.raises(openai.BadRequestError, match="not a text generation model"):
         client.completions.create(model="embed", prompt="x")
     with pytest.raises(openai.BadRequestError, match="4,000,000 characters"):

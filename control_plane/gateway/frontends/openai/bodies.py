@@ -39,6 +39,8 @@ _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate
 _HARMLESS: dict[str, tuple[Any, ...]] = {
     "frequency_penalty": (0,),
     "presence_penalty": (0,),
+    "repetition_penalty": (1,),
+    "logit_bias": ({},),
     "top_logprobs": (0,),
     "best_of": (1,),
     "suffix": ("",),
@@ -89,7 +91,8 @@ class BaseBody(BaseModel):
     def _supported_options_only(cls, written: dict[str, Any]) -> dict[str, Any]:
         given = {key: value for key, value in written.items() if value is not None}
         for key in given.keys() - cls.model_fields.keys() - _IGNORED:
-            if given[key] not in _HARMLESS.get(key, ()):
+            # A logprobs of 0 does ask for something.
+            if given[key] not in _HARMLESS.get(key, ()) and not (key == "logprobs" and given[key] is False):
                 raise Invalid(f"the option {brief(key)} is not supported: leave it out", parameter=key[:60])
         return given
 
