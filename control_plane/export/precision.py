@@ -20,9 +20,7 @@ LOGIT_TOLERANCE = 1e-3
 # Of the largest output. Rounding in fp16 stays near a tenth of it; a wrong graph is near 1.
 HALF_TOLERANCE = 0.03
 Inputs = dict[str, NDArray[Any]]
-# 7 bits, because a CPU without VNNI adds two products in 16 bits, which full weights could overflow.
-_WEIGHT_LEVELS = 63
-_INPUT_LEVELS = 127
+_WEIGHT_LEVELS = _INPUT_LEVELS = 127
 # Of a row whose root mean square is 1, and whose values are near normal.
 _UNIT_ROW_RANGE = 4.25
 _MAX_MIXED = 32
@@ -87,10 +85,21 @@ class Int8Products:
 
     def _product(self, quantized: str, limit: float, weight: NDArray[np.float32]) -> str:
         graph = self._graph
-        scales = (np.abs(weight).max(axis=0) / _WEIGHT_LEVELS).clip(min=1e-30).astype(np.float32)
-        levels = np.rint(weight / scales).astype(np.int8)
+        levels, scales = quantize_columns(weight)
         inputs = [quantized, graph.weight(levels), self._scale(limit), graph.weight(scales), self._zero]
         return graph.node("MatMulIntegerToFloat", inputs, domain=MICROSOFT)
+
+
+def quantize_columns(weight: NDArray[np.float32]) -> tuple[NDArray[np.int8], NDArray[np.float32]]:
+    """Returns the levels, and each column's scale.
+
+    A CPU without VNNI adds the products of rows 0 and 1, 2 and 3, and so on, in 16 bits. With inputs up to
+    255, that is safe if no such pair of levels sums to more than 128.
+    """
+    pairs = weight[:-1:2] + weight[1::2]
+    largest = np.maximum(np.abs(weight).max(axis=0), np.abs(pairs).max(axis=0, initial=0))
+    scales = (largest / _WEIGHT_LEVELS).clip(min=1e-30).astype(np.float32)
+    return np.rint(weight / scales).astype(np.int8), scales
 
 
 def quantize_and_compare(path: Path, texts: list[Mapping[str, list[int]]]) -> list[tuple[Any, Any]]:

@@ -33,6 +33,18 @@ def test_a_rotated_model_has_the_same_logits(tmp_path, variant):
     assert torch.allclose(model(ids).logits, before, atol=1e-3)
 
 
+@pytest.mark.parametrize("rows", [1, 2, 101, 960])
+def test_weights_are_finer_than_7_bits_and_no_two_products_overflow_16(rows):
+    weight = np.random.default_rng(rows).normal(size=(rows, 500)).astype(np.float32)
+    weight[:, :3] = 0, 1, -1
+    levels, scales = precision.quantize_columns(weight)
+    assert (np.abs(levels * scales - weight) <= 0.501 * scales).all()
+    for sign in (1, -1):
+        worst = 255 * np.add.reduceat((sign * levels.astype(int)).clip(min=0), range(0, rows, 2))
+        assert worst.max() < 2**15
+    assert scales.mean() < 0.75 * np.abs(weight).max(axis=0).mean() / 63
+
+
 def test_logits_are_the_same_bits_whatever_the_batch_mates_and_the_chunks(tiny_llama, tmp_path):
     assert "perplexity" in worker.export(str(tiny_llama), tmp_path, None, "int8")
     session, shape = open_session(tmp_path / ONNX_FILE), Manifest.read(tmp_path).decoder

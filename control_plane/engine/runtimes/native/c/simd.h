@@ -77,7 +77,7 @@ INLINE floats swap_lanes(floats values, int distance) {
 INLINE ints dot_bytes(ints sums, ints inputs, ints weights) {
     static const int16_t ones[16] __attribute__((aligned(32))) = {1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
     ints products;
-    // Weights have 7 bits, so two products fit in 16. As one statement, this needs one spare register.
+    // Export sees that two products fit in 16 bits. As one statement, this needs one spare register.
     __asm__("vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
             : "+x"(sums), "=&x"(products)
             : "x"(inputs), "x"(weights), "m"(ones));
