@@ -7,6 +7,9 @@
 
 _Static_assert(PAGE_TOKENS == CHUNK_WORDS, "a page's scores are a chunk of the product with its values");
 
+// A page's keys are a whole number of these.
+#define PIECE_BYTES (PAGE_TOKENS * CHUNK_WORDS * 2)
+
 struct attention {
     const struct workspace *workspace;
     const struct step *step;
@@ -39,6 +42,23 @@ INLINE char *keys_at(struct cache cache, int token) {
 
 INLINE char *values_at(struct cache cache, int token) { return keys_at(cache, token) + cache.keys_bytes; }
 
+// The keys, or the values, of the tokens from `first`, which begins a page, to `last`.
+struct span {
+    struct cache cache;
+    int first, last;
+    size_t part;    // where they begin in a page
+    size_t fetched; // of the first page
+};
+
+// Pages lie apart, so the CPU cannot guess the next. Each phase fetches, between its sums, what the next reads.
+INLINE void read_ahead(struct span *ahead, size_t bytes) {
+    for (; bytes && ahead->first <= ahead->last; bytes -= PIECE_BYTES) {
+        prefetch(keys_at(ahead->cache, ahead->first) + ahead->part + ahead->fetched, PIECE_BYTES);
+        ahead->fetched += PIECE_BYTES;
+        if (ahead->fetched == ahead->cache.keys_bytes) ahead->fetched = 0, ahead->first += PAGE_TOKENS;
+    }
+}
+
 static void rotate(const struct model *model, const struct norm *norm, float *restrict head, int position) {
     int half = model->head_size / 2;
     const float *cosines = model->cosines + (size_t)position * half, *sines = model->sines + (size_t)position * half;
@@ -62,7 +82,8 @@ static void cache_tile(const void *job, int task, int thread) {
     const struct model *model = work->workspace->model;
     const struct layer *layer = &model->layers[work->layer];
     int size = model->head_size, group = model->heads / model->kv_heads;
-    int kv_head = task / work->tiles, tile = task % work->tiles;
+    // By rows first, as the product was, so that a thread mostly reads what it wrote.
+    int tile = task / model->kv_heads, kv_head = task % model->kv_heads;
     for (int row = tile * TILE_ROWS; row < MIN(work->step->rows, (tile + 1) * TILE_ROWS); row++) {
         float *queries = work->workspace->qkv + (size_t)row * layer->qkv.outputs;
         float *key = queries + (model->heads + kv_head) * size, *value = key + model->kv_heads * size;
@@ -83,23 +104,19 @@ void cache_keys_and_values(struct workspace *workspace, const struct step *step,
 
 // Of the tokens from `first`, which begins a page, to `last`. Past `last` the scores mean nothing.
 INLINE void score(int rows, enum format format, struct cache cache, const float *queries, int first, int last,
-                  float *scores) {
+                  float *scores, struct span ahead) {
     size_t stride = PAGE_TOKENS * item_bytes(format), chunk_bytes = CHUNK_WORDS * stride;
     for (int token = first; token <= last; token += PANEL_COLUMNS) {
-        const char *keys[2], *values[2], *next_keys[2];
+        const char *keys[2];
         for (int side = 0; side < 2; side++) {
             int at = token + side * LANES;
             keys[side] = keys_at(cache, MIN(at, last)) + at % PAGE_TOKENS * item_bytes(format);
-            values[side] = values_at(cache, MIN(at, last));
-            next_keys[side] = keys_at(cache, MIN(at + MAX(PANEL_COLUMNS, PAGE_TOKENS), last));
         }
         floats sums[TILE_ROWS][2];
         EACH_ROW(rows) sums[row][0] = sums[row][1] = (floats){0};
         for (int chunk = 0; chunk < cache.head_size / CHUNK_WORDS; chunk++) {
             size_t offset = chunk * chunk_bytes;
-            // Pages lie apart, so the CPU cannot guess the next.
-            for (int side = 0; side < CEIL_DIV(PANEL_COLUMNS, PAGE_TOKENS); side++)
-                prefetch(next_keys[side] + offset, chunk_bytes), prefetch(values[side] + offset, chunk_bytes);
+            read_ahead(&ahead, CEIL_DIV(PANEL_COLUMNS, PAGE_TOKENS) * chunk_bytes);
             accumulate(rows, format, sums, queries + chunk * CHUNK_STRIDE, CHUNK_WORDS, keys[0] + offset,
                        keys[1] + offset, stride);
         }
@@ -132,7 +149,7 @@ static float softmax(float *scores, int count, int from, int to) {
 }
 
 INLINE void weigh_values(int rows, enum format format, struct cache cache, const float *weights, int first, int last,
-                         const float *totals, float *const *outputs) {
+                         const float *totals, float *const *outputs, struct span ahead) {
     size_t stride = cache.head_size * item_bytes(format);
     for (int column = 0; column < cache.head_size; column += PANEL_COLUMNS) {
         // Where a head is an odd number of vectors, its last is computed twice.
@@ -141,6 +158,7 @@ INLINE void weigh_values(int rows, enum format format, struct cache cache, const
         EACH_ROW(rows) sums[row][0] = sums[row][1] = (floats){0};
         for (int token = first; token <= last; token += PAGE_TOKENS) {
             const char *values = values_at(cache, token);
+            read_ahead(&ahead, MAX(PIECE_BYTES, PAGE_TOKENS * PANEL_COLUMNS * item_bytes(format)));
             accumulate(rows, format, sums, weights + word_offset(token - first), MIN(PAGE_TOKENS, last + 1 - token),
                        values + column * item_bytes(format), values + second * item_bytes(format), stride);
         }
@@ -157,6 +175,26 @@ size_t attention_scratch_floats(const struct model *model) {
 
 static int first_seen(const struct layer *layer, int position) {
     return layer->window ? MAX(0, position + 1 - layer->window) : 0;
+}
+
+// Empty where there is no such task.
+static struct span keys_of(const struct attention *work, int task) {
+    const struct model *model = work->workspace->model;
+    if (task < 0 || task == work->tiles * model->kv_heads) return (struct span){.last = -1};
+    struct query_tile tile = work->workspace->query_tiles[task % work->tiles];
+    int group = model->heads / model->kv_heads, row = tile.first / group;
+    return (struct span){
+        .cache = cache_of(work, row, task / work->tiles),
+        .first = first_seen(&model->layers[work->layer], work->step->positions[row]) / PAGE_TOKENS * PAGE_TOKENS,
+        .last = work->step->positions[(tile.first + tile.count - 1) / group],
+    };
+}
+
+// A prompt's tiles read the same pages one after another.
+static struct span not_read_by(struct span earlier, struct span span) {
+    if (span.cache.first == earlier.cache.first && span.cache.page_numbers == earlier.cache.page_numbers)
+        span.first = CEIL_DIV(earlier.last + 1, PAGE_TOKENS) * PAGE_TOKENS;
+    return span;
 }
 
 static void attend_tile(const void *job, int task, int thread) {
@@ -178,17 +216,21 @@ static void attend_tile(const void *job, int task, int thread) {
         outputs[query] = workspace->attended + row * layer->attention_output.inputs + column;
         positions[query] = work->step->positions[row];
     }
-    struct cache cache = cache_of(work, tile.first / group, kv_head);
-    int first = first_seen(layer, positions[0]) / PAGE_TOKENS * PAGE_TOKENS, last = positions[tile.count - 1];
+    struct span keys = keys_of(work, task);
+    struct span values = not_read_by(keys_of(work, task - 1), keys), next = not_read_by(keys, keys_of(work, task + 1));
+    struct cache cache = keys.cache;
+    int first = keys.first, last = keys.last;
+    values.part = cache.keys_bytes;
 
-    if (model->kv_format == FP16) WITH_CONSTANT_ROWS(tile.count, score, FP16, cache, queries, first, last, scores)
-    else WITH_CONSTANT_ROWS(tile.count, score, FP32, cache, queries, first, last, scores)
+    if (model->kv_format == FP16)
+        WITH_CONSTANT_ROWS(tile.count, score, FP16, cache, queries, first, last, scores, values)
+    else WITH_CONSTANT_ROWS(tile.count, score, FP32, cache, queries, first, last, scores, values)
     for (int query = 0; query < tile.count; query++)
         totals[query] = softmax(scores + query * CHUNK_WORDS, last + 1 - first,
                                 first_seen(layer, positions[query]) - first, positions[query] - first);
     if (model->kv_format == FP16)
-        WITH_CONSTANT_ROWS(tile.count, weigh_values, FP16, cache, scores, first, last, totals, outputs)
-    else WITH_CONSTANT_ROWS(tile.count, weigh_values, FP32, cache, scores, first, last, totals, outputs)
+        WITH_CONSTANT_ROWS(tile.count, weigh_values, FP16, cache, scores, first, last, totals, outputs, next)
+    else WITH_CONSTANT_ROWS(tile.count, weigh_values, FP32, cache, scores, first, last, totals, outputs, next)
 }
 
 void attend(struct workspace *workspace, const struct step *step, int layer) {

@@ -23,10 +23,14 @@ void normalize(const struct norm *norm, const float *source, float *target) {
 
 // A Hadamard transform of each `size` values, without its scale.
 static void mix(float *values, int width, int size) {
-    for (int distance = 1; distance < MIN(size, LANES); distance *= 2) {
-        floats signs = blend((lane_numbers() & distance) != 0, broadcast(-1), broadcast(1));
-        for (int at = 0; at < width; at += LANES)
-            store(values + at, multiply_add(load(values + at), signs, swap_lanes(load(values + at), distance)));
+    for (int at = 0; at < width; at += LANES) {
+        floats own = load(values + at);
+#pragma GCC unroll 4
+        for (int distance = 1; distance < LANES; distance *= 2) {
+            floats signs = blend((lane_numbers() & distance) != 0, broadcast(-1), broadcast(1));
+            if (distance < size) own = multiply_add(own, signs, swap_lanes(own, distance));
+        }
+        store(values + at, own);
     }
     for (int distance = LANES; distance < size; distance *= 2)
         for (int at = 0; at < width; at += LANES)

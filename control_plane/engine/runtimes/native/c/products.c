@@ -6,6 +6,8 @@
 #define BLOCK_BYTES (256 * 1024)
 // With fewer, waiting for the weights would take longer than multiplying by them.
 #define MIN_BLOCK_TILES 4
+// A lone tile fetches only this far ahead, so that memory sees one stream.
+#define LONE_TILE_AHEAD_BYTES 8192
 
 struct product {
     const struct workspace *workspace;
@@ -99,9 +101,8 @@ static void multiply_panel(const void *job, int task, int thread) {
     size_t chunk_bytes = CHUNK_WORDS * PANEL_COLUMNS * item_bytes(work->matrix->format);
     size_t panel_bytes = work->chunks * chunk_bytes;
     struct operands in = {.panel = work->matrix->panels + panel * panel_bytes, .chunks = work->chunks};
-    in.ahead = in.panel + panel_bytes;
-    // A lone tile reads in one stream, which the CPU follows better by itself.
-    in.ahead_bytes_a_chunk = tiles == 1 ? 0 : CEIL_DIV(chunk_bytes / CACHE_LINE, tiles) * CACHE_LINE;
+    in.ahead = in.panel + (tiles == 1 ? LONE_TILE_AHEAD_BYTES : panel_bytes);
+    in.ahead_bytes_a_chunk = CEIL_DIV(chunk_bytes / CACHE_LINE, tiles) * CACHE_LINE;
     for (int tile = first_tile; tile < first_tile + tiles; tile++) {
         floats result[TILE_ROWS][2];
         int row = tile * TILE_ROWS, rows = MIN(TILE_ROWS, work->rows - row);

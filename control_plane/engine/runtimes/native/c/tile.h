@@ -42,7 +42,7 @@ INLINE size_t word_offset(int word) {
 }
 
 INLINE void prefetch(const char *from, size_t bytes) {
-    for (size_t offset = 0; offset < bytes; offset += CACHE_LINE) __builtin_prefetch(from + offset, 0, 2);
+    for (size_t offset = 0; offset < bytes; offset += CACHE_LINE) __builtin_prefetch(from + offset);
 }
 
 // Adds the first `count` words of a chunk. In bf16, a word of `left` holds a column of each vector.
