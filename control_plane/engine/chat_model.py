@@ -15,10 +15,11 @@ from control_plane.engine.triton_models.backend import (
     input_scalar,
     utf8_text,
 )
+from control_plane.engine.triton_models.bundles import BundledText, Bundles
 from control_plane.engine.triton_models.chat_reply import ChatReply
 from control_plane.errors import BadInput
 from control_plane.gpus import has_cuda
-from control_plane.model_contract.hints import CANCEL, NAME, Adjustment, SchedulingHints
+from control_plane.model_contract.hints import BUNDLE, CANCEL, NAME, Adjustment, SchedulingHints
 from control_plane.model_contract.manifest import Manifest
 from control_plane.model_contract.sampling import parse_sampling, written_sampling
 
@@ -39,6 +40,7 @@ class ChatModel:
         )
         self._metrics = LlmMetrics(model, engine.metrics)
         self._named = WeakValueDictionary[object, ChatReply]()
+        self._bundles = Bundles()
         self._closing = False
         self._thread = threading.Thread(target=self._step_until_closed, name="steps", daemon=True)
         self._thread.start()
@@ -75,7 +77,9 @@ class ChatModel:
             reply.acknowledge()
             return
         if NAME in parameters:
-            self._named[parameters[NAME]] = reply
+            self._named[parameters[NAME]], reply.is_named = reply, True
+            if BUNDLE in parameters:
+                reply.bundled = BundledText(self._bundles, parameters[BUNDLE], parameters[NAME])
         sampling = parse_sampling(written_sampling(input_scalar(request, "sampling_parameters"), parameters))
         text, ids = input_scalar(request, "text_input"), input_array(request, "input_ids")
         if (text is None) == (ids is None):
@@ -93,6 +97,7 @@ class ChatModel:
             pause_s = 0.0
             try:
                 pause_s = self._engine.step()
+                self._bundles.send()
                 self._metrics.publish(at_once=self._engine.idle)
             except Exception as error:
                 # Whatever went wrong, no caller may be left waiting.

@@ -15,6 +15,9 @@ _NUMBERS = {"headway_priority", "headway_best_effort", "headway_waited_us", *_TI
 LEASE_S = 10.0
 # A request may be given a name. Another, which has only parameters, then ends it by that name.
 NAME, CANCEL = f"{PREFIX}request", f"{PREFIX}cancel"
+# Named streams with the same value here get a step's tokens in one response, on any one of them. Its
+# `text_output` has a second string: JSON that gives, by name, the number of a token and the texts from it on.
+BUNDLE = f"{PREFIX}bundle"
 _MARK = f"{PREFIX}adjust"
 _MAX = {"step_token_budget": 16384, "max_running_requests": 2048, "yields_from": 100, "percent_of_time": 100}
 

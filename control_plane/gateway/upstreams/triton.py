@@ -4,7 +4,7 @@ import asyncio
 import re
 import secrets
 from collections.abc import Callable, Coroutine, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import grpc
@@ -12,21 +12,24 @@ from tritonclient.grpc import service_pb2
 
 from control_plane.gateway import errors
 from control_plane.gateway.errors import Code, Failed, RequestError, Unavailable
-from control_plane.gateway.requests.request import Generation, SubRequest
+from control_plane.gateway.requests.request import Generation, ResponseChunk, SubRequest
 from control_plane.gateway.requests.tensors import Tensor, TensorRequest
 from control_plane.gateway.upstreams import protobuf
 from control_plane.gateway.upstreams.protobuf import FINAL_PARAMETER, SERVICE
+from control_plane.gateway.upstreams.triton_bundles import BundleReader
 from control_plane.gateway.upstreams.triton_models import model_info
-from control_plane.gateway.upstreams.triton_tensors import generated, tensors_for
+from control_plane.gateway.upstreams.triton_tensors import bundle_in, generated, tensors_for, wants_only_text
 from control_plane.gateway.upstreams.upstream import Call, Metadata, ModelInfo, Upstream
 from control_plane.model_contract.error_tags import ErrorTag, split_tag
-from control_plane.model_contract.hints import CANCEL, Adjustment, SchedulingHints
+from control_plane.model_contract.hints import BUNDLE, CANCEL, NAME, Adjustment, SchedulingHints
 from control_plane.triton.configs import ModelConfig, config_json, instance_count
 from control_plane.triton.connection import Address, model_error
 
 _CONTROL_TIMEOUT_S, _LOAD_TIMEOUT_S = 10, 600
 _STATISTICS_POLL_S = 0.25
 _CANCEL_GRACE_S = 2.0
+# About the memory of a chunk without its text, which the limits on caches and slow readers count.
+_CHUNK_BYTES = 200
 _UNAVAILABLE = re.compile(
     r"(maximum queue size|Request timeout expired)$|^(GRPC server is shutting|Server (is stopping|not ready))"
 )
@@ -58,13 +61,17 @@ class TritonUpstream(Upstream):
         # Each with the model for whose silence it may be abandoned.
         self._open_calls: dict[Any, str | None] = {}
         self._cancelling: set[asyncio.Task[None]] = set()
+        self._bundles = BundleReader()
 
     async def infer(self, call: Call) -> None:
         model, generation = call.model, call.request.generation
         if model.passes_through:
             raise errors.NotFound(f"this replica's '{model.name}' is another model")
         name = secrets.token_hex(8) if model.cancels_by_name else ""
-        raw = protobuf.write_request(model.name, tensors_for(call, name))
+        labels = {NAME: name} if name else {}
+        if is_bundled := name and wants_only_text(call):
+            labels[BUNDLE] = self._bundles.key
+        raw = protobuf.write_request(model.name, tensors_for(call, labels))
         # Only a first try is given up for its model's silence, in case the request is just slow.
         tag = None if call.is_retry else model.name
         if not model.streams:
@@ -80,12 +87,20 @@ class TritonUpstream(Upstream):
             nonlocal is_complete
             chunk = protobuf.read_response(message, message.ByteSize())
             is_complete = chunk.parameters.get(FINAL_PARAMETER) is True
+            if is_bundled and (bundle := bundle_in(chunk)):
+                self._bundles.read(bundle)
+                if not is_complete:
+                    return
             call.on_chunk(
                 generated(chunk, call) if generation else chunk._replace(tokens=int(bool(chunk.outputs)))
             )
 
+        def on_token(text: str) -> None:
+            call.on_chunk(ResponseChunk(model.name, _CHUNK_BYTES + len(text), tokens=1, text=text))
+
         answer = self._send_on_stream(raw, call.metadata, on_response, tag)
-        await (self._cancellable_by_name(answer, model, name) if name else answer)
+        with self._bundles.expecting(name, on_token) if is_bundled else nullcontext():
+            await (self._cancellable_by_name(answer, model, name) if name else answer)
         # Other engines may end with an empty response, which Triton does not send.
         if model.marks_last_response and not is_complete:
             raise Unavailable("Triton ended the stream before the answer was complete", retry_after_s=1)

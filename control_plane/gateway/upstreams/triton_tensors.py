@@ -1,14 +1,13 @@
 """A call as the tensors that Triton is sent, and an LLM's response as text, counts and logprobs."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from control_plane.gateway.requests.request import Generation, ResponseChunk, TokenLogprob
-from control_plane.gateway.requests.tensors import Tensor, TensorRequest, first_string
+from control_plane.gateway.requests.tensors import Tensor, TensorRequest, first_string, unpack_strings
 from control_plane.gateway.upstreams.upstream import Call, ModelInfo
-from control_plane.model_contract.hints import NAME
 
 # vLLM's backend fails on a null max_tokens, and gives 16 tokens for none.
 _TO_THE_CONTEXTS_END = 2**24
@@ -16,15 +15,14 @@ _OUTPUT_COUNT = "num_output_tokens"
 _REPORTS = ("finish_reason", "num_input_tokens", _OUTPUT_COUNT, "num_cached_tokens")
 
 
-def tensors_for(call: Call, name: str) -> TensorRequest:
+def tensors_for(call: Call, labels: Mapping[str, str]) -> TensorRequest:
     """The caller's own are left as they are, since another model may be tried with them."""
     model, generation, given = call.model, call.request.generation, call.request.tensors or TensorRequest()
     if not (generation or model.hints):
         return given
     hints = call.hints.parameters() if model.hints == "all" else {model.hints: call.hints.urgency.priority}
     request = replace(given, parameters=given.parameters | (hints if model.hints else {}))
-    if name:
-        request.parameters[NAME] = name
+    request.parameters.update(labels)
     if generation:
         request.inputs = [*given.inputs, *_generation_inputs(model, generation, call.request.tensors)]
         if given.outputs and _hides_output_count(call):
@@ -63,6 +61,17 @@ def _generation_inputs(
 def _hides_output_count(call: Call) -> bool:
     given, flag = call.request.tensors, f"return_{_OUTPUT_COUNT}"
     return bool(given and not call.request.streams and flag in call.model.inputs and given.flag(flag) is None)
+
+
+def wants_only_text(call: Call) -> bool:
+    generation = call.request.generation
+    return bool(generation and not call.request.tensors and "logprobs" not in generation.options)
+
+
+def bundle_in(chunk: ResponseChunk) -> bytes | None:
+    """An older engine sends none, and nor does another gateway in Triton's place."""
+    texts = (tensor.data or b"" for tensor in chunk.outputs if tensor.name == "text_output")
+    return next(iter(unpack_strings(next(texts, b""))[1:]), None)
 
 
 def generated(chunk: ResponseChunk, call: Call) -> ResponseChunk:
