@@ -1,4 +1,4 @@
-"""Goodput under the chat SLA at an OpenAI-compatible URL: Headway's on each runtime, and vLLM's."""
+"""Goodput under the chat SLA at an OpenAI-compatible URL: Headway's and vLLM's, exact and rounded."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -61,30 +61,40 @@ class _Load:
         return quantile(Timings.of(run).slo_ratio(self._traffic.targets), 0.9)
 
 
+def _best_vllm(stack: ExitStack, load: _Load, dtype: str) -> tuple[str, Row]:
+    """The URL of the one whose flags do best in a pilot. The others are stopped."""
+    checkpoint = chat_in("fp32").manifest("chat").checkpoint
+    stacks = {flags: stack.enter_context(ExitStack()) for flags in _VLLM_FLAGS}
+    urls = {
+        flags: own.enter_context(llm_peers.vllm(checkpoint, f"--dtype={dtype}", *flags.split()))
+        for flags, own in stacks.items()
+    }
+    rate_rps = _PILOT_LOAD * max(map(load.capacity_rps, urls.values()))
+    pilot = load.draw(round(rate_rps * _PILOT_S)).at_rate(rate_rps)
+    slo_ratios = {flags: round(load.slo_ratio(url, pilot), 2) for flags, url in urls.items()}
+    best = min(slo_ratios, key=slo_ratios.get)
+    for flags in stacks.keys() - {best}:
+        stacks[flags].close()
+    return urls[best], {"dtype": dtype, "pilot_rps": rate_rps, "p90_share_of_target": slo_ratios}
+
+
 def goodput() -> Iterator[Row]:
     """In each round all get the same arrivals."""
-    load, checkpoint = _Load(), chat_in("fp32").manifest("chat").checkpoint
+    load, vllms = _Load(), {}
     with ExitStack() as stack:
-        vllms = {
-            flags: stack.enter_context(llm_peers.vllm(checkpoint, "--dtype=bfloat16", *flags.split()))
-            for flags in _VLLM_FLAGS
-        }
-        rate_rps = _PILOT_LOAD * load.capacity_rps(vllms[_VLLM_FLAGS[0]])
-        pilot = load.draw(round(rate_rps * _PILOT_S)).at_rate(rate_rps)
-        slo_ratios = {flags: round(load.slo_ratio(url, pilot), 2) for flags, url in vllms.items()}
-        yield {"pilot_rps": rate_rps, "p90_share_of_target": slo_ratios}
-        urls = {
-            runtime: stack.enter_context(chat_url(chat_in("fp32"), runtime=runtime))
-            for runtime in ("native", "onnx")
-        }
-        urls["vLLM"] = vllms[min(slo_ratios, key=slo_ratios.get)]
-        starts_rps = {name: _PILOT_LOAD * load.capacity_rps(url) for name, url in urls.items()}
+        for dtype in ("bfloat16", "float32"):
+            vllms[f"vLLM {dtype}"], pilot = _best_vllm(stack, load, dtype)
+            yield pilot
+        urls = {each: stack.enter_context(chat_url(chat_in(each))) for each in ("int8", "fp32")} | vllms
+        urls["fp32 on ONNX Runtime"] = stack.enter_context(chat_url(chat_in("fp32"), runtime="onnx"))
         found_rps = {name: [] for name in urls}
         for _ in range(ROUNDS):
             schedule = load.draw(SAMPLE)
             for name, url in urls.items():
-                starts_rps[name] = load.goodput_rps(url, schedule, starts_rps[name])
-                found_rps[name].append(round(starts_rps[name], 2))
-                yield {"engine": name, "goodput_rps": starts_rps[name]}
+                # This also warms up one that has been idle for minutes.
+                guess_rps, own = load.capacity_rps(url), found_rps[name]
+                own.append(round(load.goodput_rps(url, schedule, own[-1] if own else guess_rps), 2))
+                yield {"engine": name, "goodput_rps": own[-1]}
     for name, own in found_rps.items():
-        yield {"engine": name, "rounds": own, "native_over_it": median(np.divide(found_rps["native"], own))}
+        ratios = {f"{each}_over_it": median(np.divide(found_rps[each], own)) for each in ("fp32", "int8")}
+        yield {"engine": name, "rounds": own, **ratios}
