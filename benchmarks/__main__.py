@@ -47,6 +47,7 @@ BENCHMARKS = {
     "throughput-larger": partial(throughput.throughput, LARGER_LLM),
     "llm-memory": throughput.memory,
     "perplexity": throughput.perplexity,
+    "perplexity-larger": partial(throughput.perplexity, LARGER_LLM),
     "goodput": goodput.goodput,
     "constrained": applications.constrained,
     "batch-alone": applications.batch_alone,

@@ -4,7 +4,7 @@ import math
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -75,7 +75,9 @@ def _least_s(models: Repository, native: LoadedRuntime, shape: Shape, limits: Li
     )
 
 
-def _seconds(loaded: dict[str, LoadedRuntime], shape: Shape) -> dict[str, list[float]]:
+def _seconds(
+    loaded: dict[str, LoadedRuntime], shape: Shape, after_round: Callable[[], None] = lambda: None
+) -> dict[str, list[float]]:
     """A figure for each round. The same step is run again, over a cache that an earlier one filled."""
     tokens = np.random.default_rng(0).integers(100, 20_000, shape.position + shape.tokens).tolist()
     step = [
@@ -94,6 +96,7 @@ def _seconds(loaded: dict[str, LoadedRuntime], shape: Shape) -> dict[str, list[f
                 runtime.run(*arguments)
                 instants.append(time.perf_counter())
             rounds[name].append(float(np.median(np.diff(instants))))
+        after_round()
     for runtime, _, _ in loaded.values():
         for owner in range(shape.requests):
             runtime.release(owner)
@@ -101,22 +104,25 @@ def _seconds(loaded: dict[str, LoadedRuntime], shape: Shape) -> dict[str, list[f
 
 
 def step() -> Iterator[Row]:
-    limits = Limits.measure()
-    yield {f"{name}_giga": rate / 1e9 for name, rate in limits._asdict().items()}
+    """The limits are measured in every round, since a shared machine's move as much as its steps do."""
+    limits: list[Limits] = []
     for precision in ("fp32", "int8"):
         models, (best, *others) = chat_in(precision), runnable_kernels()
         loaded = {"onnx": load(models, runtime="onnx"), best: load(models)}
         for name, shape in SHAPES.items():
             # Filling a long cache would take the slower kernels minutes.
             slower = {each: load(models, kernels=each) for each in others if name in list(SHAPES)[::3]}
-            rounds = _seconds(loaded | slower, shape)
+            rounds = _seconds(slower | loaded, shape, lambda: limits.append(Limits.measure()))
+            least_s = [_least_s(models, loaded[best], shape, each) for each in limits[-ROUNDS:]]
             yield {
                 "precision": precision,
                 "step": name,
                 **{f"{runtime}_ms": 1e3 * median(own) for runtime, own in rounds.items()},
                 "times_onnx_speed": median(np.divide(rounds["onnx"], rounds[best])),
-                "share_of_limit": _least_s(models, loaded[best], shape, limits) / median(rounds[best]),
+                "share_of_limit": median(np.divide(least_s, rounds[best])),
             }
+    for name, rates in zip(Limits._fields, np.transpose(limits) / 1e9, strict=True):
+        yield {"limit": name, "median_giga": median(rates), "least": min(rates), "most": max(rates)}
 
 
 def beside_busy() -> Iterator[Row]:

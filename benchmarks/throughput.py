@@ -141,11 +141,11 @@ def memory() -> Iterator[Row]:
         }
 
 
-def perplexity() -> Iterator[Row]:
+def perplexity(checkpoint: str = "") -> Iterator[Row]:
     """On the start of each of the longest topics of Python's own help, in 16 pieces of 256 tokens."""
     results = {}
     for precision in ("fp32", "int8"):
-        models = chat_in(precision)
+        models = chat_in(precision, checkpoint)
         folder = models.weights_folder("chat")
         tokenizer = Tokenizer.from_file(str(folder / TOKENIZER_FILE))
         texts = [" ".join(topic.split()) for topic in sorted(set(topics.values()), key=len)[-16:]]
